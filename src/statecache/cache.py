@@ -1,0 +1,36 @@
+"""The user's cache folder: things that are slow to prepare and can always be made again."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+import platformdirs
+
+from statecache.files import atomic_write, digest, signature
+
+
+def cache_folder() -> Path:
+    return platformdirs.user_cache_path("statecache")
+
+
+def cached_file(name: str, write: Callable[[BinaryIO], object]) -> Path | None:
+    """The cache's file `name`, made by `write` if absent; None if the cache cannot hold it.
+
+    `name` must include a hash of everything that shapes the contents.
+    """
+    path = cache_folder() / name
+    try:
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_write(path) as file:
+                write(file)
+    except OSError:
+        return None
+    return path
+
+
+def cached_digest(paths: Sequence[Path], compute: Callable[[], str]) -> str:
+    """`compute()`, remembered for as long as none of `paths` changes."""
+    name = digest(*((str(path), signature(path.stat())) for path in paths))
+    memo = cached_file(f"digests/{name}", lambda file: file.write(compute().encode()))
+    return memo.read_text() if memo else compute()

@@ -1,0 +1,67 @@
+"""Failures that a user can mend. A message says what failed, where, and what to do."""
+
+from enum import IntEnum
+
+
+class Exit(IntEnum):
+    DONE = 0
+    FAILED = 1
+    USAGE = 2
+    SOME_INPUT_BAD = 3
+    DAMAGED = 5
+    INCOMPATIBLE = 6
+    NO_STORE = 10
+    LOCKED = 11
+    INTERRUPTED = 130
+
+
+class StatecacheError(Exception):
+    """`code` is the stable word that scripts find in the JSON error."""
+
+    code = "failed"
+    exit_code = Exit.FAILED
+
+
+class UsageError(StatecacheError):
+    code = "usage"
+    exit_code = Exit.USAGE
+
+
+class InputError(StatecacheError):
+    """A path or file that cannot be used."""
+
+    code = "bad_input"
+
+
+class DownloadError(StatecacheError):
+    code = "download_failed"
+
+
+class ModelError(StatecacheError):
+    """A model or embedder that is missing or broken."""
+
+    code = "bad_model"
+
+
+class UnsupportedModelError(ModelError):
+    code = "unsupported_model"
+
+
+class DamagedStoreError(StatecacheError):
+    code = "store_damaged"
+    exit_code = Exit.DAMAGED
+
+
+class IncompatibleError(StatecacheError):
+    code = "incompatible"
+    exit_code = Exit.INCOMPATIBLE
+
+
+class NoStoreError(StatecacheError):
+    code = "no_store"
+    exit_code = Exit.NO_STORE
+
+
+class LockedError(StatecacheError):
+    code = "locked"
+    exit_code = Exit.LOCKED

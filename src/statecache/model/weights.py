@@ -1,0 +1,134 @@
+"""A checkpoint's tensors under one set of names, whichever way they were saved."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import astuple, dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches numpy, and so safetensors, bfloat16)
+import numpy as np
+import safetensors.numpy
+import xxhash
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from statecache.cache import cached_digest, cached_file
+from statecache.errors import ModelError
+from statecache.files import digest, file_digest
+from statecache.model.config import Mamba2Config
+from statecache.model.state import Floats
+
+SINGLE_FILE = "model.safetensors"
+SHARD_INDEX = "model.safetensors.index.json"
+PICKLE_FILE = "pytorch_model.bin"
+
+Readers = dict[str, Callable[[], NDArray[Any]]]
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The tensors of `config.tensor_shapes()`, each read from disk when asked for."""
+
+    config: Mamba2Config
+    folder: Path
+
+    def __getitem__(self, name: str) -> Floats:
+        if name not in self._readers:
+            raise ModelError(f"{self.folder} has no tensor {name}: config.json does not fit it")
+        tensor, shape = self._readers[name](), self._shapes[name]
+        if name.endswith("conv1d.weight") and tensor.shape == (shape[0], shape[2], 1):
+            tensor = tensor.reshape(shape)  # as MLX saves it
+        if tensor.shape != shape:
+            raise ModelError(
+                f"{name} in {self.folder} has shape {tensor.shape}, but config.json implies "
+                f"{shape}: use the config.json that came with these weights"
+            )
+        return np.ascontiguousarray(tensor, np.float32)
+
+    @cached_property
+    def digest(self) -> str:
+        """Names the configuration and the values, whatever the folder, format or dtype."""
+        paths = [self.folder / "config.json", *self._files]
+        return digest(astuple(self.config), cached_digest(paths, self._hash_values))
+
+    def _hash_values(self) -> str:
+        hasher = xxhash.xxh3_128()
+        for name in self._shapes:
+            tensor = self[name]
+            if not np.isfinite(tensor).all():
+                raise ModelError(f"{name} in {self.folder} is not finite: fetch the model again")
+            hasher.update(tensor.data)
+        return hasher.hexdigest()
+
+    @cached_property
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        return self.config.tensor_shapes()
+
+    @cached_property
+    def _files(self) -> list[Path]:
+        files = [self.folder / name for name in weight_files(self.folder)]
+        if not all(file.is_file() for file in files):
+            raise ModelError(
+                f"{self.folder} lacks its weights: it needs {SINGLE_FILE}, {PICKLE_FILE}, "
+                f"or {SHARD_INDEX} with every file that it names"
+            )
+        return files
+
+    @cached_property
+    def _readers(self) -> Readers:
+        readers: Readers = {}
+        for file in self._files:
+            readers |= _open_pickle(file) if file.name == PICKLE_FILE else _open_safetensors(file)
+        return {
+            name.replace("backbone.embedding.", "backbone.embeddings."): reader
+            for name, reader in readers.items()
+        }
+
+
+def weight_files(folder: Path) -> list[str]:
+    """Which files hold the weights. Never a glob: Codestral ships a second copy of them."""
+    index = folder / SHARD_INDEX
+    if not index.exists():
+        return [SINGLE_FILE if (folder / SINGLE_FILE).exists() else PICKLE_FILE]
+    try:
+        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    except (ValueError, KeyError) as error:
+        raise ModelError(f"{index} is damaged ({error}): fetch the model again") from error
+
+
+def serialise(tensors: Mapping[str, NDArray[Any]]) -> bytes:
+    """The bytes of a model.safetensors that transformers loads."""
+    return safetensors.numpy.save(dict(tensors), metadata={"format": "pt"})
+
+
+def _open_safetensors(path: Path) -> Readers:
+    try:
+        file = safe_open(path, framework="numpy")
+    except SafetensorError as error:
+        raise ModelError(f"{path} is damaged ({error}): fetch the model again") from error
+    return {name: partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118
+
+
+def _open_pickle(path: Path) -> Readers:
+    """Convert once, so that later runs need neither torch nor pickle."""
+    name = f"converted/{cached_digest([path], partial(file_digest, path))}.safetensors"
+    if converted := cached_file(name, lambda file: file.write(serialise(_unpickle(path)))):
+        return _open_safetensors(converted)
+    return {name: tensor.view for name, tensor in _unpickle(path).items()}
+
+
+def _unpickle(path: Path) -> dict[str, NDArray[Any]]:
+    import torch
+
+    try:
+        tensors = torch.load(path, map_location="cpu", weights_only=True)
+        return {
+            name: (tensor if tensor.dtype == torch.float16 else tensor.float()).contiguous().numpy()
+            for name, tensor in tensors.items()
+        }
+    except Exception as error:  # unpickling can raise anything
+        raise ModelError(
+            f"{path} is damaged or holds more than tensors: fetch the model again"
+        ) from error

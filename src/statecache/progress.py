@@ -1,0 +1,24 @@
+"""How the library reports while it works. It never prints; the CLI supplies a reporter that does."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+Advance = Callable[[int], None]
+
+
+class Reporter:
+    """The silent reporter, and the base of the others."""
+
+    def note(self, message: str) -> None:
+        """Something worth knowing, which `-q` hides."""
+
+    def warn(self, message: str) -> None:
+        """Something the user should act on."""
+
+    @contextmanager
+    def task(self, title: str, total: int | None, unit: str) -> Iterator[Advance]:
+        """A long job; call the yielded function with each amount of `unit` done."""
+        yield lambda amount: None
+
+
+SILENT = Reporter()
