@@ -1,0 +1,1 @@
+"""Many chunks' states into one: weights, then one sum."""

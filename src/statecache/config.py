@@ -1,0 +1,140 @@
+"""Settings, and the order in which their sources count.
+
+A flag comes first, then STATECACHE_*, then the TOML file, then what the store remembers, then the
+model's own statecache.toml, then the default.
+"""
+
+import difflib
+import os
+import tomllib
+from collections import ChainMap
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+import msgspec
+from msgspec import Meta
+
+from statecache.errors import UsageError
+
+SETTINGS_FILE = "statecache.toml"
+ENVIRONMENT_PREFIX = "STATECACHE_"
+
+BUILTIN = "builtin"
+NO_EMBEDDER = "none"
+
+Backend = Literal["auto", "reference", "native"]
+CodecName = Literal["auto", "fp32", "fp16", "int8"]
+Decoding = Literal["span", "free"]
+Method = Literal[
+    "picaso-r", "picaso-s", "caso", "soup", "sum", "max", "concat", "piconcat-r", "none"
+]
+Precision = Literal["fp32", "int8", "bf16"]
+RetrieverName = Literal["hybrid", "dense", "bm25"]
+Weighting = Literal["uniform", "retriever"]
+
+Values = Mapping[str, Any]
+
+
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):  # under taskset or a cpuset, fewer than the machine has
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Every setting and its default. docs/settings.md says what each does."""
+
+    model: str = BUILTIN
+    embedder: str = "Xenova/all-MiniLM-L6-v2"
+    chunk_tokens: Annotated[int, Meta(ge=8, le=8192)] = 256
+    codec: CodecName = "auto"
+    prefix: str = ""
+    separator: str = "\n\n"
+
+    k: Annotated[int, Meta(ge=1, le=1024)] = 5
+    retriever: RetrieverName = "hybrid"
+    path: str | None = None
+    compose: Method = "picaso-r"
+    weighting: Weighting = "retriever"
+    gamma: Annotated[float, Meta(ge=0, le=1000)] = 0.5
+    reread: Annotated[int, Meta(ge=0)] = 0
+    template: Annotated[str, Meta(pattern=r"\{question\}")] = "Question: {question}\nAnswer:"
+    decode: Decoding = "span"
+    stop: str = "\n"
+    max_tokens: Annotated[int, Meta(ge=1, le=8192)] = 48
+
+    threads: Annotated[int, Meta(ge=1, le=1024)] = msgspec.field(default_factory=_usable_cores)
+    device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    backend: Backend = "auto"
+    precision: Precision | None = None
+
+
+SETTING_NAMES = Settings.__struct_fields__
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the user has set. A flag that cannot apply is an error; a standing choice is not."""
+
+    flags: Values = field(default_factory=dict)
+    standing: Values = field(default_factory=dict)
+
+    @classmethod
+    def gather(cls, flags: Values, file: Path | None) -> "Choices":
+        from_environment = {
+            name: _checked(name, value, variable)
+            for name in SETTING_NAMES
+            if (value := os.environ.get(variable := ENVIRONMENT_PREFIX + name.upper()))
+        }
+        return cls(
+            {name: _checked(name, value, flag_name(name)) for name, value in flags.items()},
+            (read_settings(file) if file else {}) | from_environment,
+        )
+
+    def resolve(self, *fallbacks: Values) -> Settings:
+        return Settings(**ChainMap(*map(dict, (self.flags, self.standing, *fallbacks))))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.flags or name in self.standing
+
+    def forbid(self, *names: str, because: str) -> None:
+        for name in names:
+            if name in self.flags:
+                raise UsageError(f"{flag_name(name)} does not apply {because}: leave it out")
+
+
+def flag_name(setting: str) -> str:
+    return "-k" if setting == "k" else "--" + setting.replace("_", "-")
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    return check_settings(read_toml(path), str(path))
+
+
+def check_settings(values: Values, where: str) -> dict[str, Any]:
+    return {name: _checked(name, value, f"{name} in {where}") for name, value in values.items()}
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}; check the path") from error
+    except ValueError as error:
+        raise UsageError(f"{path} is not valid TOML in UTF-8: {error}") from error
+
+
+def _checked(name: str, value: object, where: str) -> Any:
+    if name not in SETTING_NAMES:
+        close = difflib.get_close_matches(name, SETTING_NAMES, n=1)
+        remedy = f"did you mean {close[0]}?" if close else f"use {', '.join(SETTING_NAMES)}"
+        raise UsageError(f"{where} is not a setting: {remedy}")
+    kind = Settings.__annotations__[name]
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        words = [word for word in get_args(kind) if isinstance(word, str)]
+        expected = f"use one of {', '.join(words)}" if words else str(error).replace("`", "")
+        raise UsageError(f"{where} cannot be {value!r}: {expected}") from error

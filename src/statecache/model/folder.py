@@ -1,0 +1,111 @@
+"""A model as a folder: finding it by name, opening it, and writing one."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from statecache import hub
+from statecache.config import BUILTIN, SETTINGS_FILE, Values, read_settings
+from statecache.errors import ModelError, UnsupportedModelError
+from statecache.files import atomic_write, digest
+from statecache.model.config import Mamba2Config, parse_config, to_transformers
+from statecache.model.tokenizer import TOKENIZER_FILE, Tokenizer
+from statecache.model.weights import SHARD_INDEX, SINGLE_FILE, Weights, serialise, weight_files
+
+BUILTIN_FOLDER = Path(__file__).parents[1] / "assets" / "builtin"
+CONFIG_FILE = "config.json"
+NEOX_TOKENIZER = "EleutherAI/gpt-neox-20b"  # the state-spaces repositories use it, but hold none
+NEOX_VOCAB_SIZE = 50277
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str  # `builtin`, an absolute path, or HUB_ID@COMMIT
+    weights: Weights
+    tokenizer: Tokenizer
+    settings: Values  # from the model's own statecache.toml
+
+    @property
+    def config(self) -> Mamba2Config:
+        return self.weights.config
+
+    @cached_property
+    def digest(self) -> str:
+        """The model's identity, wherever it lies."""
+        return digest(self.weights.digest, self.tokenizer.digest)
+
+
+def find_model(name: str) -> Model:
+    """Open `builtin`, a folder, or `HUB_ID[@REVISION]`, which is downloaded if need be."""
+    if name == BUILTIN:
+        return open_model(BUILTIN_FOLDER, name)
+    small_files = [CONFIG_FILE, TOKENIZER_FILE, SETTINGS_FILE, SHARD_INDEX]
+    folder, pinned = hub.locate(name, small_files, "model")
+    _read_config(folder)  # refuse an unsupported model before its weights are fetched
+    hub.locate(pinned, [SINGLE_FILE], "model")
+    hub.locate(pinned, weight_files(folder), "model")
+    return open_model(folder, pinned)
+
+
+def open_model(folder: Path, name: str) -> Model:
+    config = _read_config(folder)
+    tokenizer = Tokenizer(_tokenizer_folder(folder, config) / TOKENIZER_FILE)
+    if tokenizer.size > config.vocab_size:
+        raise ModelError(
+            f"{tokenizer.path} has {tokenizer.size} tokens but the model only {config.vocab_size}: "
+            "use the tokenizer that came with it"
+        )
+    settings = read_settings(folder / SETTINGS_FILE) if (folder / SETTINGS_FILE).exists() else {}
+    return Model(name, Weights(config, folder), tokenizer, settings)
+
+
+def write_model(
+    folder: Path,
+    config: Mamba2Config,
+    tensors: Mapping[str, NDArray[Any]],
+    tokenizer: Tokenizer,
+    settings: Values,
+) -> None:
+    """Write a folder that `--model` takes and transformers loads."""
+    end = min(tokenizer.control_ids, default=None)
+    described = to_transformers(config) | {f"{use}_token_id": end for use in ("bos", "eos", "pad")}
+    # JSON's strings, numbers and booleans are valid TOML.
+    toml = "".join(f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in settings.items())
+    contents = {
+        SINGLE_FILE: serialise(tensors),
+        TOKENIZER_FILE: tokenizer.path.read_bytes(),
+        SETTINGS_FILE: toml.encode(),
+        CONFIG_FILE: json.dumps(described, indent=2).encode() + b"\n",  # last: it marks a model
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in contents.items():
+        with atomic_write(folder / name) as file:
+            file.write(content)
+
+
+def _read_config(folder: Path) -> Mamba2Config:
+    path = folder / CONFIG_FILE
+    try:
+        return parse_config(json.loads(path.read_bytes()))
+    except FileNotFoundError as error:
+        raise ModelError(
+            f"{folder} has no {CONFIG_FILE}: give --model the folder of a Mamba-2 checkpoint"
+        ) from error
+    except UnsupportedModelError as error:
+        raise UnsupportedModelError(f"{path}: {error}; use a plain Mamba-2 checkpoint") from error
+    except (ValueError, KeyError, TypeError, ArithmeticError) as error:
+        raise ModelError(
+            f"{path} does not describe a Mamba-2 ({error}): fetch the model again"
+        ) from error
+
+
+def _tokenizer_folder(folder: Path, config: Mamba2Config) -> Path:
+    fits_neox = 0 <= config.vocab_size - NEOX_VOCAB_SIZE < 128
+    if fits_neox and not (folder / TOKENIZER_FILE).exists():
+        return hub.locate(NEOX_TOKENIZER, [TOKENIZER_FILE], "model")[0]
+    return folder

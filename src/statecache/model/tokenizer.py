@@ -1,0 +1,71 @@
+"""Text to token ids and back, and the fixed text that frames chunks and questions."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import tokenizers
+
+from statecache.config import Settings
+from statecache.errors import ModelError
+from statecache.files import file_digest
+
+TOKENIZER_FILE = "tokenizer.json"
+
+
+class Tokenizer:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self._inner = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # the library raises nothing narrower
+            raise ModelError(
+                f"cannot read {path} ({error}): put the model's {TOKENIZER_FILE} there"
+            ) from error
+        self._inner.no_padding()
+        self._inner.no_truncation()
+        self._inner.encode_special_tokens = True  # "<|endoftext|>" in a document is only text
+        self.size: int = self._inner.get_vocab_size()
+
+    @cached_property
+    def digest(self) -> str:
+        return file_digest(self.path)
+
+    @cached_property
+    def control_ids(self) -> list[int]:
+        """Tokens that are not text. Any of them ends an answer."""
+        added = self._inner.get_added_tokens_decoder()
+        return sorted(token_id for token_id, token in added.items() if token.special)
+
+    @property
+    def opening_ids(self) -> list[int]:
+        """What the tokenizer itself puts before a text: a BOS token, or nothing."""
+        probe = self._inner.encode("a")
+        return list(probe.ids[: probe.special_tokens_mask.index(0)]) if self.encode("a") else []
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._inner.encode(text, add_special_tokens=False).ids)
+
+    def encode_with_spans(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """The ids, and where each lies in `text`. Decoding need not give `text` back."""
+        encoding = self._inner.encode(text, add_special_tokens=False)
+        return encoding.ids, encoding.offsets
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._inner.decode(list(ids)))
+
+
+class Prompts:
+    """The ids that a model reads: prefix, then chunks with their separator, then the question."""
+
+    def __init__(self, tokenizer: Tokenizer, settings: Settings) -> None:
+        self.tokenizer = tokenizer
+        self.prefix = tokenizer.opening_ids + tokenizer.encode(settings.prefix)
+        self.separator = tokenizer.encode(settings.separator)
+        self._template = settings.template
+
+    def chunk(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text) + self.separator
+
+    def question(self, text: str) -> list[int]:
+        return self.tokenizer.encode(self._template.replace("{question}", text))

@@ -1,0 +1,1 @@
+"""Teaching a Mamba-2 to answer from composed states."""

@@ -1,0 +1,48 @@
+"""The output folder of a run: its recipe and checkpoint, and in the end the model."""
+
+from pathlib import Path
+
+import msgspec
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from statecache.errors import InputError, UsageError
+from statecache.files import atomic_write
+from statecache.train.recipe import Recipe
+
+
+class RunFolder:
+    def __init__(self, path: Path, recipe: Recipe) -> None:
+        """Refuses a folder that holds anything but a run of this very recipe."""
+        self.path = path
+        self.seed = path / "seed"
+        self._checkpoint = path / "checkpoint.safetensors"
+        self._marker = path / "recipe.json"
+        self._recipe = msgspec.json.format(msgspec.json.encode(recipe)) + b"\n"
+        if self._marker.exists():
+            if self._marker.read_bytes() != self._recipe:
+                raise UsageError(f"{path} holds a run of another recipe: choose another -o")
+        elif path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise UsageError(f"{path} is in use, and not by a training run: choose another -o")
+
+    def claim(self) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        with atomic_write(self._marker) as file:
+            file.write(self._recipe)
+
+    def save_checkpoint(self, steps_done: int, tensors: dict[str, Tensor]) -> None:
+        with atomic_write(self._checkpoint) as file:
+            file.write(safetensors.torch.save(tensors | {"steps_done": torch.tensor(steps_done)}))
+
+    def load_checkpoint(self) -> tuple[int, dict[str, Tensor]]:
+        if not self._checkpoint.exists():
+            return 0, {}
+        try:
+            tensors = safetensors.torch.load(self._checkpoint.read_bytes())
+        except SafetensorError as error:
+            raise InputError(
+                f"{self._checkpoint} is damaged ({error}): delete it to start again"
+            ) from error
+        return int(tensors.pop("steps_done")), tensors
