@@ -1,0 +1,76 @@
+"""The C++ model behind the engine interface."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from statecache.engine.interface import Tokens
+from statecache.engine.native.mapping import cached_arrays
+from statecache.engine.native.packing import LAYOUT_VERSION, pack
+from statecache.kernels.compiled import PASS_TOKENS, Mamba2
+from statecache.model.state import Floats, Recurrent, State, state_shapes
+from statecache.model.weights import Weights
+
+PRECISIONS = ("fp32", "int8")
+
+
+class NativeEngine:
+    backend = "native"
+
+    def __init__(self, weights: Weights, precision: str, threads: int) -> None:
+        if precision not in PRECISIONS:
+            raise ValueError(f"the native engine has no precision {precision}")
+        name = f"packed/{weights.digest}-{precision}-v{LAYOUT_VERSION}"
+        arrays = cached_arrays(name, partial(pack, weights, precision))
+        self.config = weights.config
+        self._model = Mamba2(weights.config, arrays, threads)
+
+    def read(self, batch: Sequence[Tokens], starts: Sequence[State]) -> list[State]:
+        # A dozen tokens already make arithmetic the limit, not the weights' trip from memory. So
+        # sequences are read one by one, and none can affect another.
+        ends = []
+        for tokens, start in zip(batch, starts, strict=True):
+            end = Recurrent(*(np.empty(shape, np.float32) for shape in state_shapes(self.config)))
+            self.advance(tokens, Recurrent(*(np.require(a, None, "CA") for a in start)), end, 0)
+            ends.append(end)
+        return ends
+
+    def stream(self, start: State) -> "NativeStream":
+        return NativeStream(self, Recurrent(*(np.require(a, None, "CAW") for a in start)))
+
+    def advance(self, tokens: Tokens, start: State, end: State, last: int) -> Floats:
+        """Read `tokens` from `start` into `end`, which may be it; return the `last` logits."""
+        ids = self._checked_ids(tokens)
+        if not 0 <= last <= len(ids):
+            raise ValueError(f"{len(ids)} tokens cannot give {last} rows of logits")
+        logits = np.empty((last, self.config.vocab_size), np.float32)
+        first_wanted = len(ids) - last
+        end.log_decay.fill(0)
+        # Passes of equal length, as a short one would fetch all the weights for a few tokens.
+        length = math.ceil(len(ids) / math.ceil(len(ids) / PASS_TOKENS))
+        for first in range(0, len(ids), length):
+            rows = slice(max(first - first_wanted, 0), max(first + length - first_wanted, 0))
+            piece = ids[first : first + length]
+            self._model.forward(piece, start.ssm, start.conv, *end, logits[rows])
+            start = end
+        return logits
+
+    def _checked_ids(self, tokens: Tokens) -> NDArray[np.int64]:
+        """Checks them all first, so that a bad one leaves a stream as it was."""
+        if len(tokens) == 0:
+            raise ValueError("there are no tokens to read")
+        ids = np.asarray(tokens).astype(np.int64, casting="safe")
+        if ids.min() < 0 or ids.max() >= self.config.vocab_size:
+            raise ValueError(f"a token id is outside the vocabulary of {self.config.vocab_size}")
+        return ids
+
+
+class NativeStream:
+    def __init__(self, engine: NativeEngine, state: State) -> None:
+        self._engine, self._state = engine, state
+
+    def feed(self, tokens: Tokens, last: int = 1) -> Floats:
+        return self._engine.advance(tokens, self._state, self._state, last)

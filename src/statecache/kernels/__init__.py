@@ -1,0 +1,59 @@
+"""Fast operations on plain arrays: in C++ where the extension was built, otherwise in numpy."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from statecache.kernels import plain
+from statecache.kernels.plain import Bytes, Floats
+
+# An extension that is there but cannot be loaded is an error, not a reason to be slow.
+_BUILT = find_spec("statecache.kernels.compiled") is not None
+if _BUILT:
+    from statecache.kernels import compiled
+
+Scalar = TypeVar("Scalar", bound=np.generic)
+
+
+def instruction_set() -> str | None:
+    """`avx2`, `neon` or `portable`; None if the extension was not built."""
+    return compiled.instruction_set() if _BUILT else None
+
+
+def quantize(values: Floats, threads: int = 1) -> tuple[Bytes, Floats]:
+    """Round `values`, (..., rows, columns), to int8 times a scale per column, (..., 1, columns).
+
+    A column that holds NaN or infinity gets a scale that is not finite.
+    """
+    if not _BUILT:
+        return plain.quantize(values, threads)
+    ints = np.empty(values.shape, np.int8)
+    scales = np.empty((*values.shape[:-2], 1, *values.shape[-1:]), np.float32)
+    compiled.quantize(_dense(values), ints, scales, threads)
+    return ints, scales
+
+
+def mix(
+    weights: Floats, values: Sequence[Bytes], scales: Sequence[Floats], threads: int = 1
+) -> Floats:
+    """The sum over k of `weights[k] * scales[k] * values[k]`. A head of weight 0 is not read.
+
+    weights  (states, layers, heads)
+    values   each (layers, heads, head_dim, d_state), like the result
+    scales   each (layers, heads, 1, d_state)
+    """
+    if not _BUILT:
+        return plain.mix(weights, values, scales, threads)
+    if not values:
+        raise ValueError("there are no states to mix")
+    total = np.empty(values[0].shape, np.float32)
+    compiled.mix(_dense(weights), [*map(_dense, values)], [*map(_dense, scales)], total, threads)
+    return total
+
+
+def _dense(array: NDArray[Scalar]) -> NDArray[Scalar]:
+    """`array` itself if C++ can read it, else a copy. A view of a file may be misaligned."""
+    return array if array.flags.c_contiguous and array.flags.aligned else array.copy()

@@ -1,0 +1,44 @@
+"""The C++ extension. Arrays are C-contiguous, and the caller allocates the outputs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from statecache.kernels.plain import Bytes, Floats
+
+PANEL_WIDTH: int  # outputs in one panel of a packed matrix
+BLOCK_TOKENS: int  # tokens in one block of the scan
+PASS_TOKENS: int  # the most tokens that one call of `Mamba2.forward` reads
+
+def instruction_set() -> str: ...
+def instruction_sets() -> list[str]:
+    """Those that this processor can run, fastest first."""
+
+def use_instruction_set(name: str) -> None:
+    """Switch the whole process to one of `instruction_sets()`."""
+
+def quantize(values: Floats, ints: Bytes, scales: Floats, threads: int) -> None: ...
+def mix(
+    weights: Floats, values: Sequence[Bytes], scales: Sequence[Floats], sum: Floats, threads: int
+) -> None: ...
+
+class Mamba2:
+    def __init__(self, config: object, arrays: dict[str, NDArray[Any]], threads: int) -> None:
+        """`config` has the fields of a Mamba2Config, and `arrays` are its packed weights."""
+
+    def forward(
+        self,
+        tokens: NDArray[np.int64],
+        ssm: Floats,
+        conv: Floats,
+        new_ssm: Floats,
+        new_conv: Floats,
+        log_decay: Floats,
+        logits: Floats,
+    ) -> None:
+        """Read `tokens` from one state into another, which may be the same arrays.
+
+        Adds to `log_decay`, and fills `logits`, (last, vocab_size), for the last tokens.
+        """

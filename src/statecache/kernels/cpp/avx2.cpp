@@ -1,0 +1,93 @@
+// The kernels for x86-64 with AVX2 and FMA. portable.cpp describes the primitives.
+#if defined(__x86_64__)
+
+#include <immintrin.h>
+
+#include "kernels.h"
+
+#if defined(__clang__)
+#pragma clang attribute push(__attribute__((target("avx2,fma"))), apply_to = function)
+#else
+#pragma GCC target("avx2,fma")
+#endif
+
+namespace statecache {
+namespace {
+
+constexpr Index lanes = 8;
+constexpr Index tile_rows = 6;
+
+using Floats = float __attribute__((vector_size(32)));
+using Ints = std::int32_t __attribute__((vector_size(32)));
+using Pairs = std::int16_t __attribute__((vector_size(32)));
+
+inline Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm256_fmadd_ps(a, b, sum); }
+
+inline Ints load_bytes(const std::int8_t* from) {
+    return Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i_u*>(from))));
+}
+
+inline Pairs load_pairs(const std::int8_t* from) {
+    return Pairs(_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i_u*>(from))));
+}
+
+inline Pairs repeat_pair(const std::int16_t* from) {
+    std::int32_t pair;
+    std::memcpy(&pair, from, sizeof pair);
+    return Pairs(_mm256_set1_epi32(pair));
+}
+
+inline Ints multiply_add(Pairs pairs, Pairs same, Ints sum) {
+    // A tile takes all sixteen registers. Left to itself, a compiler regroups the additions or
+    // gathers the products first, and spills.
+    Ints product;
+    asm("vpmaddwd %2, %3, %1\n\tvpaddd %1, %0, %0"
+        : "+x"(sum), "=&x"(product)
+        : "x"(pairs), "x"(same));
+    return sum;
+}
+
+inline __m128i narrowed(Ints values) {
+    auto whole = __m256i(values);
+    return _mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
+}
+
+inline void store_narrowed(std::int16_t* to, Ints values) {
+    _mm_storeu_si128(reinterpret_cast<__m128i_u*>(to), narrowed(values));
+}
+
+inline void store_narrowed(std::int8_t* to, Ints values) {
+    __m128i words = narrowed(values);
+    _mm_storel_epi64(reinterpret_cast<__m128i_u*>(to), _mm_packs_epi16(words, words));
+}
+
+inline void transpose(Floats (&rows)[lanes]) {
+    Floats twos[lanes], fours[lanes];
+    for (Index i = 0; i < lanes; i += 2) {
+        twos[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]);
+        twos[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
+    }
+    for (Index i = 0; i < lanes; i += 2) {
+        Index source = i / 4 * 4 + i / 2 % 2;
+        fours[i] = _mm256_shuffle_ps(twos[source], twos[source + 2], 0x44);
+        fours[i + 1] = _mm256_shuffle_ps(twos[source], twos[source + 2], 0xee);
+    }
+    for (Index i = 0; i < 4; ++i) {
+        rows[i] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20);
+        rows[i + 4] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31);
+    }
+}
+
+}  // namespace
+}  // namespace statecache
+
+#include "generic/forward.h"
+#include "generic/states.h"
+
+#if defined(__clang__)
+#pragma clang attribute pop
+#endif
+
+const statecache::Kernels statecache::avx2_kernels{"avx2", forward, quantize, mix};
+
+#endif

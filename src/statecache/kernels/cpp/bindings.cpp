@@ -1,0 +1,235 @@
+// The module statecache.kernels.compiled. Every array is checked here, so the kernels check none.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "kernels.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace statecache {
+namespace {
+
+template <class T>
+using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
+using Shape = std::vector<Index>;
+
+std::atomic<const Kernels*> kernels = usable_kernels().front();
+
+void require(bool holds, const char* complaint) {
+    if (!holds) throw std::invalid_argument(complaint);
+}
+
+std::string describe(const Shape& shape) {
+    std::string sizes;
+    for (Index size : shape) sizes += (sizes.empty() ? "" : ", ") + std::to_string(size);
+    return "(" + sizes + ")";
+}
+
+template <class T>
+Shape shape_of(const Array<T>& array) {
+    return {array.shape_ptr(), array.shape_ptr() + array.ndim()};
+}
+
+template <class T>
+T* checked(const Array<T>& array, const std::string& name, const Shape& shape) {
+    if (shape_of(array) != shape) {
+        throw std::invalid_argument(name + " has shape " + describe(shape_of(array)) + ", not " +
+                                    describe(shape));
+    }
+    if (reinterpret_cast<std::uintptr_t>(array.data()) % alignof(T)) {
+        throw std::invalid_argument(name + " is not aligned");
+    }
+    return array.data();
+}
+
+Config read_config(nb::handle config) {
+    auto size = [&](const char* name) {
+        int value = nb::cast<int>(config.attr(name));
+        require(value > 0, "every size must be positive");
+        return value;
+    };
+    auto number = [&](const char* name) { return nb::cast<float>(config.attr(name)); };
+    require(size("heads") % size("groups") == 0, "the heads must divide into the groups");
+    return {size("d_model"),    size("layers"),     size("heads"),   size("head_dim"),
+            size("d_state"),    size("vocab_size"), size("groups"),  size("d_conv"),
+            number("norm_eps"), number("dt_min"),   number("dt_max")};
+}
+
+// Finds a model's weights among named arrays, and keeps those arrays alive.
+class Weights {
+public:
+    Weights(const Config& config, const nb::dict& arrays) : model{config, {}, {}, nullptr, {}} {
+        Index vocabulary = panels_for(config.vocab_size);
+        model.embedding = matrix(arrays, "embedding", vocabulary, config.d_model);
+        for (Index i = 0; i < config.layers; ++i)
+            model.layers.push_back(layer(arrays, std::to_string(i) + "."));
+        model.final_norm = find<float>(arrays, "final_norm", {config.d_model});
+        model.head = arrays.contains("head") ? matrix(arrays, "head", vocabulary, config.d_model)
+                                             : model.embedding;
+    }
+
+    Model model;
+
+private:
+    template <class T>
+    const T* find(const nb::dict& arrays, const std::string& name, const Shape& shape) {
+        Array<const T> array;
+        if (!nb::try_cast(arrays[name.c_str()], array, /*convert=*/false)) {
+            throw nb::type_error((name + " has the wrong dtype, or is not contiguous").c_str());
+        }
+        kept_.emplace_back(array);
+        return checked(array, name, shape);
+    }
+
+    Matrix matrix(const nb::dict& arrays, const std::string& name, Index panels, Index inputs) {
+        Matrix matrix{inputs};
+        if (!arrays.contains((name + ".output_scales").c_str())) {
+            matrix.floats = find<float>(arrays, name, {panels, inputs, panel_width});
+            return matrix;
+        }
+        matrix.ints = find<std::int8_t>(arrays, name, {panels, matrix.pairs(), panel_width, 2});
+        matrix.output_scales = find<float>(arrays, name + ".output_scales", {panels * panel_width});
+        matrix.input_scales = find<float>(arrays, name + ".input_scales", {inputs});
+        return matrix;
+    }
+
+    Layer layer(const nb::dict& arrays, const std::string& prefix) {
+        const Config& config = model.config;
+        Index xBC = panels_for(config.channels());
+        Index projected = xBC + panels_for(config.heads) + panels_for(config.d_inner());
+        auto floats = [&](const char* name, const Shape& shape) {
+            return find<float>(arrays, prefix + name, shape);
+        };
+        return {floats("norm", {config.d_model}),
+                matrix(arrays, prefix + "in_proj", projected, config.d_model),
+                floats("conv", {xBC, config.d_conv + 1, panel_width}),
+                floats("dt_bias", {config.heads}),
+                floats("A", {config.heads}),
+                floats("D", {config.heads}),
+                floats("gate_norm", {config.d_inner()}),
+                matrix(arrays, prefix + "out_proj", panels_for(config.d_model), config.d_inner())};
+    }
+
+    std::vector<nb::ndarray<nb::ro>> kept_;
+};
+
+class Mamba2 {
+public:
+    Mamba2(nb::handle config, const nb::dict& arrays, int threads)
+        : weights_(read_config(config), arrays),
+          space_(weights_.model.config, threads),
+          threads_(threads) {
+        require(threads > 0, "threads must be at least 1");
+    }
+
+    void forward(Array<const std::int64_t> tokens, Array<const float> ssm, Array<const float> conv,
+                 Array<float> new_ssm, Array<float> new_conv, Array<float> log_decay,
+                 Array<float> logits) {
+        const Config& config = weights_.model.config;
+        Index length = tokens.size(), last = logits.size() / config.vocab_size;
+        require(0 < length && length <= pass_tokens, "a pass reads from 1 to PASS_TOKENS tokens");
+        require(last <= length, "there are more rows of logits than tokens");
+        const std::int64_t* given = checked(tokens, "tokens", {length});
+        std::vector<std::int64_t> ids(given, given + length);  // which no other thread can change
+        for (auto id : ids)
+            require(0 <= id && id < config.vocab_size, "a token id is outside the vocabulary");
+
+        Shape ssm_shape{config.layers, config.heads, config.head_dim, config.d_state};
+        Shape conv_shape{config.layers, config.channels(), config.d_conv - 1};
+        Pass pass{
+            ids.data(),
+            length,
+            {checked(ssm, "ssm", ssm_shape), checked(conv, "conv", conv_shape)},
+            {checked(new_ssm, "new_ssm", ssm_shape), checked(new_conv, "new_conv", conv_shape)},
+            checked(log_decay, "log_decay", {config.layers, config.heads}),
+            checked(logits, "logits", {last, config.vocab_size}),
+            last};
+        nb::gil_scoped_release released;
+        std::lock_guard lock(space_in_use_);
+        kernels.load()->forward(weights_.model, pass, space_, Pool::of(threads_));
+    }
+
+private:
+    Weights weights_;
+    Workspace space_;
+    std::mutex space_in_use_;
+    int threads_;
+};
+
+void quantize(Array<const float> values, Array<std::int8_t> ints, Array<float> scales,
+              int threads) {
+    Shape shape = shape_of(values);
+    require(shape.size() >= 2, "values must have rows and columns");
+    Stack stack{1, shape.end()[-2], shape.back()};
+    for (auto size = shape.begin(); size < shape.end() - 2; ++size) stack.matrices *= *size;
+    Shape scales_shape = shape;
+    scales_shape.end()[-2] = 1;
+    const float* from = checked(values, "values", shape);
+    std::int8_t* to_ints = checked(ints, "ints", shape);
+    float* to_scales = checked(scales, "scales", scales_shape);
+    nb::gil_scoped_release released;
+    kernels.load()->quantize(stack, from, to_ints, to_scales, Pool::of(threads));
+}
+
+void mix(Array<const float> weights, const std::vector<Array<const std::int8_t>>& values,
+         const std::vector<Array<const float>>& scales, Array<float> sum, int threads) {
+    Shape shape = shape_of(sum);
+    require(shape.size() == 4, "a state has shape (layers, heads, head_dim, d_state)");
+    require(values.size() == scales.size(), "each state needs its values and its scales");
+    Index layers = shape[0], heads = shape[1], head_dim = shape[2], d_state = shape[3];
+    std::vector<QuantizedState> states;
+    for (std::size_t k = 0; k < values.size(); ++k) {
+        states.push_back({checked(values[k], "values", shape),
+                          checked(scales[k], "scales", {layers, heads, 1, d_state})});
+    }
+    const float* factors = checked(weights, "weights", {Index(states.size()), layers, heads});
+    float* to = checked(sum, "sum", shape);
+    nb::gil_scoped_release released;
+    kernels.load()->mix({layers * heads, head_dim, d_state}, factors, states, to,
+                        Pool::of(threads));
+}
+
+std::vector<std::string> instruction_sets() {
+    std::vector<std::string> names;
+    for (const Kernels* usable : usable_kernels()) names.emplace_back(usable->instruction_set);
+    return names;
+}
+
+void use_instruction_set(const std::string& name) {
+    for (const Kernels* usable : usable_kernels()) {
+        if (name != usable->instruction_set) continue;
+        kernels = usable;
+        return;
+    }
+    throw std::invalid_argument("this processor has no instruction set " + name);
+}
+
+}  // namespace
+}  // namespace statecache
+
+NB_MODULE(compiled, module) {
+    using namespace statecache;
+    nb::set_leak_warnings(false);  // a daemon thread may hold a model when the process ends
+    module.attr("PANEL_WIDTH") = panel_width;
+    module.attr("BLOCK_TOKENS") = block_tokens;
+    module.attr("PASS_TOKENS") = pass_tokens;
+    module.def("instruction_set", [] { return kernels.load()->instruction_set; });
+    module.def("instruction_sets", instruction_sets);
+    module.def("use_instruction_set", use_instruction_set, "name"_a);
+    // Nothing is converted: that would hide a mistake, and lose what is written to an output.
+    module.def("quantize", quantize, "values"_a.noconvert(), "ints"_a.noconvert(),
+               "scales"_a.noconvert(), "threads"_a);
+    module.def("mix", mix, "weights"_a.noconvert(), "values"_a.noconvert(), "scales"_a.noconvert(),
+               "sum"_a.noconvert(), "threads"_a);
+    nb::class_<Mamba2>(module, "Mamba2")
+        .def(nb::init<nb::handle, const nb::dict&, int>(), "config"_a, "arrays"_a, "threads"_a)
+        .def("forward", &Mamba2::forward, "tokens"_a.noconvert(), "ssm"_a.noconvert(),
+             "conv"_a.noconvert(), "new_ssm"_a.noconvert(), "new_conv"_a.noconvert(),
+             "log_decay"_a.noconvert(), "logits"_a.noconvert());
+}

@@ -1,0 +1,130 @@
+// Products with the packed weights, and the normalisation that prepares their input.
+#pragma once
+
+#include "tile.h"
+
+namespace statecache {
+namespace {
+
+// The tokens from `first` up to `end` of a pass.
+struct Span {
+    Index first, end;
+
+    Index size() const { return end - first; }
+};
+
+// One output's weights, which for the embedding are a token's vector.
+inline void unpack_row(const Matrix& matrix, Index output, float* row) {
+    Index panel = output / panel_width, lane = output % panel_width;
+    if (matrix.floats) {
+        const float* weights = matrix.floats + panel * matrix.inputs * panel_width + lane;
+        for (Index k = 0; k < matrix.inputs; ++k) row[k] = weights[k * panel_width];
+        return;
+    }
+    const std::int8_t* weights = matrix.ints + (panel * matrix.pairs() * panel_width + lane) * 2;
+    for (Index k = 0; k < matrix.inputs; ++k) {
+        float scale = matrix.output_scales[output] * matrix.input_scales[k];
+        row[k] = scale * weights[k / 2 * 2 * panel_width + k % 2];
+    }
+}
+
+inline void rms_norm(const float* from, const float* gain, float eps, Index size, float* to) {
+    Floats squares{};
+    for_vectors(size, [&](Index i, Index count) {
+        Floats values = load(from + i, count);
+        squares = multiply_add(values, values, squares);
+    });
+    float factor = 1 / std::sqrt(sum_lanes(squares) / size + eps);
+    for_vectors(size, [&](Index i, Index count) {
+        store(to + i, load(from + i, count) * factor * load(gain + i, count), count);
+    });
+}
+
+// Round a token's activations for an int8 matrix, and return their scale. With 16 bits, an
+// outlier channel leaves enough precision for the others.
+inline float round_activations(const Matrix& matrix, const float* row, std::int16_t* ints) {
+    auto scaled = [&](Index i, Index count) {
+        return load(row + i, count) * load(matrix.input_scales + i, count);
+    };
+    Floats largest{}, total{};
+    for_vectors(matrix.inputs, [&](Index i, Index count) {
+        Floats magnitudes = magnitude(scaled(i, count));
+        largest = larger_magnitude(largest, magnitudes);
+        total += magnitudes;
+    });
+    // Weights are at most 127, so no 32-bit sum overflows while the magnitudes total under 2^24.
+    // A NaN reaches the scale through that total.
+    float scale =
+        std::max(sum_lanes(total) / (0x1p24f - matrix.inputs), largest_lane(largest) / 32767);
+    float inverse = scale > 0 ? 1 / scale : 0;
+    for_vectors(matrix.inputs, [&](Index i, Index count) {
+        store_rounded(ints + i, scaled(i, count) * inverse, count);
+    });
+    return scale;
+}
+
+// Make a token's row of `operand` from the activations that fill(row) writes.
+template <class Fill>
+void set_operand(const Matrix& matrix, Operand& operand, Index token, Scratch& scratch, Fill fill) {
+    if (matrix.floats) return fill(operand.floats[token]);
+    fill(scratch.row.data);
+    operand.scales[token] = round_activations(matrix, scratch.row.data, operand.ints[token]);
+}
+
+enum class Write { over, add };
+
+ALWAYS_INLINE void put(float* to, Floats values, Write write) {
+    store(to, write == Write::add ? values + load(to) : values);
+}
+
+inline void multiply_floats(const Matrix& matrix, Index panel, const Operand& operand, Span tokens,
+                            Rows<float> out, Write write) {
+    Index depth = matrix.inputs, size = depth * panel_width;
+    const float* weights = matrix.floats + panel * size;
+    Prefetcher next_panel(weights + size, size * sizeof(float), depth * tiles_for(tokens.size()));
+    for_tiles(tokens.size(), [&](Index offset, auto height) {
+        Index first = tokens.first + offset;
+        Rows<const float> activations = operand.floats.from(first);
+        Tile<Floats, height> tile;
+        for (Index k = 0; k < depth; ++k) {
+            next_panel();
+            tile.add(activations, k, weights + k * panel_width);
+        }
+        tile.each([&](Index row, Index column, Floats sum) {
+            put(out[first + row] + column, sum, write);
+        });
+    });
+}
+
+inline void multiply_ints(const Matrix& matrix, Index panel, const Operand& operand, Span tokens,
+                          Rows<float> out, Write write) {
+    Index depth = 2 * matrix.pairs(), size = depth * panel_width;
+    const std::int8_t* weights = matrix.ints + panel * size;
+    const float* output_scales = matrix.output_scales + panel * panel_width;
+    Prefetcher next_panel(weights + size, size, divide_up(depth, 4) * tiles_for(tokens.size()));
+    for_tiles(tokens.size(), [&](Index offset, auto height) {
+        Index first = tokens.first + offset;
+        Rows<const std::int16_t> activations = operand.ints.from(first);
+        Tile<Ints, height> tile;
+        Index k = 0;
+        for (; k + 4 <= depth; k += 4) {  // a cache line of weights
+            next_panel();
+            tile.add(activations, k, weights + k * panel_width);
+            tile.add(activations, k + 2, weights + (k + 2) * panel_width);
+        }
+        if (k < depth) tile.add(activations, k, weights + k * panel_width);
+        tile.each([&](Index row, Index column, Ints sum) {
+            Floats scales = load(output_scales + column) * operand.scales[first + row];
+            put(out[first + row] + column, to_floats(sum) * scales, write);
+        });
+    });
+}
+
+// One panel of the product, for some tokens, into their rows of `out`.
+inline void multiply(const Matrix& matrix, Index panel, const Operand& operand, Span tokens,
+                     Rows<float> out, Write write = Write::over) {
+    (matrix.floats ? multiply_floats : multiply_ints)(matrix, panel, operand, tokens, out, write);
+}
+
+}  // namespace
+}  // namespace statecache

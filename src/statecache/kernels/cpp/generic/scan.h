@@ -1,0 +1,168 @@
+// The Mamba-2 recurrence (Dao and Gu, 2024) of one head, for one token and for many.
+//
+//     S_t = decay_t·S_(t-1) + dt_t·x_t⊗B_t        y_t = S_t·C_t + D·x_t
+#pragma once
+
+#include "tile.h"
+
+namespace statecache {
+namespace {
+
+// What the heads of a group share.
+struct Group {
+    Index d_state;
+    Rows<const float> B, C;    // (tokens, d_state)
+    Rows<float> B_transposed;  // (blocks * d_state, block_tokens)
+    Rows<float> C_dot_B;       // (tokens, block_tokens): against the tokens of the same block
+};
+
+struct Head {
+    Index head_dim;
+    Rows<const float> x;      // (tokens, head_dim), readable up to a whole panel
+    const float *dt, *decay;  // (tokens)
+    float D;
+    const float* before;  // (head_dim, d_state)
+    float* after;         // may be `before`
+    Rows<float> y;        // (tokens, head_dim)
+};
+
+// The recurrence as written. Moving the state through memory is all that it costs.
+inline void step(const Group& group, const Head& head) {
+    const float *B = group.B[0], *C = group.C[0];
+    Index d_state = group.d_state;
+    Floats decay = repeat(head.decay[0]);
+    for (Index p = 0; p < head.head_dim; ++p) {
+        const float* before = head.before + p * d_state;
+        float* after = head.after + p * d_state;
+        Floats input = repeat(head.dt[0] * head.x[0][p]), y{};
+        for_vectors(d_state, [&](Index n, Index count) {
+            Floats state = multiply_add(input, load(B + n, count), decay * load(before + n, count));
+            store(after + n, state, count);
+            y = multiply_add(state, load(C + n, count), y);
+        });
+        head.y[0][p] = sum_lanes(y) + head.D * head.x[0][p];
+    }
+}
+
+inline Index block_size(Index first, Index length) {
+    return std::min(block_tokens, length - first);
+}
+
+// Fill in a block's part of B_transposed and C_dot_B.
+inline void prepare_block(const Group& group, Index block, Index length) {
+    Index first = block * block_tokens, size = block_size(first, length);
+    Rows<float> B_transposed = group.B_transposed.from(block * group.d_state);
+    transpose(group.B.from(first), B_transposed, size, group.d_state);
+    for_tiles(size, [&](Index t, auto height) {
+        for (Index s = 0; s < t + height; s += panel_width) {
+            Tile<Floats, height> tile;
+            tile.add_product(group.C.from(first + t), B_transposed.from(0, s), group.d_state);
+            tile.each([&](Index row, Index column, Floats sum) {
+                store(group.C_dot_B[first + t + row] + s + column, sum);
+            });
+        }
+    });
+}
+
+// A block of the recurrence unrolled, which turns it into matrix products:
+//
+//     y_t = kept_t·S·C_t + Σ_s attention_ts·x_s        S' = kept_last·S + Σ_s written_s·x_s⊗B_s
+//
+// The state is transposed and cut into panels, (d_state, panel_width), so that every product runs
+// along head_dim.
+class Block {
+public:
+    Block(const Group& group, const Head& head, Index first, Index size)
+        : group_(group), head_(head), first_(first), size_(size) {
+        // Running products need no exponentials, and stay exact where a decay is 0 or 1.
+        static constexpr float positions[] = {0, 1, 2, 3, 4, 5, 6, 7};
+        Floats written[block_tokens / lanes] = {};
+        float kept = 1;
+        for (Index t = 0; t < size; ++t) {
+            float decay = head.decay[first + t], dt = head.dt[first + t];
+            kept_[t] = kept *= decay;
+            UNROLLED for (Index s = 0; s < block_tokens; s += lanes) {
+                Floats age = float(t - s) - load(positions), &weight = written[s / lanes];
+                weight = age == 0 ? repeat(dt) : weight * decay;
+                Floats attention = weight * load(group.C_dot_B[first + t] + s);
+                store(attention_[t] + s, age >= 0 ? attention : Floats{});
+            }
+            attention_[t][t] += head.D;
+        }
+        std::memcpy(written_, written, sizeof written_);
+    }
+
+    // Write y for the panel that starts at `p`, from the state before the block.
+    void read_out(Index p, Rows<const float> state) const {
+        Rows<const float> x = head_.x.from(first_, p);
+        Index width = head_.head_dim - p;
+        for_tiles(size_, [&](Index t, auto height) {
+            Tile<Floats, height> tile;
+            tile.add_product(group_.C.from(first_ + t), state, group_.d_state);
+            tile.each([&](Index row, Index, Floats& sum) { sum *= kept_[t + row]; });
+            tile.add_product({attention_[t], block_tokens}, x, t + height);
+            Rows<float> y = head_.y.from(first_ + t, p);
+            tile.each([&](Index row, Index column, Floats sum) {
+                store(y[row] + column, sum, width - column);
+            });
+        });
+    }
+
+    // Move that panel of the state to the end of the block.
+    void advance(Index p, Rows<float> state) const {
+        alignas(cache_line) float inputs[block_tokens][panel_width];
+        for (Index s = 0; s < size_; ++s) {
+            for_vectors(panel_width, [&](Index column, Index) {
+                store(inputs[s] + column, load(head_.x[first_ + s] + p + column) * written_[s]);
+            });
+        }
+        const float* B_transposed = group_.B_transposed[first_ / block_tokens * group_.d_state];
+        float kept = kept_[size_ - 1];
+        for_tiles(group_.d_state, [&](Index n, auto height) {
+            Tile<Floats, height> tile;
+            float* rows = state[n];
+            tile.each([&](Index row, Index column, Floats& sum) {
+                sum = load(rows + row * panel_width + column) * kept;
+            });
+            tile.add_product({B_transposed + n * block_tokens, block_tokens},
+                             {inputs[0], panel_width}, size_);
+            tile.each([&](Index row, Index column, Floats sum) {
+                store(rows + row * panel_width + column, sum);
+            });
+        });
+    }
+
+private:
+    const Group& group_;
+    const Head& head_;
+    Index first_, size_;
+    alignas(cache_line) float attention_[block_tokens][block_tokens];
+    float kept_[block_tokens];     // how much of the state before the block is left after token t
+    float written_[block_tokens];  // dt_s, times how much of it is left at the end of the block
+};
+
+// Read `length` tokens, and write y for those from `first_wanted` on, if not for more.
+inline void scan(const Group& group, const Head& head, Index length, Index first_wanted,
+                 Scratch& scratch) {
+    Index d_state = group.d_state;
+    auto panel = [&](Index p) { return scratch.state.from(p / panel_width * d_state); };
+    auto width = [&](Index p) { return std::min(panel_width, head.head_dim - p); };
+
+    for (Index p = 0; p < head.head_dim; p += panel_width) {
+        transpose({head.before + p * d_state, d_state}, panel(p), width(p), d_state);
+    }
+    for (Index first = 0; first < length; first += block_tokens) {
+        Index size = block_size(first, length);
+        Block block(group, head, first, size);
+        for (Index p = 0; p < head.head_dim; p += panel_width) {
+            if (first + size > first_wanted) block.read_out(p, panel(p));
+            block.advance(p, panel(p));
+        }
+    }
+    for (Index p = 0; p < head.head_dim; p += panel_width) {
+        transpose(panel(p), {head.after + p * d_state, d_state}, d_state, width(p));
+    }
+}
+
+}  // namespace
+}  // namespace statecache

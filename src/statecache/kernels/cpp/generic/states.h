@@ -1,0 +1,89 @@
+// States to int8, and weighted sums of such states. plain.py has the same in numpy.
+#pragma once
+
+#include "vector.h"
+
+namespace statecache {
+namespace {
+
+inline void quantize_matrix(Stack shape, const float* values, std::int8_t* ints, float* scales) {
+    Index columns = shape.columns;
+    std::fill_n(scales, columns, 0.0f);
+    for (Index row = 0; row < shape.rows; ++row) {
+        for_vectors(columns, [&](Index i, Index count) {
+            Floats magnitudes = magnitude(load(values + row * columns + i, count));
+            store(scales + i, larger_magnitude(load(scales + i, count), magnitudes), count);
+        });
+    }
+    for (Index i = 0; i < columns; ++i) scales[i] /= 127;
+    for (Index row = 0; row < shape.rows; ++row) {
+        for_vectors(columns, [&](Index i, Index count) {
+            Floats ratio = load(values + row * columns + i, count) / load(scales + i, count);
+            // Only a scale that is zero or not finite gives a ratio out of range.
+            ratio = magnitude(ratio) < 127.5f ? ratio : Floats{};
+            store_rounded(ints + row * columns + i, ratio, count);
+        });
+    }
+}
+
+void quantize(Stack shape, const float* values, std::int8_t* ints, float* scales, Pool& pool) {
+    Index size = shape.rows * shape.columns;
+    pool.run(shape.matrices, [&](Index i, int) {
+        quantize_matrix(shape, values + i * size, ints + i * size, scales + i * shape.columns);
+    });
+}
+
+// One matrix of a state, and its weight.
+struct Term {
+    const std::int8_t* values;
+    const float* scales;
+    float weight;
+};
+
+constexpr Index terms_at_once = 6;  // so that the sum is loaded and stored less often
+
+template <Index Count>
+void add_terms(Stack shape, const Term* terms, bool is_first, float* sum) {
+    for_vectors(shape.columns, [&](Index column, Index count) {
+        Floats factors[Count];
+        const std::int8_t* values[Count];
+        UNROLLED for (Index k = 0; k < Count; ++k) {
+            factors[k] = load(terms[k].scales + column, count) * terms[k].weight;
+            values[k] = terms[k].values;
+        }
+        for (Index row = 0, i = column; row < shape.rows; ++row, i += shape.columns) {
+            Floats total = is_first ? Floats{} : load(sum + i, count);
+            UNROLLED for (Index k = 0; k < Count; ++k) {
+                total = multiply_add(factors[k], load(values[k] + i, count), total);
+            }
+            store(sum + i, total, count);
+        }
+    });
+}
+
+void mix(Stack shape, const float* weights, const std::vector<QuantizedState>& states, float* sums,
+         Pool& pool) {
+    Index size = shape.rows * shape.columns, total = states.size();
+    pool.run(shape.matrices, [&](Index i, int) {
+        float* sum = sums + i * size;
+        bool is_first = true;
+        for (Index k = 0; k < total;) {
+            Term terms[terms_at_once];
+            Index count = 0;
+            for (; k < total && count < terms_at_once; ++k) {
+                float weight = weights[k * shape.matrices + i];
+                if (weight == 0) continue;
+                terms[count++] = {states[k].values + i * size, states[k].scales + i * shape.columns,
+                                  weight};
+            }
+            if (count == 0) break;
+            with_constant<terms_at_once>(
+                count, [&](auto constant) { add_terms<constant>(shape, terms, is_first, sum); });
+            is_first = false;
+        }
+        if (is_first) std::fill_n(sum, size, 0.0f);
+    });
+}
+
+}  // namespace
+}  // namespace statecache

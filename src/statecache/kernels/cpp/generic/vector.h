@@ -1,0 +1,127 @@
+// Vector arithmetic, built on the primitives that an instruction set's file defines before it
+// includes this folder. All of it has internal linkage, so each set gets its own copy.
+#pragma once
+
+#include "../kernels.h"
+
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+namespace statecache {
+namespace {
+
+// Call body(first, count) for each vector of an array. Only the last may be short.
+template <class Body>
+ALWAYS_INLINE __attribute__((flatten)) void for_vectors(Index size, Body body) {
+    Index first = 0;
+    for (; first + lanes <= size; first += lanes) body(first, lanes);
+    if (first < size) body(first, size - first);
+}
+
+// Call body(count) with a count from 1 to Most as a compile-time constant.
+template <Index Most, class Body>
+ALWAYS_INLINE void with_constant(Index count, Body body) {
+    if (count == Most) return body(std::integral_constant<Index, Most>());
+    if constexpr (Most > 1) with_constant<Most - 1>(count, body);
+}
+
+ALWAYS_INLINE Floats repeat(float value) { return value - Floats{}; }
+
+// Lanes beyond `count` are zero.
+ALWAYS_INLINE Floats load(const float* from, Index count = lanes) {
+    Floats values{};
+    if (count >= lanes) {
+        std::memcpy(&values, from, sizeof values);
+    } else {
+        float padded[lanes] = {};
+        for (Index lane = 0; lane < count; ++lane) padded[lane] = from[lane];
+        std::memcpy(&values, padded, sizeof values);
+    }
+    return values;
+}
+
+ALWAYS_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
+
+ALWAYS_INLINE Floats load(const std::int8_t* from, Index count) {
+    if (count >= lanes) return to_floats(load_bytes(from));
+    std::int8_t padded[lanes] = {};
+    for (Index lane = 0; lane < count; ++lane) padded[lane] = from[lane];
+    return to_floats(load_bytes(padded));
+}
+
+ALWAYS_INLINE void store(float* to, Floats values, Index count = lanes) {
+    if (count >= lanes) {
+        std::memcpy(to, &values, sizeof values);
+    } else {
+        float spilled[lanes];
+        std::memcpy(spilled, &values, sizeof values);
+        for (Index lane = 0; lane < count; ++lane) to[lane] = spilled[lane];
+    }
+}
+
+// Added to a small number, this leaves the nearest integer in the low bits of the sum.
+constexpr float rounder = 0x1.8p23f;
+
+// To the nearest integer, ties to even. The values fit the narrower type.
+template <class Narrow>
+ALWAYS_INLINE void store_rounded(Narrow* to, Floats values, Index count) {
+    Ints rounded = (Ints(values + rounder) & 0x7fffff) - 0x400000;
+    if (count >= lanes) return store_narrowed(to, rounded);
+    for (Index lane = 0; lane < count; ++lane) to[lane] = static_cast<Narrow>(rounded[lane]);
+}
+
+ALWAYS_INLINE Floats magnitude(Floats values) { return Floats(Ints(values) & 0x7fffffff); }
+
+// Magnitudes are compared as integers, which puts NaN above everything instead of losing it.
+ALWAYS_INLINE Floats larger_magnitude(Floats a, Floats b) {
+    return Floats(Ints(a) > Ints(b) ? Ints(a) : Ints(b));
+}
+
+ALWAYS_INLINE float sum_lanes(Floats values) {
+    float sum = values[0];
+    UNROLLED for (Index lane = 1; lane < lanes; ++lane) sum += values[lane];
+    return sum;
+}
+
+ALWAYS_INLINE float largest_lane(Floats values) {
+    float largest = values[0];
+    UNROLLED for (Index lane = 1; lane < lanes; ++lane) largest = std::max(largest, +values[lane]);
+    return largest;
+}
+
+// As 2^n·e^r with |r| ≤ ln(2)/2, by Taylor's series. It saturates near e^±87.
+ALWAYS_INLINE Floats exp(Floats x) {
+    constexpr float log2_e = 1.44269504f, ln_2 = 0.693147181f;
+    x = x < -87.0f ? repeat(-87.0f) : x;
+    x = x > 87.0f ? repeat(87.0f) : x;
+    Floats shifted = multiply_add(x, repeat(log2_e), repeat(rounder + 127));
+    Floats r = multiply_add(shifted - (rounder + 127), repeat(-ln_2), x);
+    Floats series = repeat(1.0f / 720);
+    for (float coefficient : {1.0f / 120, 1.0f / 24, 1.0f / 6, 1.0f / 2, 1.0f, 1.0f}) {
+        series = multiply_add(series, r, repeat(coefficient));
+    }
+    return series * Floats((Ints(shifted) & 0xff) << 23);
+}
+
+ALWAYS_INLINE Floats silu(Floats x) { return x / (1.0f + exp(-x)); }
+
+// to[column][row] = from[row][column]
+inline void transpose(Rows<const float> from, Rows<float> to, Index rows, Index columns) {
+    Index whole_rows = rows / lanes * lanes, whole_columns = columns / lanes * lanes;
+    for (Index row = 0; row < whole_rows; row += lanes) {
+        for (Index column = 0; column < whole_columns; column += lanes) {
+            Floats square[lanes];
+            UNROLLED for (Index i = 0; i < lanes; ++i) square[i] = load(from[row + i] + column);
+            transpose(square);
+            UNROLLED for (Index i = 0; i < lanes; ++i) store(to[column + i] + row, square[i]);
+        }
+    }
+    for (Index row = 0; row < rows; ++row) {
+        for (Index column = row < whole_rows ? whole_columns : 0; column < columns; ++column) {
+            to[column][row] = from[row][column];
+        }
+    }
+}
+
+}  // namespace
+}  // namespace statecache

@@ -1,0 +1,53 @@
+// The kernels' entry points, of which each instruction set has its own build.
+#pragma once
+
+// The headers in generic/ take the standard library from here: were it first read inside an
+// instruction set's target region, the linker could hand those instructions to any caller.
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+#include <vector>
+
+#include "model.h"
+#include "pool.h"
+#include "workspace.h"
+
+namespace statecache {
+
+// The shape of a state, with its layers and heads as one axis.
+struct Stack {
+    Index matrices, rows, columns;
+};
+
+struct QuantizedState {
+    const std::int8_t* values;  // (matrices, rows, columns)
+    const float* scales;        // (matrices, columns)
+};
+
+struct Kernels {
+    const char* instruction_set;
+    void (*forward)(const Model&, const Pass&, Workspace&, Pool&);
+    void (*quantize)(Stack, const float* values, std::int8_t* ints, float* scales, Pool&);
+    // `weights` is (states, matrices).
+    void (*mix)(Stack, const float* weights, const std::vector<QuantizedState>&, float* sum, Pool&);
+};
+
+extern const Kernels avx2_kernels, neon_kernels, portable_kernels;
+
+// Those that this processor can run, fastest first.
+inline std::vector<const Kernels*> usable_kernels() {
+    std::vector<const Kernels*> usable;
+#if defined(__x86_64__)
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+        usable.push_back(&avx2_kernels);
+    }
+#elif defined(__aarch64__)
+    usable.push_back(&neon_kernels);
+#endif
+    usable.push_back(&portable_kernels);
+    return usable;
+}
+
+}  // namespace statecache

@@ -1,0 +1,68 @@
+// The kernels for 64-bit Arm. portable.cpp describes the primitives.
+#if defined(__aarch64__)
+
+#include <arm_neon.h>
+
+#include "kernels.h"
+
+namespace statecache {
+namespace {
+
+constexpr Index lanes = 4;
+constexpr Index tile_rows = 5;
+
+using Floats = float32x4_t;
+using Ints = int32x4_t;
+using Pairs = int16x8_t;  // the lanes' first factors, then their second
+
+template <class Pointer>
+inline std::int32_t four_bytes(Pointer from) {
+    std::int32_t bytes;
+    std::memcpy(&bytes, from, sizeof bytes);
+    return bytes;
+}
+
+inline Floats multiply_add(Floats a, Floats b, Floats sum) { return vfmaq_f32(sum, a, b); }
+
+inline Ints load_bytes(const std::int8_t* from) {
+    return vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(four_bytes(from))))));
+}
+
+inline Pairs load_pairs(const std::int8_t* from) {
+    return vmovl_s8(vtbl1_s8(vld1_s8(from), int8x8_t{0, 2, 4, 6, 1, 3, 5, 7}));
+}
+
+// The multiplication does the repeating, from the first two elements.
+inline Pairs repeat_pair(const std::int16_t* from) {
+    return vreinterpretq_s16_s32(vdupq_n_s32(four_bytes(from)));
+}
+
+inline Ints multiply_add(Pairs pairs, Pairs same, Ints sum) {
+    return vmlal_high_laneq_s16(vmlal_laneq_s16(sum, vget_low_s16(pairs), same, 0), pairs, same, 1);
+}
+
+inline void store_narrowed(std::int16_t* to, Ints values) { vst1_s16(to, vmovn_s32(values)); }
+
+inline void store_narrowed(std::int8_t* to, Ints values) {
+    int16x4_t words = vmovn_s32(values);
+    int8x8_t bytes = vmovn_s16(vcombine_s16(words, words));
+    std::memcpy(to, &bytes, lanes);
+}
+
+inline void transpose(Floats (&rows)[lanes]) {
+    float32x4x2_t even = vzipq_f32(rows[0], rows[2]), odd = vzipq_f32(rows[1], rows[3]);
+    for (Index half = 0; half < 2; ++half) {
+        rows[2 * half] = vzip1q_f32(even.val[half], odd.val[half]);
+        rows[2 * half + 1] = vzip2q_f32(even.val[half], odd.val[half]);
+    }
+}
+
+}  // namespace
+}  // namespace statecache
+
+#include "generic/forward.h"
+#include "generic/states.h"
+
+const statecache::Kernels statecache::neon_kernels{"neon", forward, quantize, mix};
+
+#endif

@@ -1,0 +1,51 @@
+// The kernels for any processor. This file also says what an instruction set must define.
+#include "kernels.h"
+
+namespace statecache {
+namespace {
+
+constexpr Index lanes = 4;
+constexpr Index tile_rows = 2;  // how many rows of a panel the registers hold
+
+using Floats = float __attribute__((vector_size(16)));
+using Ints = std::int32_t __attribute__((vector_size(16)));
+
+// Two adjacent 16-bit factors for each lane.
+struct Pairs {
+    Ints first, second;
+};
+
+inline Floats multiply_add(Floats a, Floats b, Floats sum) { return a * b + sum; }
+
+inline Ints load_bytes(const std::int8_t* from) { return Ints{from[0], from[1], from[2], from[3]}; }
+
+inline Pairs load_pairs(const std::int8_t* from) {
+    return {Ints{from[0], from[2], from[4], from[6]}, Ints{from[1], from[3], from[5], from[7]}};
+}
+
+inline Pairs repeat_pair(const std::int16_t* from) { return {Ints{} + from[0], Ints{} + from[1]}; }
+
+// `same` comes from repeat_pair.
+inline Ints multiply_add(Pairs pairs, Pairs same, Ints sum) {
+    return sum + pairs.first * same.first + pairs.second * same.second;
+}
+
+// The values fit the narrower type.
+template <class Narrow>
+inline void store_narrowed(Narrow* to, Ints values) {
+    for (Index lane = 0; lane < lanes; ++lane) to[lane] = static_cast<Narrow>(values[lane]);
+}
+
+inline void transpose(Floats (&rows)[lanes]) {
+    auto [a, b, c, d] = rows;
+    for (Index lane = 0; lane < lanes; ++lane)
+        rows[lane] = Floats{a[lane], b[lane], c[lane], d[lane]};
+}
+
+}  // namespace
+}  // namespace statecache
+
+#include "generic/forward.h"
+#include "generic/states.h"
+
+const statecache::Kernels statecache::portable_kernels{"portable", forward, quantize, mix};
