@@ -128,6 +128,7 @@ sys.modules["statecache.kernels.compiled"] = None
 import numpy as np
 from statecache import kernels
 ints, scales = kernels.quantize(np.full((1, 1, 1, 1), 127, np.float32))
-print(kernels.instruction_set(), kernels.mix(np.ones((1, 1, 1), np.float32), [ints], [scales]).item())
+total = kernels.mix(np.ones((1, 1, 1), np.float32), [ints], [scales])
+print(kernels.instruction_set(), total.item())
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "None 127.0\n"

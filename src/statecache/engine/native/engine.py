@@ -34,12 +34,14 @@ class NativeEngine:
         ends = []
         for tokens, start in zip(batch, starts, strict=True):
             end = Recurrent(*(np.empty(shape, np.float32) for shape in state_shapes(self.config)))
-            self.advance(tokens, Recurrent(*(np.require(a, None, "CA") for a in start)), end, 0)
+            readable = Recurrent(*(np.require(array, None, ["C", "A"]) for array in start))
+            self.advance(tokens, readable, end, last=0)
             ends.append(end)
         return ends
 
     def stream(self, start: State) -> "NativeStream":
-        return NativeStream(self, Recurrent(*(np.require(a, None, "CAW") for a in start)))
+        writable = Recurrent(*(np.require(array, None, ["C", "A", "W"]) for array in start))
+        return NativeStream(self, writable)
 
     def advance(self, tokens: Tokens, start: State, end: State, last: int) -> Floats:
         """Read `tokens` from `start` into `end`, which may be it; return the `last` logits."""

@@ -19,6 +19,7 @@ from statecache.cache import cached_file
 from statecache.engine.native.packing import NamedArrays
 
 ALIGNMENT = 64
+HUGE_PAGE = 2 << 20
 FOOTER = struct.Struct("<Q8s")
 MARK = b"arrays\r\n"
 
@@ -37,13 +38,17 @@ def cached_arrays(name: str, make: Callable[[], NamedArrays]) -> dict[str, NDArr
 
 
 def _write(file: BinaryIO, arrays: NamedArrays) -> None:
-    index = {}
+    index, pending = {}, bytearray()
     for name, array in arrays:
-        file.write(bytes(-file.tell() % ALIGNMENT))
-        index[name] = array.shape, array.dtype.str, file.tell()
-        file.write(array.data)
-    footer = FOOTER.pack(file.tell(), MARK)
-    file.write(json.dumps(index).encode() + footer)
+        pending += bytes(-len(pending) % ALIGNMENT)
+        index[name] = array.shape, array.dtype.str, file.tell() + len(pending)
+        pending += array.data
+        # Written in whole huge pages, the file is cached and then mapped in them, which is faster.
+        whole_pages = len(pending) - len(pending) % HUGE_PAGE
+        file.write(memoryview(pending)[:whole_pages])
+        del pending[:whole_pages]
+    footer = FOOTER.pack(file.tell() + len(pending), MARK)
+    file.write(pending + json.dumps(index).encode() + footer)
 
 
 def _map(path: Path) -> dict[str, NDArray[Any]]:
@@ -51,6 +56,8 @@ def _map(path: Path) -> dict[str, NDArray[Any]]:
         contents = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     if len(contents) < FOOTER.size or contents[-len(MARK) :] != MARK:
         raise ValueError(f"{path} is truncated")
+    with suppress(AttributeError, OSError):  # Linux alone takes this advice, for reads from disk
+        contents.madvise(mmap.MADV_HUGEPAGE)
     index_offset, _ = FOOTER.unpack(contents[-FOOTER.size :])
     index = json.loads(contents[index_offset : -FOOTER.size])
     return {

@@ -31,20 +31,20 @@ inline Pairs load_pairs(const std::int8_t* from) {
     return Pairs(_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i_u*>(from))));
 }
 
-inline Pairs repeat_pair(const std::int16_t* from) {
-    std::int32_t pair;
-    std::memcpy(&pair, from, sizeof pair);
-    return Pairs(_mm256_set1_epi32(pair));
-}
-
-inline Ints multiply_add(Pairs pairs, Pairs same, Ints sum) {
-    // A tile takes all sixteen registers. Left to itself, a compiler regroups the additions or
-    // gathers the products first, and spills.
-    Ints product;
-    asm("vpmaddwd %2, %3, %1\n\tvpaddd %1, %0, %0"
-        : "+x"(sum), "=&x"(product)
-        : "x"(pairs), "x"(same));
-    return sum;
+inline void add_dots(const Pairs (&pairs)[2], const std::int16_t* other, Ints (&sums)[2]) {
+    std::int32_t both;
+    std::memcpy(&both, other, sizeof both);
+    __m256i repeated = _mm256_set1_epi32(both), product;
+    Ints left = sums[0], right = sums[1];
+    // A tile takes all sixteen registers, so it spills if the compiler may reorder these.
+    asm("vpmaddwd %[left_pairs], %[repeated], %[product]\n"
+        "vpmaddwd %[right_pairs], %[repeated], %[repeated]\n"
+        "vpaddd %[product], %[left], %[left]\n"
+        "vpaddd %[repeated], %[right], %[right]"
+        :
+        [left] "+x"(left), [right] "+x"(right), [product] "=&x"(product), [repeated] "+&x"(repeated)
+        : [left_pairs] "x"(pairs[0]), [right_pairs] "x"(pairs[1]));
+    sums[0] = left, sums[1] = right;
 }
 
 inline __m128i narrowed(Ints values) {

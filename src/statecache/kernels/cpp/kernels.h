@@ -12,7 +12,12 @@
 
 #include "model.h"
 #include "pool.h"
+#include "prefetch.h"
 #include "workspace.h"
+
+// Sums stay in registers only if every loop over them is unrolled and every call inlined.
+#define ALWAYS_INLINE inline __attribute__((always_inline, flatten))
+#define UNROLLED _Pragma("GCC unroll 16")
 
 namespace statecache {
 

@@ -18,6 +18,7 @@ struct Config {
 
     Index d_inner() const { return heads * head_dim; }
     Index channels() const { return d_inner() + 2 * groups * d_state; }
+    Index padded_head_dim() const { return round_up(head_dim, panel_width); }
     // Where a group's B and C start among the channels, which x leads.
     Index B_channel(Index group) const { return d_inner() + group * d_state; }
     Index C_channel(Index group) const { return B_channel(groups + group); }

@@ -15,30 +15,28 @@ using Floats = float32x4_t;
 using Ints = int32x4_t;
 using Pairs = int16x8_t;  // the lanes' first factors, then their second
 
-template <class Pointer>
-inline std::int32_t four_bytes(Pointer from) {
+inline int32x2_t repeat_four_bytes(const void* from) {
     std::int32_t bytes;
     std::memcpy(&bytes, from, sizeof bytes);
-    return bytes;
+    return vdup_n_s32(bytes);
 }
 
 inline Floats multiply_add(Floats a, Floats b, Floats sum) { return vfmaq_f32(sum, a, b); }
 
 inline Ints load_bytes(const std::int8_t* from) {
-    return vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(four_bytes(from))))));
+    return vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(repeat_four_bytes(from)))));
 }
 
 inline Pairs load_pairs(const std::int8_t* from) {
     return vmovl_s8(vtbl1_s8(vld1_s8(from), int8x8_t{0, 2, 4, 6, 1, 3, 5, 7}));
 }
 
-// The multiplication does the repeating, from the first two elements.
-inline Pairs repeat_pair(const std::int16_t* from) {
-    return vreinterpretq_s16_s32(vdupq_n_s32(four_bytes(from)));
-}
-
-inline Ints multiply_add(Pairs pairs, Pairs same, Ints sum) {
-    return vmlal_high_laneq_s16(vmlal_laneq_s16(sum, vget_low_s16(pairs), same, 0), pairs, same, 1);
+inline void add_dots(const Pairs (&pairs)[4], const std::int16_t* other, Ints (&sums)[4]) {
+    int16x4_t both = vreinterpret_s16_s32(repeat_four_bytes(other));
+    UNROLLED for (Index v = 0; v < 4; ++v) {
+        sums[v] = vmlal_lane_s16(sums[v], vget_low_s16(pairs[v]), both, 0);
+        sums[v] = vmlal_high_lane_s16(sums[v], pairs[v], both, 1);
+    }
 }
 
 inline void store_narrowed(std::int16_t* to, Ints values) { vst1_s16(to, vmovn_s32(values)); }

@@ -23,11 +23,11 @@ inline Pairs load_pairs(const std::int8_t* from) {
     return {Ints{from[0], from[2], from[4], from[6]}, Ints{from[1], from[3], from[5], from[7]}};
 }
 
-inline Pairs repeat_pair(const std::int16_t* from) { return {Ints{} + from[0], Ints{} + from[1]}; }
-
-// `same` comes from repeat_pair.
-inline Ints multiply_add(Pairs pairs, Pairs same, Ints sum) {
-    return sum + pairs.first * same.first + pairs.second * same.second;
+// For each lane of a panel, add its pair's dot product with the two numbers at `other`.
+inline void add_dots(const Pairs (&pairs)[4], const std::int16_t* other, Ints (&sums)[4]) {
+    UNROLLED for (Index v = 0; v < 4; ++v) {
+        sums[v] += pairs[v].first * other[0] + pairs[v].second * other[1];
+    }
 }
 
 // The values fit the narrower type.

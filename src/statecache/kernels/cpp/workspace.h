@@ -8,8 +8,8 @@
 
 namespace statecache {
 
-constexpr Index pass_tokens = 256;  // the most that one pass reads
-constexpr Index block_tokens = 48;  // the scan advances the state by this many at a time
+constexpr Index pass_tokens = 128;  // the most that one pass reads
+constexpr Index block_tokens = 32;  // the scan advances the state by this many at a time
 constexpr Index pass_blocks = divide_up(pass_tokens, block_tokens);
 
 // The input of a product, a token a row: `floats`, or scales[t] * ints[t, k] for an int8 matrix.
@@ -37,7 +37,7 @@ struct Scratch {
 };
 
 struct Workspace {
-    // A token a row, with room for whole panels.
+    // A token a row, with room for whole panels; in y, for those of each head.
     Buffer<float> residual, xBC, z, y;
     // A head a row: each token's step size, and its decay exp(dt·A).
     Buffer<float> dt, decay;
@@ -52,7 +52,7 @@ struct Workspace {
           // The panel that ends an odd head may reach beyond the last channel.
           xBC(Buffer<float>::staggered(pass_tokens, config.channels() + panel_width)),
           z(Buffer<float>::staggered(pass_tokens, config.d_inner())),
-          y(Buffer<float>::staggered(pass_tokens, config.d_inner())),
+          y(Buffer<float>::staggered(pass_tokens, config.heads * config.padded_head_dim())),
           dt(Buffer<float>::staggered(config.heads, pass_tokens)),
           decay(Buffer<float>::staggered(config.heads, pass_tokens)),
           B_transposed(config.groups * pass_blocks * config.d_state, block_tokens),

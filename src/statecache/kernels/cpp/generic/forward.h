@@ -85,11 +85,13 @@ private:
               width = std::min(panel_width, config_.channels() - channel);
         Index tails = (layer * config_.channels() + channel) * tail;
         transpose({pass_.before.conv + tails, tail}, inputs, width, tail);
+
         transpose(inputs.from(length), {pass_.after.conv + tails, tail}, tail, width);
 
         const float* weights = model_.layers[layer].conv + panel * (taps + 1) * panel_width;
         Rows<float> out = space_.xBC.from(0, channel);
         for (Index t = 0; t < length; ++t) {
+            prefetch(out[t], 8 * out.stride * sizeof(float));  // each row is a cache miss
             for_vectors(panel_width, [&](Index column, Index) {
                 Floats sum = load(weights + taps * panel_width + column);
                 for (Index tap = 0; tap < taps; ++tap) {
@@ -142,9 +144,25 @@ private:
     Head head(Index layer, Index index) const {
         Index channel = index * config_.head_dim;
         Index state = (layer * config_.d_inner() + channel) * config_.d_state;
-        return {config_.head_dim,        space_.xBC.from(0, channel),   space_.dt[index],
-                space_.decay[index],     model_.layers[layer].D[index], pass_.before.ssm + state,
-                pass_.after.ssm + state, space_.y.from(0, channel)};
+        return {config_.head_dim,
+                space_.xBC.from(0, channel),
+                space_.dt[index],
+                space_.decay[index],
+                model_.layers[layer].D[index],
+                pass_.before.ssm + state,
+                pass_.after.ssm + state,
+                space_.y.from(0, index * config_.padded_head_dim())};
+    }
+
+    void gate(Index token, float* row) const {
+        Index head_dim = config_.head_dim;
+        const float *y = space_.y[token], *z = space_.z[token];
+        for (Index head = 0; head < config_.heads; ++head) {
+            for_vectors(head_dim, [&](Index p, Index count) {
+                store(row + p, load(y + p, count) * silu(load(z + p, count)), count);
+            });
+            y += config_.padded_head_dim(), z += head_dim, row += head_dim;
+        }
     }
 
     // Gate, normalise each group, and add the projection to the residual.
@@ -152,10 +170,7 @@ private:
         Index d_inner = config_.d_inner(), per_group = d_inner / config_.groups;
         for_tokens(tokens, [&](Index t, Scratch& scratch) {
             set_operand(weights.out_proj, space_.gated, t, scratch, [&](float* row) {
-                const float *y = space_.y[t], *z = space_.z[t];
-                for_vectors(d_inner, [&](Index i, Index count) {
-                    store(row + i, load(y + i, count) * silu(load(z + i, count)), count);
-                });
+                gate(t, row);
                 for (Index i = 0; i < d_inner; i += per_group) {
                     rms_norm(row + i, weights.gate_norm + i, config_.norm_eps, per_group, row + i);
                 }

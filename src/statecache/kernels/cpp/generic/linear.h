@@ -77,17 +77,23 @@ ALWAYS_INLINE void put(float* to, Floats values, Write write) {
     store(to, write == Write::add ? values + load(to) : values);
 }
 
+// One tile reads a panel as fast as memory gives it. Several have time to fetch the next panel.
+inline Prefetcher weights_ahead(const void* panel, Index bytes, Span tokens, Index steps_per_tile) {
+    Index tiles = tiles_for(tokens.size());
+    return {panel, tiles == 1 ? stream_lead : bytes, bytes, tiles * steps_per_tile};
+}
+
 inline void multiply_floats(const Matrix& matrix, Index panel, const Operand& operand, Span tokens,
                             Rows<float> out, Write write) {
     Index depth = matrix.inputs, size = depth * panel_width;
     const float* weights = matrix.floats + panel * size;
-    Prefetcher next_panel(weights + size, size * sizeof(float), depth * tiles_for(tokens.size()));
+    Prefetcher ahead = weights_ahead(weights, size * sizeof(float), tokens, depth);
     for_tiles(tokens.size(), [&](Index offset, auto height) {
         Index first = tokens.first + offset;
         Rows<const float> activations = operand.floats.from(first);
         Tile<Floats, height> tile;
         for (Index k = 0; k < depth; ++k) {
-            next_panel();
+            ahead();
             tile.add(activations, k, weights + k * panel_width);
         }
         tile.each([&](Index row, Index column, Floats sum) {
@@ -101,14 +107,14 @@ inline void multiply_ints(const Matrix& matrix, Index panel, const Operand& oper
     Index depth = 2 * matrix.pairs(), size = depth * panel_width;
     const std::int8_t* weights = matrix.ints + panel * size;
     const float* output_scales = matrix.output_scales + panel * panel_width;
-    Prefetcher next_panel(weights + size, size, divide_up(depth, 4) * tiles_for(tokens.size()));
+    Prefetcher ahead = weights_ahead(weights, size, tokens, divide_up(depth, 4));
     for_tiles(tokens.size(), [&](Index offset, auto height) {
         Index first = tokens.first + offset;
         Rows<const std::int16_t> activations = operand.ints.from(first);
         Tile<Ints, height> tile;
         Index k = 0;
         for (; k + 4 <= depth; k += 4) {  // a cache line of weights
-            next_panel();
+            ahead();
             tile.add(activations, k, weights + k * panel_width);
             tile.add(activations, k + 2, weights + (k + 2) * panel_width);
         }

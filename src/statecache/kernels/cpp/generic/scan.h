@@ -18,12 +18,12 @@ struct Group {
 
 struct Head {
     Index head_dim;
-    Rows<const float> x;      // (tokens, head_dim), readable up to a whole panel
+    Rows<const float> x;      // (tokens, head_dim), with room for whole panels
     const float *dt, *decay;  // (tokens)
     float D;
     const float* before;  // (head_dim, d_state)
     float* after;         // may be `before`
-    Rows<float> y;        // (tokens, head_dim)
+    Rows<float> y;        // like x
 };
 
 // The recurrence as written. Moving the state through memory is all that it costs.
@@ -31,11 +31,13 @@ inline void step(const Group& group, const Head& head) {
     const float *B = group.B[0], *C = group.C[0];
     Index d_state = group.d_state;
     Floats decay = repeat(head.decay[0]);
+
     for (Index p = 0; p < head.head_dim; ++p) {
         const float* before = head.before + p * d_state;
         float* after = head.after + p * d_state;
         Floats input = repeat(head.dt[0] * head.x[0][p]), y{};
         for_vectors(d_state, [&](Index n, Index count) {
+            prefetch(before + n, stream_lead);
             Floats state = multiply_add(input, load(B + n, count), decay * load(before + n, count));
             store(after + n, state, count);
             y = multiply_add(state, load(C + n, count), y);
@@ -57,9 +59,7 @@ inline void prepare_block(const Group& group, Index block, Index length) {
         for (Index s = 0; s < t + height; s += panel_width) {
             Tile<Floats, height> tile;
             tile.add_product(group.C.from(first + t), B_transposed.from(0, s), group.d_state);
-            tile.each([&](Index row, Index column, Floats sum) {
-                store(group.C_dot_B[first + t + row] + s + column, sum);
-            });
+            tile.write(group.C_dot_B.from(first + t, s));
         }
     });
 }
@@ -92,51 +92,54 @@ public:
         std::memcpy(written_, written, sizeof written_);
     }
 
-    // Write y for the panel that starts at `p`, from the state before the block.
-    void read_out(Index p, Rows<const float> state) const {
-        Rows<const float> x = head_.x.from(first_, p);
-        Index width = head_.head_dim - p;
-        for_tiles(size_, [&](Index t, auto height) {
-            Tile<Floats, height> tile;
-            tile.add_product(group_.C.from(first_ + t), state, group_.d_state);
-            tile.each([&](Index row, Index, Floats& sum) { sum *= kept_[t + row]; });
-            tile.add_product({attention_[t], block_tokens}, x, t + height);
-            Rows<float> y = head_.y.from(first_ + t, p);
-            tile.each([&](Index row, Index column, Floats sum) {
-                store(y[row] + column, sum, width - column);
-            });
-        });
-    }
-
-    // Move that panel of the state to the end of the block.
-    void advance(Index p, Rows<float> state) const {
-        alignas(cache_line) float inputs[block_tokens][panel_width];
+    // Take the panel of the state that starts at `p` across the block, writing its y if wanted.
+    // `fetch` is called once for each of the panel's rows.
+    template <class Fetch>
+    void cross(Index p, Rows<float> state, bool is_wanted, Fetch fetch) {
         for (Index s = 0; s < size_; ++s) {
             for_vectors(panel_width, [&](Index column, Index) {
-                store(inputs[s] + column, load(head_.x[first_ + s] + p + column) * written_[s]);
+                Floats x = load(head_.x[first_ + s] + p + column);
+                store(x_[s] + column, x);
+                store(written_x_[s] + column, x * written_[s]);
             });
         }
-        const float* B_transposed = group_.B_transposed[first_ / block_tokens * group_.d_state];
-        float kept = kept_[size_ - 1];
-        for_tiles(group_.d_state, [&](Index n, auto height) {
-            Tile<Floats, height> tile;
-            float* rows = state[n];
-            tile.each([&](Index row, Index column, Floats& sum) {
-                sum = load(rows + row * panel_width + column) * kept;
-            });
-            tile.add_product({B_transposed + n * block_tokens, block_tokens},
-                             {inputs[0], panel_width}, size_);
-            tile.each([&](Index row, Index column, Floats sum) {
-                store(rows + row * panel_width + column, sum);
-            });
-        });
+        if (is_wanted) read_out(state, head_.y.from(first_, p));
+        advance(state.data, fetch);
     }
 
 private:
+    void read_out(Rows<const float> state, Rows<float> y) const {
+        for_tiles(size_, [&](Index t, auto height) {
+            Tile<Floats, height> tile;
+            tile.add_product(group_.C.from(first_ + t), {state.data, panel_width}, group_.d_state);
+            tile.each([&](Index row, Index, Floats& sum) { sum *= kept_[t + row]; });
+            tile.add_product({attention_[t], block_tokens}, {x_[0], panel_width}, t + height);
+            tile.write(y.from(t));
+        });
+    }
+
+    template <class Fetch>
+    void advance(float* state, Fetch fetch) const {
+        Rows<const float> B_transposed{group_.B_transposed[first_ / block_tokens * group_.d_state],
+                                       block_tokens};
+        float kept = kept_[size_ - 1];
+        for_tiles(group_.d_state, [&](Index n, auto height) {
+            Tile<Floats, height> tile;
+            Rows<float> rows{state + n * panel_width, panel_width};
+            tile.each([&](Index row, Index column, Floats& sum) {
+                if (column == 0) fetch();
+                sum = load(rows[row] + column) * kept;
+            });
+            tile.add_product(B_transposed.from(n), {written_x_[0], panel_width}, size_);
+            tile.write(rows);
+        });
+    }
+
     const Group& group_;
     const Head& head_;
     Index first_, size_;
     alignas(cache_line) float attention_[block_tokens][block_tokens];
+    float x_[block_tokens][panel_width], written_x_[block_tokens][panel_width];
     float kept_[block_tokens];     // how much of the state before the block is left after token t
     float written_[block_tokens];  // dt_s, times how much of it is left at the end of the block
 };
@@ -151,12 +154,19 @@ inline void scan(const Group& group, const Head& head, Index length, Index first
     for (Index p = 0; p < head.head_dim; p += panel_width) {
         transpose({head.before + p * d_state, d_state}, panel(p), width(p), d_state);
     }
+    // For a short question, waiting on memory would take as long as the arithmetic.
+    Index bytes = head.head_dim * d_state * sizeof(float);
+    Index steps = divide_up(length, block_tokens) * panels_for(head.head_dim) * d_state;
+    Prefetcher next_head(head.before, bytes, bytes, steps);
+    Prefetcher destination(head.after, 0, bytes, steps);
     for (Index first = 0; first < length; first += block_tokens) {
-        Index size = block_size(first, length);
-        Block block(group, head, first, size);
+        Index end = first + block_size(first, length);
+        Block block(group, head, first, end - first);
         for (Index p = 0; p < head.head_dim; p += panel_width) {
-            if (first + size > first_wanted) block.read_out(p, panel(p));
-            block.advance(p, panel(p));
+            block.cross(p, panel(p), end > first_wanted, [&] {
+                next_head();
+                destination();
+            });
         }
     }
     for (Index p = 0; p < head.head_dim; p += panel_width) {

@@ -43,22 +43,23 @@ struct Term {
 constexpr Index terms_at_once = 6;  // so that the sum is loaded and stored less often
 
 template <Index Count>
-void add_terms(Stack shape, const Term* terms, bool is_first, float* sum) {
-    for_vectors(shape.columns, [&](Index column, Index count) {
-        Floats factors[Count];
-        const std::int8_t* values[Count];
-        UNROLLED for (Index k = 0; k < Count; ++k) {
-            factors[k] = load(terms[k].scales + column, count) * terms[k].weight;
-            values[k] = terms[k].values;
+void add_terms(Stack shape, const Term* given, bool is_first, float* sum) {
+    Term terms[Count];  // a copy, which the stores cannot alias
+    UNROLLED for (Index k = 0; k < Count; ++k) terms[k] = given[k];
+    for (Index row = 0; row < shape.rows; ++row) {
+        Index first = row * shape.columns;
+        for (Index i = first; i < first + shape.columns; i += cache_line) {
+            UNROLLED for (const Term& term : terms) prefetch(term.values, i + stream_lead);
         }
-        for (Index row = 0, i = column; row < shape.rows; ++row, i += shape.columns) {
-            Floats total = is_first ? Floats{} : load(sum + i, count);
-            UNROLLED for (Index k = 0; k < Count; ++k) {
-                total = multiply_add(factors[k], load(values[k] + i, count), total);
+        for_vectors(shape.columns, [&](Index column, Index count) {
+            Floats total = is_first ? Floats{} : load(sum + first + column, count);
+            UNROLLED for (const Term& term : terms) {
+                Floats factors = load(term.scales + column, count) * term.weight;
+                total = multiply_add(factors, load(term.values + first + column, count), total);
             }
-            store(sum + i, total, count);
-        }
-    });
+            store(sum + first + column, total, count);
+        });
+    }
 }
 
 void mix(Stack shape, const float* weights, const std::vector<QuantizedState>& states, float* sums,

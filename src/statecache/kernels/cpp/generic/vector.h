@@ -4,15 +4,12 @@
 
 #include "../kernels.h"
 
-#define ALWAYS_INLINE inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
-
 namespace statecache {
 namespace {
 
 // Call body(first, count) for each vector of an array. Only the last may be short.
 template <class Body>
-ALWAYS_INLINE __attribute__((flatten)) void for_vectors(Index size, Body body) {
+ALWAYS_INLINE void for_vectors(Index size, Body body) {
     Index first = 0;
     for (; first + lanes <= size; first += lanes) body(first, lanes);
     if (first < size) body(first, size - first);
@@ -97,8 +94,8 @@ ALWAYS_INLINE Floats exp(Floats x) {
     Floats shifted = multiply_add(x, repeat(log2_e), repeat(rounder + 127));
     Floats r = multiply_add(shifted - (rounder + 127), repeat(-ln_2), x);
     Floats series = repeat(1.0f / 720);
-    for (float coefficient : {1.0f / 120, 1.0f / 24, 1.0f / 6, 1.0f / 2, 1.0f, 1.0f}) {
-        series = multiply_add(series, r, repeat(coefficient));
+    UNROLLED for (float factorial : {120, 24, 6, 2, 1, 1}) {
+        series = multiply_add(series, r, repeat(1 / factorial));
     }
     return series * Floats((Ints(shifted) & 0xff) << 23);
 }

@@ -1,0 +1,33 @@
+// Asking for memory before it is needed. The processor does so itself only within a page.
+#pragma once
+
+#include "arrays.h"
+
+namespace statecache {
+
+// How many bytes ahead to ask, in a loop that does little but wait on memory.
+constexpr Index stream_lead = 1536;
+
+// The address may lie beyond the array, so it is never formed as a pointer into it.
+inline void prefetch(const void* start, Index bytes_on) {
+    auto address = reinterpret_cast<std::uintptr_t>(start) + bytes_on;
+    __builtin_prefetch(reinterpret_cast<const void*>(address), /*write=*/0, /*locality=*/2);
+}
+
+// Spreads the fetching of `bytes` over `steps` calls, so that it overlaps their arithmetic.
+class Prefetcher {
+public:
+    Prefetcher(const void* start, Index lead, Index bytes, Index steps)
+        : start_(start), offset_(lead), step_(divide_up(bytes, steps)) {}
+
+    void operator()() {
+        prefetch(start_, offset_);
+        offset_ += step_;
+    }
+
+private:
+    const void* start_;
+    Index offset_, step_;
+};
+
+}  // namespace statecache
