@@ -1,12 +1,13 @@
 """The user's cache folder: things that are slow to prepare and can always be made again."""
 
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
 import platformdirs
 
-from statecache.files import atomic_write, digest, signature
+from statecache.files import atomic_write, digest, signature, sync_to_disk
 
 
 def cache_folder() -> Path:
@@ -25,6 +26,22 @@ def cached_file(name: str, write: Callable[[BinaryIO], object]) -> Path | None:
             with atomic_write(path) as file:
                 write(file)
     except OSError:
+        return None
+    return path
+
+
+def cached_folder(name: str, fill: Callable[[Path], object]) -> Path | None:
+    """The same for a folder of files, which appear together."""
+    path = cache_folder() / name
+    try:
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=path.parent) as draft:
+                fill(Path(draft))
+                for file in Path(draft).iterdir():
+                    sync_to_disk(file)
+                Path(draft).rename(path)
+    except OSError:  # also when another process has just made it
         return None
     return path
 

@@ -96,6 +96,9 @@ class Choices:
     def resolve(self, *fallbacks: Values) -> Settings:
         return Settings(**ChainMap(*map(dict, (self.flags, self.standing, *fallbacks))))
 
+    def with_flags(self, **flags: Any) -> "Choices":
+        return Choices({**self.flags, **flags}, self.standing)
+
     def __contains__(self, name: str) -> bool:
         return name in self.flags or name in self.standing
 

@@ -1,4 +1,4 @@
-"""How the library reports while it works. It never prints; the CLI supplies a reporter that does."""
+"""How the library reports while it works. It never prints; the CLI's reporter does."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,3 +22,15 @@ class Reporter:
 
 
 SILENT = Reporter()
+
+
+def human_bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -27,7 +27,7 @@ _HEADING = r"\n(?=#{1,6} )"
 _PARAGRAPH = r"\n[^\S\n]*\n\s*"
 # In prose a line break is only a space, unless an item follows or the line is too long to have
 # been wrapped.
-_HARD_BREAK = r"\n(?=[ \t]*(?:[-*+•] |\d{1,3}[.)] |\||```))|\n(?<=[^\n]{160}\n)"
+_HARD_BREAK = r"\n(?=[ \t]*(?:[-*+•] |\d{1,3}[.)] |\||```))|\n(?=\S)(?<=[^\n]{160}\n)"
 _ABBREVIATIONS = "Mr Mrs Ms Dr Prof St Mt Jr Sr No vs cf ca c v Fig Inc Ltd Co Gen Rev e.g i.e"
 _SENTENCE = (
     r"[.!?…](?<!\b[A-Z]\.)"

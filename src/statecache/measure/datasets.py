@@ -65,7 +65,9 @@ def _read_rows(path: Path) -> Iterator[_Row]:
     one_object = ".json" in path.suffixes
     number = 1
     try:
-        with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
+        with (gzip.open if path.suffix == ".gz" else open)(
+            path, "rt", encoding="utf-8-sig"
+        ) as file:
             for number, line in enumerate([file.read()] if one_object else file, 1):  # noqa: B007
                 if line.strip():
                     row = msgspec.json.decode(line, type=_Row)

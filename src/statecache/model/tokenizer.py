@@ -46,6 +46,9 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         return list(self._inner.encode(text, add_special_tokens=False).ids)
 
+    def count(self, text: str) -> int:
+        return len(self._inner.encode(text, add_special_tokens=False))
+
     def encode_with_spans(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """The ids, and where each lies in `text`. Decoding need not give `text` back."""
         encoding = self._inner.encode(text, add_special_tokens=False)

@@ -54,6 +54,11 @@ class Weights:
         return digest(astuple(self.config), cached_digest(paths, self._hash_values))
 
     def _hash_values(self) -> str:
+        if unused := self._readers.keys() - self._shapes.keys() - {"lm_head.weight"}:
+            raise ModelError(
+                f"{self.folder} has a tensor {min(unused)} that its config.json does not use: "
+                "use the config.json that came with these weights"
+            )
         hasher = xxhash.xxh3_128()
         for name in self._shapes:
             tensor = self[name]

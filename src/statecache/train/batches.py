@@ -1,4 +1,4 @@
-"""Batches of chunks and questions. Batch n depends on the seed and n alone, so a run resumes exactly.
+"""Chunks and questions. Batch n depends on the seed and n alone, so a run resumes exactly.
 
 Each chunk is read once and serves twice: as the gold chunk of its own questions, and as a
 distractor for the questions of the other chunks in its pool.
@@ -64,7 +64,9 @@ class Batches(torch.utils.data.Dataset[Batch]):
     def __getitem__(self, step: int) -> Batch:
         rng = Random(f"{self._recipe.seed}:{step}")
         shape, pool_size = self._shape, rng.choice(self._shape.pool_sizes)
-        chunks, language_positions, rows, answer_positions, answer_weights = [], [], [], [], []
+        rows: list[list[int]] = []
+        answer_positions: list[int] = []
+        chunks, language_positions, answer_weights = [], [], []
         pools, relevances, labelled = [], [], []
         for index, (source, paragraph) in enumerate(self._draw_paragraphs(pool_size, rng)):
             tokens, questions = self._example(paragraph, source.recipe.disguise, rng)
@@ -114,8 +116,9 @@ class Batches(torch.utils.data.Dataset[Batch]):
         tokenizer, separator = self.prompts.tokenizer, self.prompts.separator
         room = self._chunk_tokens - len(separator)
         limit = room if rng.random() < 0.75 else rng.randint(room // 6, room)
-        excerpt = draw_excerpt(paragraph, limit, lambda text: len(tokenizer.encode(text)), rng)
-        tokens, spans = (part[:room] for part in tokenizer.encode_with_spans(excerpt.text))
+        excerpt = draw_excerpt(paragraph, limit, tokenizer.count, rng)
+        tokens, spans = tokenizer.encode_with_spans(excerpt.text)
+        tokens, spans = tokens[:room], spans[:room]
 
         written = rng.sample(excerpt.questions, len(excerpt.questions))
         made = self._cloze.ask(excerpt.text, excerpt.sentences, rng)
@@ -142,7 +145,9 @@ class Batches(torch.utils.data.Dataset[Batch]):
     ) -> _Asked | None:
         """The answer is the chunk's own tokens, which is all that span decoding can produce."""
         start, end = answer_span
-        answer = [token for token, (a, b) in zip(tokens, spans, strict=True) if a < end and b > start]
+        answer = [
+            token for token, (a, b) in zip(tokens, spans, strict=True) if a < end and b > start
+        ]
         if rng.random() < CASUAL_SHARE:
             question = question.lower().rstrip("? ")
         prompt = self.prompts.question(question)

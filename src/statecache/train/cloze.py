@@ -163,7 +163,9 @@ def _topic(earlier_text: str, rng: Random) -> list[str]:
     return earlier_words[start : start + rng.randint(1, 3)]
 
 
-def _arrange(opener: str, before: list[str], after: list[str], topic: list[str], rng: Random) -> str:
+def _arrange(
+    opener: str, before: list[str], after: list[str], topic: list[str], rng: Random
+) -> str:
     if before and before[0].lower() in _FUNCTION_WORDS:
         before = [before[0].lower(), *before[1:]]
     if rng.random() < 0.12:

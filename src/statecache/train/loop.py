@@ -40,7 +40,9 @@ class Trained(msgspec.Struct):
     validation: list[Validation]
 
 
-def train(recipe: Recipe, data: Path, output: Path, machine: Settings, reporter: Reporter) -> Trained:
+def train(
+    recipe: Recipe, data: Path, output: Path, machine: Settings, reporter: Reporter
+) -> Trained:
     """Run `recipe`, or what its checkpoint in `output` leaves of it, and write the model there."""
     started = time.perf_counter()
     run = RunFolder(output, recipe)
@@ -72,7 +74,7 @@ def train(recipe: Recipe, data: Path, output: Path, machine: Settings, reporter:
     with reporter.task("training", len(remaining), "steps") as advance:
         for step, batch in zip(remaining, _load(batches, remaining, device, machine), strict=True):
             losses = objective(batch)
-            (losses.answer + recipe.language_loss * losses.language).backward()  # type: ignore[no-untyped-call]
+            (losses.answer + recipe.language_loss * losses.language).backward()
             optimiser.step(step)
             recent.append(losses.answer.detach())  # reading it now would stall a GPU
             advance(1)
@@ -113,7 +115,9 @@ class _Objective:
         exact = torch.cat([result.exact for result in results]).cpu()
         labelled = torch.cat([batch.labelled for batch in batches])
         loss = sum(float(result.answer) for result in results) / len(results)
-        return Validation(step, loss, float(exact[labelled].float().mean()) if labelled.any() else None)
+        return Validation(
+            step, loss, float(exact[labelled].float().mean()) if labelled.any() else None
+        )
 
 
 def _base_model(recipe: Recipe, run: RunFolder, sources: list[LoadedSource]) -> Model:

@@ -26,14 +26,18 @@ def bptc(model: Mamba2, batch: Batch, prefix: list[int], method: str) -> Losses:
     start = _after_prefix(model, prefix)
     starts = Recurrent(*(t.expand(len(batch.chunk_tokens), *t.shape[1:]) for t in start))
     read, chunks = model(batch.chunk_tokens, batch.chunk_lengths, starts)
-    composed = compose_pools(method, chunks, batch.pools, batch.relevance, start if prefix else None)
+    composed = compose_pools(
+        method, chunks, batch.pools, batch.relevance, start if prefix else None
+    )
 
     questions, width = batch.question_tokens.shape
     # No state is kept after an answer, so the padding behind it can be read like any token.
     lengths = batch.pools.new_full((questions,), width)
     answered, _ = model(batch.question_tokens, lengths, composed, remember=False)
 
-    answer, right = _next_token_losses(model, answered, batch.question_tokens, batch.answer_positions)
+    answer, right = _next_token_losses(
+        model, answered, batch.question_tokens, batch.answer_positions
+    )
     language, _ = _next_token_losses(model, read, batch.chunk_tokens, batch.language_positions)
     mistakes = lengths.new_zeros(questions)
     mistakes.index_add_(0, batch.answer_positions // width, (~right).long())

@@ -89,7 +89,7 @@ def _ordinary_layer(config: Mamba2Config, rng: Generator) -> Layer:
         "mixer.norm.weight": np.ones(d_inner),
         "mixer.out_proj.weight": rng.normal(0, 0.05 / d_inner**0.5, (d_model, d_inner)),
     }
-    return {name: tensor.astype(np.float32) for name, tensor in layer.items()}
+    return {name: np.asarray(tensor, np.float32) for name, tensor in layer.items()}
 
 
 def _make_bag_of_words(layer: Layer, config: Mamba2Config, rng: Generator) -> None:
@@ -102,9 +102,13 @@ def _make_bag_of_words(layer: Layer, config: Mamba2Config, rng: Generator) -> No
 
 def _make_lookup(layer: Layer, config: Mamba2Config, rng: Generator) -> None:
     width, d_inner, keys = config.d_model - 1, config.d_inner, config.groups * config.d_state
-    _pass_residual_through_state(layer, config, 0.3 * np.eye(width), decay=0.9998, rng=rng)
+    _pass_residual_through_state(
+        layer, config, 0.3 * np.eye(width, dtype=np.float32), decay=0.9998, rng=rng
+    )
     key_map = 0.4 * _rotation(max(width, keys), rng)[:keys, :width]
-    layer["mixer.in_proj.weight"][2 * d_inner : 2 * (d_inner + keys), :-1] = np.tile(key_map, (2, 1))
+    layer["mixer.in_proj.weight"][2 * d_inner : 2 * (d_inner + keys), :-1] = np.tile(
+        key_map, (2, 1)
+    )
     conv = layer["mixer.conv1d.weight"][:, 0]
     conv[:d_inner, CURRENT] = 1  # a token is stored
     conv[d_inner : d_inner + keys, PREVIOUS] = 1  # under what came before it (B)

@@ -54,7 +54,9 @@ def borrowed_meanings(tokenizer: Tokenizer, donor: str, width: int) -> Floats:
     return reduced / np.linalg.norm(reduced, axis=1, keepdims=True)
 
 
-def initial_embeddings(meanings: Floats, shape: tuple[int, int], rng: np.random.Generator) -> Floats:
+def initial_embeddings(
+    meanings: Floats, shape: tuple[int, int], rng: np.random.Generator
+) -> Floats:
     """Entries of unit size. The last coordinate is left for the caller."""
     rows, width = shape[0], shape[1] - 1
     vectors = rng.standard_normal((rows, width)) * NOISE / width**0.5

@@ -1,0 +1,3 @@
+from statecache.cli import main
+
+main()

@@ -1,0 +1,139 @@
+"""The options that commands share, each declared once, and what they amount to."""
+
+import inspect
+import os
+import sys
+import tomllib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from statecache import config
+from statecache.cli.terminal import TerminalReporter, print_json
+from statecache.config import ENVIRONMENT_PREFIX, SETTING_NAMES, SETTINGS_FILE, Choices, flag_name
+from statecache.errors import UsageError
+from statecache.store.store import default_store
+
+Result = TypeVar("Result")
+Command = Callable[..., None]
+
+# Name: (type, what its value is called, help). Values are checked with the other settings'.
+_VALUED: dict[str, tuple[Any, str | None, str]] = {
+    "model": (str, "NAME", "builtin, HUB_ID[@REVISION], or a folder."),
+    "embedder": (str, "NAME", "A Hub id or a folder; none for BM25 alone."),
+    "chunk_tokens": (int, "N", "The most tokens in a chunk."),
+    "codec": (config.CodecName, None, "How states are stored; auto is int8."),
+    "k": (int, "N", "How many chunks to retrieve."),
+    "retriever": (config.RetrieverName, None, "By words and meaning, or by one alone."),
+    "path": (str, "GLOB", "Only documents whose path matches."),
+    "compose": (config.Method, None, "How the chunks' states become one."),
+    "weighting": (config.Weighting, None, "How much each chunk counts."),
+    "reread": (int, "N", "Read the best N chunks as text, on top of the others' state."),
+    "decode": (config.Decoding, None, "Quote the retrieved text, or generate freely."),
+    "max_tokens": (int, "N", "The most tokens in an answer."),
+    "threads": (int, "N", "The most threads to use."),
+    "device": (str, "DEVICE", "cpu, cuda or cuda:N; by default CUDA where usable."),
+    "backend": (config.Backend, None, "Plain torch, or the C++ kernels."),
+    "precision": (config.Precision, None, "Of the weights."),
+    "store": (Path, "DIR", "By default the nearest .statecache."),
+    "config": (Path, "FILE", "Settings; by default the statecache.toml beside the store."),
+}
+_SWITCHES = {
+    "json": (["--json"], "Print one JSON object."),
+    "quiet": (["-q", "--quiet"], "Print only the result and warnings."),
+    "debug": (["--debug"], "Show a traceback on failure."),
+}
+
+ENCODING = ("model", "embedder", "chunk_tokens", "codec")
+RETRIEVAL = ("k", "retriever", "path")
+ANSWERING = ("weighting", "reread", "decode", "max_tokens")
+ENGINE = ("threads", "device", "backend", "precision")
+
+Assignments = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override; repeatable.")
+]
+
+
+@dataclass(frozen=True)
+class Call:
+    """What the shared options of one command line come to."""
+
+    store: Path
+    choices: Choices
+    json: bool
+    quiet: bool
+    reporter: TerminalReporter
+
+    def show(self, result: Result, for_people: Callable[[Result], None]) -> None:
+        print_json(result) if self.json else for_people(result)
+
+
+def command(*shared: str) -> Callable[[Command], Command]:
+    """Give a command the `shared` options and those of every command; it receives a `Call`."""
+
+    def decorate(function: Command) -> Command:
+        names = (*shared, "config", *_SWITCHES)
+
+        def run(**arguments: Any) -> None:
+            given = {name: value for name in names if (value := arguments.pop(name)) is not None}
+            function(_make_call(given), **arguments)
+
+        _, *own = inspect.signature(function).parameters.values()
+        run.__signature__ = inspect.Signature([*own, *map(_parameter, names)])  # type: ignore[attr-defined]
+        run.__annotations__, run.__doc__ = {}, function.__doc__
+        return run
+
+    return decorate
+
+
+def parse_assignments(assignments: list[str] | None) -> dict[str, Any]:
+    """A value is TOML if it parses as such, and else a string."""
+    values = {}
+    for assignment in assignments or ():
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise UsageError(f"--set {assignment} has no value: write --set KEY=VALUE")
+        try:
+            values[key] = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            values[key] = text
+    return values
+
+
+def _parameter(name: str) -> inspect.Parameter:
+    if name in _SWITCHES:
+        flags, description = _SWITCHES[name]
+        annotation, default = Annotated[bool, typer.Option(*flags, help=description)], False
+    else:
+        kind, metavar, description = _VALUED[name]
+        option = typer.Option(flag_name(name), metavar=metavar, help=description)
+        annotation, default = Annotated[kind | None, option], None
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    return inspect.Parameter(name, keyword, default=default, annotation=annotation)
+
+
+def _make_call(given: dict[str, Any]) -> Call:
+    store = _path_option(given, "store") or default_store()
+    beside_store = store.absolute().parent / SETTINGS_FILE
+    file = _path_option(given, "config") or (beside_store if beside_store.is_file() else None)
+    choices = Choices.gather({name: given[name] for name in SETTING_NAMES if name in given}, file)
+    _tame_libraries(choices.resolve().threads, given["quiet"])
+    return Call(store, choices, given["json"], given["quiet"], TerminalReporter(given["quiet"]))
+
+
+def _path_option(given: dict[str, Any], name: str) -> Path | None:
+    value = given.get(name) or os.environ.get(ENVIRONMENT_PREFIX + name.upper())
+    return Path(value).expanduser() if value else None
+
+
+def _tame_libraries(threads: int, quiet: bool) -> None:
+    """They read these when imported, which none of them has been yet."""
+    os.environ["OMP_NUM_THREADS"] = os.environ["RAYON_NUM_THREADS"] = str(threads)
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # numpy multiplies nothing large, and its pool spins
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if quiet or not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

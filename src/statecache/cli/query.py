@@ -1,0 +1,87 @@
+import io
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, cast
+
+import msgspec
+import typer
+
+from statecache.cli.options import ANSWERING, ENGINE, RETRIEVAL, Call, command
+from statecache.cli.sources import AnswerPrinter
+from statecache.cli.terminal import print_json
+from statecache.errors import Exit, InputError, UsageError
+
+if TYPE_CHECKING:
+    from statecache.pipeline.query import Answerer
+
+
+@command(*RETRIEVAL, "compose", *ANSWERING, "model", "embedder", *ENGINE, "store")
+def query(
+    call: Call,
+    question: Annotated[str | None, typer.Argument(metavar="[QUESTION]")] = None,
+    batch: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE", help="JSON Lines with `question` (- is stdin), answered alike."
+        ),
+    ] = None,
+    chunk: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ID", help="Use these chunks, in this order; repeatable."),
+    ] = None,
+    trace: Annotated[
+        bool,
+        typer.Option("--trace", help="Print JSON, with token ids and first log-probabilities."),
+    ] = False,
+) -> None:
+    """Answer a question from the stored states."""
+    from statecache.pipeline.query import Answerer
+    from statecache.pipeline.search import check_question
+    from statecache.pipeline.setup import Setup
+    from statecache.store.store import Store
+
+    if (question is None) == (batch is None):
+        raise UsageError("give either a question or --batch FILE")
+    with ExitStack() as stack:
+        if question is None:
+            rows = (
+                sys.stdin.buffer
+                if batch == "-"
+                else stack.enter_context(Path(str(batch)).open("rb"))
+            )
+        else:
+            check_question(question)
+        store = stack.enter_context(Store.reading(call.store, call.reporter.warn))
+        answerer = Answerer(Setup(store, call.choices), call.reporter, chunk or ())
+        if question is None:
+            _answer_batch(call, answerer, cast(io.BufferedReader, rows), trace)
+        elif call.json or trace:
+            print_json(answerer.answer(question, trace=trace))
+        else:
+            printer = AnswerPrinter(answerer.settings.decode)
+            answer = answerer.answer(
+                question, on_text=printer.grow if sys.stdout.isatty() else None
+            )
+            printer.finish(answer, alone=call.quiet)
+
+
+def _answer_batch(call: Call, answerer: "Answerer", rows: io.BufferedReader, trace: bool) -> None:
+    """A line out for each row in, bad rows too, so that the two files stay side by side."""
+    from statecache.corpus.rows import read_rows
+
+    some_were_bad = False
+    for line, fields, problem in read_rows(rows, "question"):
+        row_id = {"id": fields["id"]} if "id" in fields else {}
+        try:
+            if problem:
+                raise UsageError(problem)
+            print_json(
+                row_id | msgspec.to_builtins(answerer.answer(fields["question"], trace=trace))
+            )
+        except UsageError as error:
+            message, some_were_bad = f"line {line}: {error}", True
+            call.reporter.warn(message)
+            print_json(row_id | {"error": {"code": InputError.code, "message": message}})
+    if some_were_bad:
+        raise typer.Exit(Exit.SOME_INPUT_BAD)

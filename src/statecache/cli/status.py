@@ -1,0 +1,38 @@
+from statecache.cli.options import Call, command
+from statecache.cli.terminal import print_table
+from statecache.pipeline import status as pipeline
+from statecache.progress import human_bytes
+
+
+@command("store")
+def status(call: Call) -> None:
+    """Show what the store holds, and how it was made."""
+    call.show(pipeline.status(call.store, call.reporter), _print_status)
+
+
+def _print_status(status: pipeline.Status) -> None:
+    sizes, hint = status.bytes, " (run `statecache encode`)"
+    print_table(
+        [
+            ("store", f"{status.store} (format {status.format})"),
+            ("model", status.model),
+            ("embedder", status.embedder),
+            *(("source", source) for source in status.sources),
+            (
+                "documents",
+                f"{status.documents:,}, {status.stale:,} stale{hint * bool(status.stale)}",
+            ),
+            ("chunks", f"{status.chunks:,} of at most {status.chunk_tokens} tokens"),
+            (
+                "states",
+                f"{status.states:,} in {status.codec}, "
+                f"{status.pending:,} pending{hint * bool(status.pending)}",
+            ),
+            (
+                "disk",
+                f"{human_bytes(sizes.total)}: states {human_bytes(sizes.states)}, "
+                f"dead {human_bytes(sizes.dead)}, index {human_bytes(sizes.index)}",
+            ),
+            ("last run", status.last_run or "none has finished"),
+        ]
+    )

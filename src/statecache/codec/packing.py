@@ -1,0 +1,74 @@
+"""The codecs. A state is rounded once, to be stored; composition and decoding are in float32.
+
+A packed state has the parts `ssm`, `conv` and `log_decay`. Where `<part>_scale` stands beside
+one, the values are their product, so any packed state can be read without knowing its codec.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from statecache import kernels
+from statecache.errors import ModelError
+from statecache.model.state import Floats, Recurrent, State
+
+Packed = Mapping[str, NDArray[Any]]
+
+FP16_PEAK = 2.0**15  # the largest value of each head is scaled to this, as fp16 ends at 65,504
+
+
+def _fp32(state: State, threads: int) -> Packed:
+    return state._asdict()
+
+
+def _fp16(state: State, threads: int) -> Packed:
+    return {**_halved("ssm", state.ssm), **_halved("conv", state.conv)}
+
+
+def _int8(state: State, threads: int) -> Packed:
+    """One scale for each layer, head and state channel. The conv tail is small, and stays fp16."""
+    ssm, scale = kernels.quantize(state.ssm, threads)
+    return {"ssm": ssm, "ssm_scale": scale, **_halved("conv", state.conv)}
+
+
+CODECS: dict[str, Callable[[State, int], Packed]] = {"fp32": _fp32, "fp16": _fp16, "int8": _int8}
+
+
+def pack(state: State, codec: str, threads: int = 1) -> Packed:
+    with np.errstate(invalid="ignore"):
+        packed = {**CODECS[codec](state, threads), "log_decay": state.log_decay}
+    # A value that is not finite spoils its scale, so the float32 parts tell for all.
+    if not all(np.isfinite(part).all() for part in packed.values() if part.dtype == np.float32):
+        raise ModelError(
+            "the model produced a state that is not finite, and it was not stored: "
+            "try --precision fp32, or check the model's weights"
+        )
+    return {name: np.ascontiguousarray(part) for name, part in packed.items()}
+
+
+def unpack(packed: Packed) -> State:
+    return Recurrent(*(unpack_part(packed, part) for part in Recurrent._fields))
+
+
+def unpack_part(packed: Packed, part: str) -> Floats:
+    """Always a new array: `packed` may be a view of a file."""
+    return np.multiply(packed[part], packed.get(f"{part}_scale", 1), dtype=np.float32)
+
+
+def weighted_sum(weights: Floats, states: Sequence[Packed], threads: int = 1) -> Floats:
+    """Σ_k weights[k]·ssm_k, for weights of (states, layers, heads), unpacking one at a time."""
+    if all(state["ssm"].dtype == np.int8 for state in states):
+        values, scales = ([state[part] for state in states] for part in ("ssm", "ssm_scale"))
+        return kernels.mix(weights, values, scales, threads)
+    total = np.zeros(states[0]["ssm"].shape, np.float32)
+    for weight, state in zip(weights, states, strict=True):
+        total += state["ssm"] * (weight[..., None, None] * state.get("ssm_scale", 1))
+    return total
+
+
+def _halved(part: str, values: Floats) -> Packed:
+    peak = np.abs(values).max(axis=(-2, -1), keepdims=True, initial=1e-30)
+    scale = peak / np.float32(FP16_PEAK)
+    return {part: (values / scale).astype(np.float16), f"{part}_scale": scale}

@@ -1,0 +1,127 @@
+"""`bench`: the real `encode` and `query`, timed on made-up text in chunks of full length."""
+
+import json
+import shutil
+import statistics
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from random import Random
+
+import msgspec
+
+from statecache.config import BUILTIN, Choices
+from statecache.engine.choose import plan_engine
+from statecache.errors import UsageError
+from statecache.measure.sample import SAMPLE_CORPUS, sample_questions
+from statecache.model.folder import find_model
+from statecache.model.published import PUBLISHED_SHAPES
+from statecache.model.state import zero_state
+from statecache.model.synthetic import write_random_weights
+from statecache.pipeline.encode import encode
+from statecache.pipeline.query import Answerer
+from statecache.pipeline.reader import Reader
+from statecache.pipeline.setup import Setup
+from statecache.progress import SILENT, Reporter
+from statecache.store.store import Store
+
+LEAST_CHUNKS = 8
+DECODED_TOKENS = 64
+
+
+class Sample(msgspec.Struct):
+    median: float
+    least: float
+    most: float
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Sample":
+        return cls(statistics.median(values), min(values), max(values))
+
+
+class Benchmark(msgspec.Struct):
+    model: str
+    backend: str
+    precision: str
+    codec: str
+    threads: int
+    k: int
+    chunk_tokens: int
+    encode_tokens_per_s: Sample  # codec and shard writes included
+    decode_tokens_per_s: Sample
+    first_token_ms: Sample  # once loaded, retrieval included
+    concat_first_token_ms: Sample
+    speedup: float
+
+
+def benchmark(choices: Choices, shape: str | None, repeats: int, reporter: Reporter) -> Benchmark:
+    with tempfile.TemporaryDirectory(prefix="statecache-bench-") as scratch:
+        if shape:
+            choices = choices.with_flags(
+                model=str(write_random_model(Path(scratch, "model"), shape))
+            )
+        model = find_model(choices.resolve().model)
+        reader = Reader(model, choices.resolve(model.settings))
+        corpus, store = Path(scratch, "corpus.jsonl"), Path(scratch, "store")
+        write_corpus(corpus, reader, max(LEAST_CHUNKS, reader.settings.k))
+
+        # The measurements take turns, so that a busy spell of the machine falls on all of them.
+        rounds = []
+        with reporter.task("measuring", repeats, "rounds") as advance:
+            for _ in range(repeats):
+                shutil.rmtree(store, ignore_errors=True)
+                encoded = encode(store, [corpus], choices, SILENT)
+                first_tokens = (first_token_ms(store, choices, m) for m in ("picaso-r", "concat"))
+                rounds.append(
+                    (encoded.tokens / encoded.seconds, decode_rate(reader), *first_tokens)
+                )
+                advance(1)
+        with Store.reading(store, reporter.warn) as opened:
+            codec = opened.makeup().codec
+
+    encoding, decoding, cached, concat = map(Sample.of, zip(*rounds, strict=True))
+    settings, plan = reader.settings, plan_engine(reader.settings)
+    return Benchmark(
+        f"random weights in the shape of {shape}" if shape else model.name,
+        *(plan.backend, plan.precision, codec, settings.threads, settings.k, settings.chunk_tokens),
+        *(encoding, decoding, cached, concat, concat.median / cached.median),
+    )
+
+
+def write_random_model(folder: Path, shape: str) -> Path:
+    config = PUBLISHED_SHAPES.get(shape) or PUBLISHED_SHAPES.get(f"mamba2-{shape}")
+    if config is None:
+        raise UsageError(f"there is no shape {shape}: use one of {', '.join(PUBLISHED_SHAPES)}")
+    write_random_weights(folder, config)
+    shutil.copy(find_model(BUILTIN).tokenizer.path, folder)
+    return folder
+
+
+def write_corpus(path: Path, reader: Reader, chunks: int) -> None:
+    """Rows that each fill one chunk, and that all match the question, whatever the retriever."""
+    rng, limit = Random(0), reader.settings.chunk_tokens - len(reader.prompts.separator)
+    words = [w for file in sorted(SAMPLE_CORPUS.iterdir()) for w in file.read_text("utf-8").split()]
+    with path.open("w") as file:
+        for _ in range(chunks):
+            text = " ".join([*sample_questions()[0].split()[:1], *rng.choices(words, k=limit)])
+            _, spans = reader.model.tokenizer.encode_with_spans(text)
+            file.write(json.dumps({"text": text[: spans[limit - 1][1]]}) + "\n")
+
+
+def decode_rate(reader: Reader) -> float:
+    stream = reader.engine.stream(zero_state(reader.model.config))
+    logits = stream.feed([0])
+    started = time.perf_counter()
+    for _ in range(DECODED_TOKENS):
+        logits = stream.feed([int(logits.argmax())])
+    return DECODED_TOKENS / (time.perf_counter() - started)
+
+
+def first_token_ms(folder: Path, choices: Choices, method: str) -> float:
+    """Of the first question after loading, as a shell command meets it."""
+    with Store.reading(folder, SILENT.warn) as store:
+        setup = Setup(store, choices.with_flags(compose=method, max_tokens=1))
+        timing = Answerer(setup, SILENT).answer(sample_questions()[0]).timing_ms
+    assert timing.first_token is not None
+    return timing.first_token

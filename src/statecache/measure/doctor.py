@@ -1,0 +1,116 @@
+"""`doctor`: what would run here, and whether it works."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from statecache import __version__, kernels
+from statecache.cache import cache_folder
+from statecache.config import Choices
+from statecache.engine.choose import plan_engine
+from statecache.errors import ModelError, StatecacheError
+from statecache.measure.sample import sample_questions
+from statecache.model.folder import find_model
+from statecache.pipeline.generate import log_softmax
+from statecache.pipeline.reader import Reader
+from statecache.pipeline.setup import Setup
+from statecache.progress import SILENT
+from statecache.retrieve.embedder import Embedder
+from statecache.store.store import Store, has_store
+
+MOST_DISAGREEMENT = 0.25  # in total variation; rounding gives far less, a wrong state far more
+
+
+class Check(msgspec.Struct):
+    name: str
+    ok: bool
+    detail: str
+
+
+class Report(msgspec.Struct):
+    ok: bool
+    version: str
+    backend: str
+    device: str
+    precision: str
+    instruction_set: str | None
+    threads: int
+    checks: list[Check]
+
+
+def examine(folder: Path, choices: Choices) -> Report:
+    """Checks the store's model and embedder; with no store, or with --model, that model."""
+    settings, instruction_set = choices.resolve(), kernels.instruction_set()
+    plan = plan_engine(settings)
+    unbuilt = "not built, so the slow reference runs: install again with a C++ compiler present"
+    checks = [
+        Check("statecache", True, __version__),
+        Check("back end", True, f"{plan.backend} on {plan.device}, {plan.precision} weights"),
+        Check("C++ kernels", True, instruction_set or unbuilt),
+        Check("threads", True, str(settings.threads)),
+        Check("cache", True, _describe_cache()),
+    ]
+    setup: Setup | None = None
+
+    def open_store() -> str:
+        nonlocal setup
+        if not has_store(folder):
+            return f"none yet at {folder}"
+        setup = Setup(stack.enter_context(Store.reading(folder, SILENT.warn)), choices)
+        return str(setup.store.folder)
+
+    def try_model() -> str:
+        if setup and "model" not in choices.flags:
+            return _try_reader(setup.reader)
+        model = find_model(settings.model)
+        return _try_reader(Reader(model, choices.resolve(model.settings)))
+
+    with ExitStack() as stack:
+        checks += [_check("store", open_store), _check("model", try_model)]
+        if opened := setup:
+            checks.append(_check("embedder", lambda: _try_embedder(opened)))
+    ok = all(check.ok for check in checks)
+    return Report(ok, __version__, *plan, instruction_set, settings.threads, checks)
+
+
+def _check(name: str, attempt: Callable[[], str]) -> Check:
+    try:
+        return Check(name, True, attempt())
+    except (StatecacheError, OSError) as error:
+        return Check(name, False, str(error))
+
+
+def _describe_cache() -> str:
+    folder = cache_folder()
+    nearest = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
+    writable = nearest.is_dir() and os.access(nearest, os.W_OK)
+    return str(folder) + ("" if writable else " cannot be written, so every start is slow")
+
+
+def _try_reader(reader: Reader) -> str:
+    """Going on from a state must equal reading the whole text: all of statecache rests on that."""
+    model, engine, prefix = reader.model, reader.engine, reader.read_prefix()
+    chunk, prompt = reader.prompts.chunk(" ".join(sample_questions())), reader.prompts.question("?")
+    [state] = engine.read([chunk], [prefix])
+    resumed, whole = (
+        np.exp(log_softmax(engine.stream(start).feed(tokens)[0]))
+        for start, tokens in ((state, prompt), (prefix, chunk + prompt))
+    )
+    if not np.abs(resumed - whole).sum() / 2 < MOST_DISAGREEMENT:  # NaN fails too
+        raise ModelError(
+            f"{model.name} answers differently from a state than from its text: "
+            "try --backend reference --precision fp32"
+        )
+    parameters = sum(int(np.prod(shape)) for shape in model.config.tensor_shapes().values())
+    return f"{model.name}, {parameters / 1e6:,.1f} million parameters; it resumes from a state"
+
+
+def _try_embedder(setup: Setup) -> str:
+    if setup.embedder is None:
+        return "none: this store is searched by BM25 alone"
+    Embedder(setup.embedder, setup.chosen.threads, bulk=False)
+    return setup.embedder.name

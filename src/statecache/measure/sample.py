@@ -1,0 +1,10 @@
+"""The sample corpus that ships with the package. No model was trained on it."""
+
+from pathlib import Path
+
+_ASSETS = Path(__file__).parents[1] / "assets"
+SAMPLE_CORPUS = _ASSETS / "sample"
+
+
+def sample_questions() -> list[str]:
+    return (_ASSETS / "sample-questions.txt").read_text(encoding="utf-8").splitlines()

@@ -1,0 +1,1 @@
+"""The commands' work, each readable from top to bottom."""

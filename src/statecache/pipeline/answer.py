@@ -1,0 +1,47 @@
+"""What `query` returns. These are the fields of its JSON, which scripts rely on."""
+
+import msgspec
+
+from statecache.pipeline.quote import Quote
+from statecache.pipeline.search import Source
+
+
+class WeighedSource(Source):
+    weight: float | None
+
+
+class TokenCounts(msgspec.Struct):
+    reused: int = 0  # what the model was spared
+    read: int = 0  # what it read before answering
+    generated: int = 0
+
+
+class Timing(msgspec.Struct):
+    """Milliseconds. `first_token` and `total` count from the end of `startup`."""
+
+    startup: float
+    retrieve: float = 0.0
+    load: float = 0.0
+    compose: float = 0.0
+    first_token: float | None = None
+    total: float = 0.0
+
+
+class Trace(msgspec.Struct):
+    prefix_tokens: list[int]
+    chunk_tokens: list[list[int]]  # in composition order
+    prompt_tokens: list[int]
+    first_logprobs: list[tuple[int, float]]
+
+
+class Answer(msgspec.Struct, omit_defaults=True):
+    question: str
+    answer: str
+    confidence: float | None
+    quote: Quote | None
+    compose: str
+    backend: str
+    sources: list[WeighedSource]
+    tokens: TokenCounts
+    timing_ms: Timing
+    trace: Trace | None = None

@@ -1,0 +1,57 @@
+"""`status`: what a store holds. It loads no model."""
+
+from pathlib import Path
+
+import msgspec
+
+from statecache.config import NO_EMBEDDER
+from statecache.progress import Reporter
+from statecache.store.store import Store
+
+
+class Sizes(msgspec.Struct):
+    states: int
+    dead: int  # states that nothing needs, in shards that still hold live ones
+    index: int  # the catalog and the FAISS files
+    total: int
+
+
+class Status(msgspec.Struct):
+    store: str
+    format: int
+    model: str
+    embedder: str
+    codec: str
+    chunk_tokens: int
+    sources: list[str]
+    documents: int
+    chunks: int
+    states: int
+    pending: int
+    stale: int  # documents whose file has changed or gone
+    last_run: str | None
+    bytes: Sizes
+
+
+def status(folder: Path, reporter: Reporter) -> Status:
+    with Store.reading(folder, reporter.warn) as store:
+        makeup = store.makeup()
+        with store.transaction():
+            sources, totals = store.documents.sources(), store.chunks.totals()
+            origins, last_run = store.chunks.origins(), store.catalog.fact("last_run")
+        return Status(
+            store=str(store.folder),
+            format=store.catalog.format,
+            model=makeup.model.name,
+            embedder=makeup.embedder.name if makeup.embedder else NO_EMBEDDER,
+            codec=makeup.codec,
+            chunk_tokens=makeup.chunk_tokens,
+            sources=[str(source.path) for source in sources],
+            documents=totals.documents,
+            chunks=totals.chunks,
+            states=totals.states,
+            pending=totals.pending,
+            stale=sum(documents for origin, documents in origins if origin.is_stale()),
+            last_run=last_run,
+            bytes=Sizes(totals.state_bytes, totals.dead_bytes, *store.disk_bytes()),
+        )

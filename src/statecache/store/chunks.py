@@ -1,0 +1,112 @@
+"""Chunks and totals, as a reader sees them."""
+
+import json
+import os
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from statecache.files import file_digest, signature
+from statecache.store.catalog import Catalog
+
+_PLACES = """chunks
+    JOIN documents ON documents.id = document_id
+    JOIN files ON files.id = file_id"""
+
+
+class Origin(NamedTuple):
+    """A file as it was when it was read."""
+
+    root: str
+    path: str
+    signature: str | None
+    digest: str | None
+
+    def is_stale(self) -> bool:
+        file = Path(self.root, self.path)
+        try:
+            if signature(file.stat()) == self.signature:
+                return False
+            return not file.is_file() or file_digest(file) != self.digest
+        except OSError:
+            return True
+
+
+class Chunk(NamedTuple):
+    id: str
+    line: int
+    text: str
+    text_digest: str
+    state_key: str
+    cached: bool
+    metadata: dict[str, Any] | None
+    origin: Origin
+
+
+class Totals(NamedTuple):
+    documents: int
+    chunks: int
+    states: int
+    pending: int  # chunks without a state
+    state_bytes: int
+    dead_bytes: int
+
+
+class Chunks:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    def by_id(self, chunk_id: str) -> Chunk | None:
+        return self._first("name = ?", chunk_id)
+
+    def by_text(self, text_id: int, path_glob: str | None) -> Chunk | None:
+        """The first place of a text. None for one that a running `encode` is about to drop."""
+        return self._first("text_id = ?", text_id, path_glob)
+
+    def text_ids_under(self, path_glob: str) -> set[int]:
+        files = self._catalog.execute("SELECT id, path FROM files")
+        matching = [id for id, path in files if fnmatchcase(os.fsdecode(path), path_glob)]
+        sql = f"SELECT text_id FROM {_PLACES} WHERE files.id IN (SELECT value FROM json_each(?))"
+        return set(self._catalog.column(sql, json.dumps(matching)))
+
+    def origins(self) -> list[tuple[Origin, int]]:
+        """Every file that has documents, and how many."""
+        sql = """
+            SELECT root, files.path, signature, files.digest, count(*) FROM documents
+            JOIN files ON files.id = file_id JOIN sources ON sources.id = source_id
+            GROUP BY file_id"""
+        return [(_origin(*row[:-1]), row[-1]) for row in self._catalog.execute(sql)]
+
+    def totals(self) -> Totals:
+        sql = """SELECT
+            (SELECT count(*) FROM documents),
+            (SELECT count(*) FROM chunks),
+            (SELECT count(*) FROM states WHERE key IN (SELECT state_key FROM texts)),
+            (SELECT count(*) FROM chunks JOIN texts ON texts.id = text_id
+             WHERE state_key NOT IN (SELECT key FROM states)),
+            (SELECT coalesce(sum(bytes), 0) FROM states),
+            (SELECT coalesce(sum(state_bytes), 0) FROM shards)
+                - (SELECT coalesce(sum(bytes), 0) FROM states)"""
+        return Totals(*self._catalog.rows(sql)[0])
+
+    def _first(self, condition: str, value: object, path_glob: str | None = None) -> Chunk | None:
+        places = self._places(condition, value)
+        return next((c for c in places if fnmatchcase(c.origin.path, path_glob or "*")), None)
+
+    def _places(self, condition: str, value: object) -> Iterator[Chunk]:
+        sql = f"""
+            SELECT name, line + line_offset, text, texts.digest, state_key,
+                state_key IN (SELECT key FROM states), metadata,
+                root, files.path, signature, files.digest
+            FROM {_PLACES} JOIN sources ON sources.id = source_id JOIN texts ON texts.id = text_id
+            WHERE {condition} ORDER BY root, files.path, line + line_offset"""
+        for name, line, text, digest, key, cached, metadata, *file in self._catalog.rows(
+            sql, value
+        ):
+            fields = json.loads(metadata or "null")
+            yield Chunk(name, line, text, digest, key, bool(cached), fields, _origin(*file))
+
+
+def _origin(root: bytes, path: bytes, signature: str | None, digest: str | None) -> Origin:
+    return Origin(os.fsdecode(root), os.fsdecode(path), signature, digest)

@@ -1,0 +1,48 @@
+"""The full-text index, ranked by BM25."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Collection
+
+from statecache.store.catalog import Catalog
+
+# Thai, kana, Han and Hangul: FTS5 would take a whole run of these for one word.
+_UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff]+")
+
+
+def searchable(text: str) -> str:
+    """`text` as it is indexed. Removal repeats this, so it is part of the store's format."""
+    return _UNSPACED.sub(_characters_and_pairs, unicodedata.normalize("NFKC", text))
+
+
+def _characters_and_pairs(run: re.Match[str]) -> str:
+    pairs = (run[0][at : at + 2] for at in range(len(run[0]) - 1))
+    return f" {' '.join((*run[0], *pairs))} "
+
+
+class Words:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    def add(self, text_id: int, text: str) -> None:
+        sql = "INSERT INTO words (rowid, terms) VALUES (?, ?)"
+        self._catalog.execute(sql, text_id, searchable(text))
+
+    def remove(self, text_id: int, text: str) -> None:
+        sql = "INSERT INTO words (words, rowid, terms) VALUES ('delete', ?, ?)"
+        self._catalog.execute(sql, text_id, searchable(text))
+
+    def best(self, question: str, limit: int, among: Collection[int] | None) -> dict[int, float]:
+        """BM25 scores by text id, of the best texts that share any word with `question`."""
+        terms = dict.fromkeys(re.findall(r"[^\W_]+", searchable(question).lower()))
+        if not terms:
+            return {}
+        # Quoted, no word is an operator. The + keeps SQLite from running the match once per id.
+        sql = """
+            SELECT rowid, -bm25(words) AS score FROM words
+            WHERE words MATCH ?1 AND (?2 IS NULL OR +rowid IN (SELECT value FROM json_each(?2)))
+            ORDER BY score DESC LIMIT ?3"""
+        any_term = " OR ".join(f'"{term}"' for term in terms)
+        ids = None if among is None else json.dumps(list(among))
+        return dict(self._catalog.rows(sql, any_term, ids, limit))

@@ -1,0 +1,127 @@
+"""What a person sees, and what settings do."""
+
+import contextlib
+import os
+import pty
+import shutil
+
+import pytest
+from support import json_lines, write_files
+
+from statecache import __version__
+from statecache.measure.sample import SAMPLE_CORPUS
+
+
+def on_a_terminal(cli, *arguments):
+    ours, theirs = pty.openpty()
+    cli.env = {"TERM": "xterm", "NO_COLOR": ""} | cli.env
+    process = cli.start(*arguments, stdout=theirs, stderr=theirs)
+    os.close(theirs)
+    shown = b""
+    with contextlib.suppress(OSError):  # how Linux says that the other end has closed
+        while piece := os.read(ours, 4096):
+            shown += piece
+    os.close(ours)
+    assert process.wait() == 0
+    return shown.decode().replace("\r\n", "\n")
+
+
+def test_an_answer_comes_with_its_sentence_its_sources_and_the_tokens_spared(cli):
+    cli.encode({"a.txt": "\n\nThe ferry leaves at dawn.", "b.txt": "The ferry is red."})
+    question = ("query", "When does the ferry leave?", "--max-tokens", "2")
+    answer, shown = cli.json(*question), cli(*question).stdout
+    quoted = answer["sources"][answer["quote"]["source"]]["text"]
+    assert shown.startswith(f'{answer["answer"]}\n  "{quoted}"\n\n')
+    assert f"{answer['sources'][0]['weight']:4.0%}  a.txt:3\n" in shown
+    assert f"spared {answer['tokens']['reused']};" in shown
+    assert cli(*question, "-q").stdout == answer["answer"] + "\n"
+
+
+def test_a_terminal_gets_the_answer_token_by_token_in_colour_unless_no_color(cli):
+    cli.encode({"a.md": (SAMPLE_CORPUS / "history.md").read_text()})
+    question = ("query", "Who founded the station?", "-q", "--max-tokens", "5")
+    assert cli.json(*question)["tokens"]["generated"] == 5
+    assert on_a_terminal(cli, *question).count("\x1b[1m") >= 5
+    cli.env = {"NO_COLOR": "1"}
+    assert on_a_terminal(cli, *question) == cli(*question).stdout
+
+
+def test_progress_is_drawn_on_a_terminal_only(cli):
+    options = ("encode", SAMPLE_CORPUS, "--model", cli.model, "--embedder", "none")
+    assert "tokens/s" in (shown := on_a_terminal(cli, *options))
+    assert "left" in shown
+    piped = cli(*options, "--store", "other")
+    assert "\x1b" not in piped.stdout + piped.stderr
+    assert "tokens/s" not in piped.stderr
+
+
+def test_markup_and_escape_codes_are_shown_as_text(cli):
+    text = "[bold red]ferry[/] \x1b]0;title\x07 \x9b2J \u202e"
+    name = "[link=x]\x1b[31m.jsonl"
+    cli.encode({name: json_lines({"text": text}), "\x1b[2J.jsonl": "oops"}, exit=3)
+    cli.env = {"NO_COLOR": "1"}
+    for arguments in (("search", "ferry"), ("query", "ferry"), ("query", "ferry", "--json")):
+        assert not set(on_a_terminal(cli, *arguments)) & set("\x1b\x07\x9b\u202e")
+    assert "\\x1b[2J.jsonl" in cli("encode").stderr
+    assert "[bold red]ferry[/] \\x1b]0;title\\x07" in cli("search", "ferry").stdout
+    [source] = cli.json("search", "ferry")["sources"]
+    assert (source["path"], source["text"]) == (name, text)
+
+
+def test_a_closed_pipe_is_no_traceback(cli):
+    cli.encode({"a.txt": "The ferry leaves."})
+    process = cli.start("search", "ferry")
+    process.stdout.close()
+    assert process.stderr.read() == ""
+    assert process.wait() == 1
+
+
+def test_version_help_and_mistakes(cli):
+    assert cli("--version").stdout == f"statecache {__version__}\n"
+    imports = cli("--help", python=("-X", "importtime", "-m", "statecache")).stderr
+    assert " typer\n" in imports
+    assert " numpy\n" not in imports
+    assert "Usage" in cli(exit=2).stderr
+    assert "encode" in cli.fails("encod", exit=2)
+    assert "Traceback" in cli("status", "--debug", exit=10).stderr
+    assert len(cli("status", exit=10).stderr.splitlines()) == 1
+
+
+def test_flag_then_environment_then_file_then_model(cli):
+    cli.model = write_files(
+        shutil.copytree(cli.model, cli.folder / "m"), {"statecache.toml": "k = 1"}
+    )
+    cli.encode({f"{n}.txt": f"Ferry {n}." for n in range(9)})
+
+    def k(*options):
+        return len(cli.json("query", "ferry", *options)["sources"])
+
+    assert k() == 1
+    write_files(cli.folder, {"statecache.toml": "\ufeffk = 2\r\n", "other.toml": "k = 6"})
+    assert (k(), k("--config", "other.toml")) == (2, 6)
+    cli.env = {"STATECACHE_K": "3"}
+    assert (k(), k("-k", "4")) == (3, 4)
+
+
+def test_the_store_is_found_from_a_folder_below_or_by_the_environment(cli):
+    cli.encode({"deep/a.txt": "The ferry leaves."})
+    store, cli.folder = cli.store, cli.folder / "docs/deep"
+    assert cli.json("status")["store"] == str(store)
+    cli.env = {"STATECACHE_STORE": "nowhere"}
+    cli.fails("status", exit=10)
+
+
+@pytest.mark.parametrize(
+    ("toml", "env", "phrase"),
+    [
+        ("chunk-tokens = 9", {}, "did you mean chunk_tokens"),
+        ('compose = "stew"', {}, "use one of picaso-r"),
+        ("k = ", {}, "not valid TOML"),
+        ('template = "no slot"', {}, "template"),
+        ("", {"STATECACHE_THREADS": "many"}, "STATECACHE_THREADS"),
+    ],
+)
+def test_a_bad_setting_is_named(cli, toml, env, phrase):
+    write_files(cli.folder, {"statecache.toml": toml})
+    cli.env = env
+    assert phrase in cli.fails("status", exit=2)

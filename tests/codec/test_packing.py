@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+from support import TINY, random_state
+
+from statecache.codec.packing import CODECS, pack, unpack, weighted_sum
+from statecache.errors import ModelError
+
+ERROR_BY_CODEC = {"fp32": 0, "fp16": 2**-11, "int8": 0.5 / 127}
+
+
+@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("size", [1e-12, 1, 1e9], ids=["tiny", "usual", "past fp16's range"])
+def test_a_state_comes_back_within_the_codecs_rounding(codec, size):
+    state = random_state(TINY)
+    state = state._replace(ssm=state.ssm * np.float32(size), conv=state.conv * np.float32(size))
+    state.ssm[0, 0] = 0
+    restored = unpack(pack(state, codec))
+    peaks = np.abs(state.ssm).max(axis=-2, keepdims=True)
+    assert (np.abs(restored.ssm - state.ssm) <= 1.01 * ERROR_BY_CODEC[codec] * peaks).all()
+    np.testing.assert_allclose(restored.conv, state.conv, rtol=1e-3, atol=size * 1e-7)
+    np.testing.assert_array_equal(restored.log_decay, state.log_decay)
+
+
+@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("part", ["ssm", "conv", "log_decay"])
+@pytest.mark.parametrize("value", [np.nan, -np.inf])
+def test_a_state_that_is_not_finite_is_refused(codec, part, value):
+    state = random_state(TINY)
+    getattr(state, part).flat[3] = value
+    with pytest.raises(ModelError, match="not finite"):
+        pack(state, codec)
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_summing_packed_states_equals_unpacking_them_first(codec):
+    packed = [pack(random_state(TINY, seed), codec) for seed in range(3)]
+    weights = np.random.default_rng(0).random((3, TINY.layers, TINY.heads), np.float32)
+    expected = np.einsum("klh,klhpn->lhpn", weights, [unpack(state).ssm for state in packed])
+    np.testing.assert_allclose(weighted_sum(weights, packed), expected, atol=1e-5)

@@ -1,0 +1,48 @@
+import os
+from pathlib import Path
+
+import pytest
+from support import REPOSITORY, Cli, write_model
+
+from statecache.config import Settings
+from statecache.errors import DownloadError
+from statecache.retrieve.embedder import find_embedder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_environment(tmp_path_factory):
+    """No setting or cache of the user's reaches a test, except the models already downloaded."""
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(user_cache / "huggingface")))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        for name in [name for name in os.environ if name.startswith("STATECACHE_")]:
+            patch.delenv(name)
+        patch.setenv("STATECACHE_DEVICE", "cpu")
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def cli(tmp_path, tiny_model):
+    return Cli(tmp_path, tiny_model)
+
+
+@pytest.fixture(scope="session")
+def minilm():
+    try:
+        return find_embedder(Settings().embedder).folder
+    except DownloadError:
+        pytest.skip("the embedder cannot be downloaded")
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    folder = Path(os.environ.get("DATA", REPOSITORY.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("no public data sets: set DATA")
+    return folder

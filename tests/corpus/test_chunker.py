@@ -1,0 +1,96 @@
+import textwrap
+from random import Random
+
+import pytest
+
+from statecache.corpus.chunker import chunk_spans, sentence_spans
+
+LIMIT = 64
+
+
+def count(text):
+    return -(-len(text) // 4)
+
+
+def chunks(text, limit=LIMIT, count=count, **options):
+    return [text[start:end] for start, end in chunk_spans(text, limit, count, **options)]
+
+
+def sentence(rng):
+    words = (
+        "".join(rng.choices("aeioubcdlmnrst", k=rng.randint(3, 8)))
+        for _ in range(rng.randint(4, 14))
+    )
+    return " ".join(words).capitalize() + "."
+
+
+def paragraphs(rng, many, most_sentences):
+    return [[sentence(rng) for _ in range(rng.randint(1, most_sentences))] for _ in range(many)]
+
+
+@pytest.mark.parametrize("prose", [True, False])
+@pytest.mark.parametrize("seed", range(20))
+def test_any_text_is_covered_by_chunks_within_the_limit(seed, prose):
+    rng = Random(seed)
+    pieces = ["word", " ", " ", "\n", "\n\n", ". ", "# ", "- ", "漢字。", "x" * 300, ",", "\t"]
+    text = "".join(rng.choices(pieces, k=rng.randint(0, 1500)))
+    found = chunks(text, prose=prose)
+    assert all(chunk == chunk.strip() != "" and count(chunk) <= LIMIT for chunk in found)
+    assert "".join("".join(found).split()) == "".join(text.split())
+
+
+def test_hard_wrapped_prose_is_cut_where_unwrapped_prose_is():
+    lines = [" ".join(paragraph) for paragraph in paragraphs(Random(0), 40, 15)]
+    plain = chunks("\n\n".join(lines))
+    wrapped = chunks("\n\n".join(textwrap.fill(line, 60) for line in lines))
+    assert all(chunk.endswith(".") for chunk in plain)
+    assert [chunk.split() for chunk in wrapped] == [chunk.split() for chunk in plain]
+
+
+@pytest.mark.parametrize(
+    ("joint", "most_sentences"),
+    [("\n\n", 2), ("\n\n", 12), ("\n- ", 1), (" ", 1)],
+    ids=["short paragraphs", "long paragraphs", "a list", "one paragraph"],
+)
+def test_editing_a_sentence_changes_few_chunks(joint, most_sentences):
+    rng = Random(1)
+    document = paragraphs(rng, 300 // most_sentences, most_sentences)
+    before, changed = set(chunks(joint.join(map(" ".join, document)))), []
+    for _ in range(100):
+        edited = [list(paragraph) for paragraph in document]
+        paragraph = rng.choice(edited)
+        paragraph[rng.randrange(len(paragraph))] = sentence(rng)
+        changed.append(len(set(chunks(joint.join(map(" ".join, edited)))) - before))
+    assert min(changed) >= 1
+    assert sum(number <= 3 for number in changed) >= 97
+
+
+def test_a_heading_stays_with_its_text():
+    rng = Random(2)
+    sections = (f"## Part {n}\n\n" + " ".join(p) for n, p in enumerate(paragraphs(rng, 30, 9)))
+    assert all(chunk.endswith(".") for chunk in chunks("\n\n".join(sections)))
+
+
+def test_code_is_cut_between_definitions():
+    body = "    first = 1\n\n    second = first + 1. \n    return second\n"
+    code = "\n".join(f"def function_{n}():\n{body}" for n in range(30))
+    assert all(chunk.startswith("def ") for chunk in chunks(code, prose=False))
+
+
+@pytest.mark.parametrize("unit", ["a", "ab ", ". ", "\n\n\nx"])
+def test_repetitive_text_is_tokenised_a_few_times_over_at_most(unit):
+    text, seen = unit * (600_000 // len(unit)), []
+    found = chunks(text, 256, lambda piece: seen.append(len(piece)) or count(piece))
+    assert max(map(count, found)) <= 256
+    assert sum(seen) < 4 * len(text)
+
+
+def test_abbreviations_and_initials_end_no_sentence():
+    text = 'Dr. J. R. Hill came, e.g. by boat.\nShe said "Go." 好。It cost 3.50 in\nall.'
+    sentences = [text[start:end] for start, end in sentence_spans(text)]
+    assert sentences == [
+        "Dr. J. R. Hill came, e.g. by boat.",
+        'She said "Go."',
+        "好。",
+        "It cost 3.50 in\nall.",
+    ]

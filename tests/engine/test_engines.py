@@ -1,0 +1,118 @@
+"""Both engines, in fp32, against transformers and against themselves."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support import (
+    BACKENDS,
+    TINY,
+    edit_config,
+    edit_tensors,
+    log_softmax,
+    random_state,
+    random_tokens,
+    transformers_logprobs,
+    write_model,
+)
+
+from statecache.config import Settings
+from statecache.engine.choose import open_engine
+from statecache.model.folder import find_model
+from statecache.model.state import zero_state
+
+pytestmark = pytest.mark.parametrize("backend", BACKENDS)
+
+VARIANTS = {
+    "plain": {},
+    "two groups": {"groups": 2},
+    "untied head": {"tied": False},
+    "no conv bias, short conv": {"conv_bias": False, "d_conv": 2},
+    "a dt limit that binds": {"dt_min": 0.06, "dt_max": 0.09},
+}
+
+
+def engine_for(folder, backend):
+    settings = Settings(backend=backend, precision="fp32", device="cpu", threads=2)
+    engine = open_engine(find_model(str(folder)).weights, settings)
+    assert engine.backend == backend
+    return engine
+
+
+def all_logprobs(folder, backend, tokens):
+    start = zero_state(find_model(str(folder)).config)
+    return log_softmax(engine_for(folder, backend).stream(start).feed(tokens, len(tokens)))
+
+
+def assert_same_state(actual, expected):
+    for name, got, wanted in zip(actual._fields, actual, expected, strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-4, err_msg=name)
+
+
+@pytest.mark.parametrize("changes", VARIANTS.values(), ids=VARIANTS)
+def test_agrees_with_transformers(tmp_path, backend, changes):
+    folder, tokens = write_model(tmp_path, replace(TINY, **changes)), random_tokens(600)
+    expected = transformers_logprobs(folder, tokens)
+    np.testing.assert_allclose(all_logprobs(folder, backend, tokens), expected, atol=1e-3)
+
+
+def test_norm_before_gate_in_a_transformers_config_is_ignored(tmp_path, backend):
+    folder, tokens = write_model(tmp_path, replace(TINY, groups=2)), random_tokens(30)
+    expected = transformers_logprobs(folder, tokens)
+    edit_config(folder, norm_before_gate=True)
+    np.testing.assert_allclose(all_logprobs(folder, backend, tokens), expected, atol=1e-3)
+
+
+def test_a_ragged_batch_equals_each_chunk_alone(tiny_model, backend):
+    engine = engine_for(tiny_model, backend)
+    batch = [random_tokens(length, seed=length) for length in (1, 2, 3, 5, 300, 700)]
+    starts = [random_state(TINY, seed) for seed in range(len(batch))]
+    together = engine.read(batch, starts)
+    for seed, (tokens, state) in enumerate(zip(batch, together, strict=True)):
+        assert_same_state(starts[seed], random_state(TINY, seed))  # left as it was
+        assert_same_state(state, engine.read([tokens], [starts[seed]])[0])
+
+
+@pytest.mark.parametrize("length", [1, 2, 20])
+def test_a_question_from_a_cached_chunk_equals_one_pass(tiny_model, backend, length):
+    engine, chunk, question = (
+        engine_for(tiny_model, backend),
+        random_tokens(90),
+        random_tokens(length, 1),
+    )
+    expected = transformers_logprobs(tiny_model, chunk + question)[-length:]
+    [state] = engine.read([chunk], [zero_state(TINY)])
+    forgetful = state._replace(ssm=np.zeros_like(state.ssm), conv=state.conv.copy())
+
+    cached, zeroed = (
+        log_softmax(engine.stream(s).feed(question, length)) for s in (state, forgetful)
+    )
+    np.testing.assert_allclose(cached, expected, atol=1e-3)
+    assert np.abs(zeroed - expected)[-1].max() > 0.05
+
+
+@pytest.mark.parametrize("length", [15, 16, 17, 31, 32, 33, 63, 64, 65, 129])
+def test_lengths_around_a_block_equal_a_token_by_token_loop(tiny_model, backend, length):
+    engine, tokens = engine_for(tiny_model, backend), random_tokens(length)
+    stepped, log_decay = random_state(TINY), 0
+    for token in tokens:
+        [stepped] = engine.read([[token]], [stepped])
+        log_decay += stepped.log_decay
+    [scanned] = engine.read([tokens], [random_state(TINY)])
+    assert_same_state(scanned, stepped._replace(log_decay=log_decay))
+
+
+def test_decays_of_exactly_zero_and_one_stay_finite(tmp_path, backend):
+    def extremes(tensors):
+        for layer in range(TINY.layers):
+            tensors[f"backbone.layers.{layer}.mixer.A_log"][:2] = (20, -20)
+
+    edit_tensors(write_model(tmp_path), extremes)
+    engine, tokens = engine_for(tmp_path, backend), random_tokens(100)
+    [state] = engine.read([tokens[:40]], [random_state(TINY)])
+    assert all(np.isfinite(part).all() for part in state)
+    assert np.exp(state.log_decay[:, :2]).tolist() == [[0, 1]] * TINY.layers
+
+    stream = engine.stream(zero_state(TINY))
+    stepped = log_softmax(np.concatenate([stream.feed([token]) for token in tokens]))
+    np.testing.assert_allclose(all_logprobs(tmp_path, backend, tokens), stepped, atol=1e-3)

@@ -1,0 +1,77 @@
+import math
+
+import numpy as np
+import pytest
+from support import TINY
+
+from statecache.model.folder import find_model
+from statecache.pipeline.generate import FreeDecoder, SpanDecoder, generate, log_softmax
+from statecache.pipeline.quote import quote
+
+END = 0
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tiny_model):
+    return find_model(str(tiny_model)).tokenizer
+
+
+class Scripted:
+    """A model that, step by step, ranks the given tokens above all others."""
+
+    def __init__(self, *steps):
+        self._steps = iter(steps)
+
+    def feed(self, tokens):
+        logits = np.zeros((1, TINY.vocab_size), np.float32)
+        for rank, token in enumerate(next(self._steps, [END])):
+            logits[0, token] = 30 - rank
+        return logits
+
+
+def run(decoder, *steps, max_tokens=50):
+    stream = Scripted(*steps)
+    result = generate(stream, log_softmax(stream.feed([])[0]), decoder, max_tokens, lambda: None)
+    return decoder.answer(), result
+
+
+def wanting(tokenizer, text):
+    return [[token] for token in tokenizer.encode(text)]
+
+
+def test_a_span_follows_the_text_when_the_model_would_leave_it(tokenizer):
+    decoder = SpanDecoder(tokenizer, "", ["at the station", "on the island"])
+    [the], [boat, *_], [island] = map(tokenizer.encode, (" the", " boat", " island"))
+    answer, result = run(decoder, [the], [boat, island])
+    assert (answer, result.tokens) == ("the island", 2)
+    assert result.confidence == pytest.approx(1 / (1 + math.e), rel=1e-3)
+
+
+@pytest.mark.parametrize(("text", "whole"), [("Go to Zyxqw now", "Zyxqw"), ("Go to 北京", "北")])
+def test_a_span_is_never_empty_and_never_ends_inside_a_word_or_character(tokenizer, text, whole):
+    first = tokenizer.encode(whole)[0]
+    assert run(SpanDecoder(tokenizer, "", [text]), [END, first])[0] == whole
+
+
+def test_a_span_never_starts_inside_a_word(tokenizer):
+    inner = tokenizer.encode("Zyxqw")[2]
+    assert run(SpanDecoder(tokenizer, "", ["Zyxqw"]), [inner])[0] == "Zyxqw"
+
+
+def test_a_span_ends_at_the_stop_text_or_at_the_token_limit(tokenizer):
+    texts, steps = ["on the island of the station"], wanting(tokenizer, " the island\n")
+    assert run(SpanDecoder(tokenizer, "\n", texts), *steps)[0] == "the island"
+    assert run(SpanDecoder(tokenizer, "\n", texts), *steps, max_tokens=1)[0] == "the"
+
+
+def test_free_decoding_skips_padding_rows_and_ends_at_the_stop_text(tokenizer):
+    steps = [[TINY.vocab_size - 1, *step] for step in wanting(tokenizer, "\n 北 café\nQuestion:")]
+    assert run(FreeDecoder(tokenizer, "\n"), *steps)[0] == "北 café"
+
+
+def test_of_several_places_the_quote_is_the_one_that_fits_the_question(tokenizer):
+    texts = ["Rats came to the island. Terns nest on the island too."]
+    decoder = SpanDecoder(tokenizer, "", texts)
+    run(decoder, *wanting(tokenizer, " the island"))
+    found = quote(decoder.places(), texts, "Where do terns nest?")
+    assert texts[0][found.sentence_start : found.sentence_end] == "Terns nest on the island too."

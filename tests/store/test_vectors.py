@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+
+from statecache.store.store import Store
+from statecache.store.vectors import SEGMENT_TEXTS
+
+
+@pytest.fixture
+def store(tmp_path):
+    with Store.writing(tmp_path, pytest.fail) as store:
+        store.catalog.create({})
+        yield store
+
+
+def test_faiss_files_agree_with_exact_search_and_only_changed_ones_are_rewritten(store):
+    rng = np.random.default_rng(0)
+    ids = [*range(1, 30), *range(2 * SEGMENT_TEXTS - 10, 2 * SEGMENT_TEXTS + 10)]
+    windows = {id: rng.standard_normal((rng.integers(1, 4), 8), np.float32) for id in ids}
+    question = rng.standard_normal(8, np.float32)
+    windows[5] = np.tile(9 * question, (50, 1))  # one text that would fill every place
+    with store.transaction():
+        store.catalog.execute_many("INSERT INTO texts VALUES (?1, ?1, 1, ?1, '')", zip(ids))
+    store.vectors.commit(windows)
+
+    def assert_exact(indexed_segments):
+        best = sorted(windows, key=lambda id: -(windows[id] @ question).max())[:10]
+        with store.transaction():
+            assert store.vectors.load_indexes().keys() == indexed_segments
+            assert store.vectors.nearest(question, 10, None) == best
+
+    assert_exact(set())
+    store.vectors.write_indexes()
+    assert_exact({0, 1, 2})
+    before = set(store.folder.glob("index-*"))
+
+    del windows[5]
+    with store.transaction():
+        store.catalog.execute("DELETE FROM texts WHERE id = 5")
+    assert_exact({1, 2})
+    store.vectors.write_indexes()
+    assert_exact({0, 1, 2})
+    assert len(before ^ set(store.folder.glob("index-*"))) == 2
