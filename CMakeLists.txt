@@ -1,4 +1,4 @@
-# The optional extension statecache.kernels.compiled. Without it the package runs on torch and numpy.
+# The optional extension statecache.kernels.compiled. Without it, torch and numpy do its work.
 cmake_minimum_required(VERSION 3.18...4.0)
 project(statecache LANGUAGES NONE)
 
@@ -16,7 +16,10 @@ enable_language(CXX)
 if(WIN32 OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
     skip_extension("it needs GCC or Clang on a POSIX system")
 endif()
-find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
+# The build back end names the include folder unseen, and FindPython fails outright on an empty one.
+if(NOT Python_INCLUDE_DIR OR EXISTS "${Python_INCLUDE_DIR}/Python.h")
+    find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
+endif()
 if(NOT Python_Development.Module_FOUND)
     skip_extension("Python's headers are missing")
 endif()
@@ -34,6 +37,8 @@ nanobind_add_module(compiled NOMINSIZE
 )
 target_compile_features(compiled PRIVATE cxx_std_17)
 # The kernels unroll and fuse by hand; -O3 would only multiply the code for ragged edges.
-target_compile_options(compiled PRIVATE -O2 -ffp-contract=off -fno-math-errno -Wall -Wextra)
+target_compile_options(compiled PRIVATE
+    -O2 -fno-fast-math -ffp-contract=off -fno-math-errno -Wall -Wextra
+)
 target_link_libraries(compiled PRIVATE Threads::Threads)
 install(TARGETS compiled LIBRARY DESTINATION statecache/kernels)

@@ -67,8 +67,9 @@ public:
     Weights(const Config& config, const nb::dict& arrays) : model{config, {}, {}, nullptr, {}} {
         Index vocabulary = panels_for(config.vocab_size);
         model.embedding = matrix(arrays, "embedding", vocabulary, config.d_model);
-        for (Index i = 0; i < config.layers; ++i)
+        for (Index i = 0; i < config.layers; ++i) {
             model.layers.push_back(layer(arrays, std::to_string(i) + "."));
+        }
         model.final_norm = find<float>(arrays, "final_norm", {config.d_model});
         model.head = arrays.contains("head") ? matrix(arrays, "head", vocabulary, config.d_model)
                                              : model.embedding;
@@ -137,19 +138,20 @@ public:
         require(last <= length, "there are more rows of logits than tokens");
         const std::int64_t* given = checked(tokens, "tokens", {length});
         std::vector<std::int64_t> ids(given, given + length);  // which no other thread can change
-        for (auto id : ids)
+        for (auto id : ids) {
             require(0 <= id && id < config.vocab_size, "a token id is outside the vocabulary");
+        }
 
         Shape ssm_shape{config.layers, config.heads, config.head_dim, config.d_state};
         Shape conv_shape{config.layers, config.channels(), config.d_conv - 1};
-        Pass pass{
-            ids.data(),
-            length,
-            {checked(ssm, "ssm", ssm_shape), checked(conv, "conv", conv_shape)},
-            {checked(new_ssm, "new_ssm", ssm_shape), checked(new_conv, "new_conv", conv_shape)},
-            checked(log_decay, "log_decay", {config.layers, config.heads}),
-            checked(logits, "logits", {last, config.vocab_size}),
-            last};
+        Pass pass{};
+        pass.tokens = ids.data();
+        pass.length = length;
+        pass.before = {checked(ssm, "ssm", ssm_shape), checked(conv, "conv", conv_shape)};
+        pass.after = {checked(new_ssm, "ssm", ssm_shape), checked(new_conv, "conv", conv_shape)};
+        pass.log_decay = checked(log_decay, "log_decay", {config.layers, config.heads});
+        pass.logits = checked(logits, "logits", {last, config.vocab_size});
+        pass.last = last;
         nb::gil_scoped_release released;
         std::lock_guard lock(space_in_use_);
         kernels.load()->forward(weights_.model, pass, space_, Pool::of(threads_));

@@ -88,18 +88,26 @@ private:
 
         transpose(inputs.from(length), {pass_.after.conv + tails, tail}, tail, width);
 
-        const float* weights = model_.layers[layer].conv + panel * (taps + 1) * panel_width;
+        Rows<const float> weights{model_.layers[layer].conv + channel * (taps + 1), panel_width};
+        for (Index t = 0; t < length; ++t) {
+            Tile<Floats, 1> tile;
+            tile.each(
+                [&](Index, Index column, Floats& sum) { sum = load(weights[taps] + column); });
+            for (Index tap = 0; tap < taps; ++tap) {
+                tile.each([&](Index, Index column, Floats& sum) {
+                    sum = multiply_add(load(weights[tap] + column), load(inputs[t + tap] + column),
+                                       sum);
+                });
+            }
+            tile.write(inputs.from(t));  // which no later token reads
+        }
+        // A loop of its own, or the chain of dependent steps is too long to overlap with the next.
         Rows<float> out = space_.xBC.from(0, channel);
         for (Index t = 0; t < length; ++t) {
             prefetch(out[t], 8 * out.stride * sizeof(float));  // each row is a cache miss
-            for_vectors(panel_width, [&](Index column, Index) {
-                Floats sum = load(weights + taps * panel_width + column);
-                for (Index tap = 0; tap < taps; ++tap) {
-                    Floats weight = load(weights + tap * panel_width + column);
-                    sum = multiply_add(weight, load(inputs[t + tap] + column), sum);
-                }
-                store(out[t] + column, silu(sum));
-            });
+            UNROLLED for (Index column = 0; column < panel_width; column += lanes) {
+                store(out[t] + column, silu(load(inputs[t] + column)));
+            }
         }
     }
 

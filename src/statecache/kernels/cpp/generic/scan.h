@@ -31,7 +31,6 @@ inline void step(const Group& group, const Head& head) {
     const float *B = group.B[0], *C = group.C[0];
     Index d_state = group.d_state;
     Floats decay = repeat(head.decay[0]);
-
     for (Index p = 0; p < head.head_dim; ++p) {
         const float* before = head.before + p * d_state;
         float* after = head.after + p * d_state;
@@ -74,15 +73,17 @@ class Block {
 public:
     Block(const Group& group, const Head& head, Index first, Index size)
         : group_(group), head_(head), first_(first), size_(size) {
-        // Running products need no exponentials, and stay exact where a decay is 0 or 1.
         static constexpr float positions[] = {0, 1, 2, 3, 4, 5, 6, 7};
+        static_assert(std::size(positions) >= lanes && block_tokens % panel_width == 0);
+        // Running products need no exponentials, and stay exact where a decay is 0 or 1.
         Floats written[block_tokens / lanes] = {};
         float kept = 1;
         for (Index t = 0; t < size; ++t) {
             float decay = head.decay[first + t], dt = head.dt[first + t];
             kept_[t] = kept *= decay;
             UNROLLED for (Index s = 0; s < block_tokens; s += lanes) {
-                Floats age = float(t - s) - load(positions), &weight = written[s / lanes];
+                Floats age = float(t - s) - load(positions);  // negative for later tokens
+                Floats& weight = written[s / lanes];
                 weight = age == 0 ? repeat(dt) : weight * decay;
                 Floats attention = weight * load(group.C_dot_B[first + t] + s);
                 store(attention_[t] + s, age >= 0 ? attention : Floats{});
@@ -137,14 +138,14 @@ private:
 
     const Group& group_;
     const Head& head_;
-    Index first_, size_;
-    alignas(cache_line) float attention_[block_tokens][block_tokens];
+    Index first_, size_;                                               // in tokens
+    alignas(cache_line) float attention_[block_tokens][block_tokens];  // D is on its diagonal
     float x_[block_tokens][panel_width], written_x_[block_tokens][panel_width];
     float kept_[block_tokens];     // how much of the state before the block is left after token t
     float written_[block_tokens];  // dt_s, times how much of it is left at the end of the block
 };
 
-// Read `length` tokens, and write y for those from `first_wanted` on, if not for more.
+// Read `length` tokens, and write y at least for those from `first_wanted` on.
 inline void scan(const Group& group, const Head& head, Index length, Index first_wanted,
                  Scratch& scratch) {
     Index d_state = group.d_state;

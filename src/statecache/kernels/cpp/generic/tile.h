@@ -45,7 +45,8 @@ struct Tile {
 
     // Add the product of (Height, depth) and (depth, panel_width).
     ALWAYS_INLINE void add_product(Rows<const float> left, Rows<const float> right, Index depth) {
-        _Pragma("GCC unroll 2") for (Index k = 0; k < depth; ++k) add(left, k, right[k]);
+#pragma GCC unroll 2
+        for (Index k = 0; k < depth; ++k) add(left, k, right[k]);
     }
 };
 
