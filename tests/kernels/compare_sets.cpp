@@ -1,0 +1,139 @@
+// Runs every instruction set that the processor has, on several threads, against the portable one
+// on one thread. It needs no Python, so it runs under an emulator. Prints the sets that agree.
+#include <cstdio>
+#include <deque>
+#include <random>
+
+#include "kernels.h"
+
+using namespace statecache;
+
+namespace {
+
+// Random arrays, the same for every instance, which last as long as it does.
+class Arrays {
+public:
+    float* floats(Index size, float low = -1, float high = 1) {
+        std::uniform_real_distribution<float> draw(low, high);
+        auto& array = floats_.emplace_back(size);
+        for (float& value : array) value = draw(random_);
+        return array.data();
+    }
+
+    std::int8_t* ints(Index size) {
+        std::uniform_int_distribution<int> draw(-127, 127);
+        auto& array = ints_.emplace_back(size);
+        for (std::int8_t& value : array) value = draw(random_);
+        return array.data();
+    }
+
+    Matrix matrix(Index panels, Index inputs, bool is_int8) {
+        Index outputs = panels * panel_width;
+        float size = 1 / std::sqrt(inputs);
+        if (!is_int8) return {inputs, floats(outputs * inputs, -size, size)};
+        return {inputs, nullptr, ints(outputs * round_up(inputs, 2)), floats(outputs, 0, size / 64),
+                floats(inputs, 0.5, 1)};
+    }
+
+private:
+    std::mt19937 random_;
+    std::deque<std::vector<float>> floats_;
+    std::deque<std::vector<std::int8_t>> ints_;
+};
+
+using Results = std::vector<std::vector<float>>;
+
+Model random_model(const Config& config, bool is_int8, Arrays& arrays) {
+    Index xBC = panels_for(config.channels()), d_model = config.d_model, d_inner = config.d_inner();
+    Matrix embedding = arrays.matrix(panels_for(config.vocab_size), d_model, is_int8);
+    Model model{config, embedding, {}, arrays.floats(d_model), embedding};
+    for (Index i = 0; i < config.layers; ++i) {
+        Index projected = xBC + panels_for(config.heads) + panels_for(d_inner);
+        Layer& layer = model.layers.emplace_back();
+        layer.norm = arrays.floats(d_model);
+        layer.in_proj = arrays.matrix(projected, d_model, is_int8);
+        layer.conv = arrays.floats(xBC * (config.d_conv + 1) * panel_width);
+        layer.dt_bias = arrays.floats(config.heads, -3, -1);
+        layer.A = arrays.floats(config.heads, -1, 0);
+        layer.D = arrays.floats(config.heads);
+        layer.gate_norm = arrays.floats(d_inner);
+        layer.out_proj = arrays.matrix(panels_for(d_model), d_inner, is_int8);
+    }
+    return model;
+}
+
+void add_forward(const Kernels& kernels, int threads, const Config& config, bool is_int8,
+                 Results& results) {
+    Arrays arrays;
+    Model model = random_model(config, is_int8, arrays);
+    Workspace space(config, threads);
+    std::vector<float> ssm(config.layers * config.d_inner() * config.d_state);
+    std::vector<float> conv(config.layers * config.channels() * (config.d_conv - 1));
+    std::vector<float> log_decay(config.layers * config.heads);
+    for (Index length : {pass_tokens, Index{1}, Index{2}, Index{3}, Index{4}, block_tokens + 1}) {
+        std::vector<std::int64_t> tokens;
+        for (Index t = 0; t < length; ++t) tokens.push_back((t * t + length) % config.vocab_size);
+        std::vector<float> logits(length * config.vocab_size);
+        Pass pass{tokens.data(),
+                  length,
+                  {ssm.data(), conv.data()},
+                  {ssm.data(), conv.data()},
+                  log_decay.data(),
+                  logits.data(),
+                  length};
+        kernels.forward(model, pass, space, Pool::of(threads));
+        results.insert(results.end(), {ssm, conv, log_decay, logits});
+    }
+}
+
+void add_states(const Kernels& kernels, int threads, Stack shape, Results& results) {
+    constexpr Index count = 7;
+    Index size = shape.matrices * shape.rows * shape.columns,
+          columns = shape.matrices * shape.columns;
+    Arrays arrays;
+    std::vector<QuantizedState> states;
+    for (Index k = 0; k < count; ++k) {
+        std::int8_t* ints = arrays.ints(size);
+        float* scales = arrays.floats(columns);
+        kernels.quantize(shape, arrays.floats(size), ints, scales, Pool::of(threads));
+        states.push_back({ints, scales});
+        results.emplace_back(ints, ints + size);
+        results.emplace_back(scales, scales + columns);
+    }
+    float* sum = results.emplace_back(size).data();
+    kernels.mix(shape, arrays.floats(count * shape.matrices), states, sum, Pool::of(threads));
+}
+
+Results compute(const Kernels& kernels, int threads) {
+    Results results;
+    for (const Config& config : {Config{64, 2, 4, 32, 16, 96, 1, 4, 1e-5, 0, 100},
+                                 Config{37, 2, 3, 19, 13, 51, 3, 6, 1e-5, 0.05, 0.2}}) {
+        for (bool is_int8 : {false, true}) add_forward(kernels, threads, config, is_int8, results);
+    }
+    for (Stack shape : {Stack{3, 16, 32}, Stack{5, 7, 75}})
+        add_states(kernels, threads, shape, results);
+    return results;
+}
+
+bool is_close(const std::vector<float>& found, const std::vector<float>& expected) {
+    double error = 0, size = 0;
+    for (std::size_t i = 0; i < expected.size(); ++i) {
+        error += std::pow(found[i] - expected[i], 2);
+        size += std::pow(expected[i], 2);
+    }
+    return std::sqrt(error) < 1e-4 * std::sqrt(size);
+}
+
+}  // namespace
+
+int main() {
+    Results expected = compute(portable_kernels, 1);
+    for (const Kernels* kernels : usable_kernels()) {
+        Results found = compute(*kernels, 3);
+        if (!std::equal(found.begin(), found.end(), expected.begin(), is_close)) {
+            std::fprintf(stderr, "%s disagrees\n", kernels->instruction_set);
+            return 1;
+        }
+        std::puts(kernels->instruction_set);
+    }
+}
