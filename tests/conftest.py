@@ -18,6 +18,7 @@ def _private_environment(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         for name in [name for name in os.environ if name.startswith("STATECACHE_")]:
             patch.delenv(name)
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or every command compiles afresh
         patch.setenv("STATECACHE_DEVICE", "cpu")
         yield
 

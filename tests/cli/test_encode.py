@@ -1,4 +1,3 @@
-import gzip
 import os
 import shutil
 from random import Random
@@ -10,6 +9,7 @@ from support import TINY, contents, edit_tensors, json_lines, write_files, write
 from statecache.measure.sample import SAMPLE_CORPUS
 
 FERRY, PUFFINS = "The ferry leaves at dawn.", "Puffins eat sand eels."
+BINARY = Random(0).randbytes(2000)
 
 
 def nonzero(counts):
@@ -134,12 +134,13 @@ def test_any_history_of_edits_equals_a_fresh_build(cli):
 
 
 def test_files_as_people_save_them_are_decoded_or_skipped_by_name(cli):
-    text = "The café opens at nine \u2013 the baker\u2019s bread sells out before ten.\nIt is closed on Mondays."
+    text = "The café opens at nine \u2013 the baker\u2019s bread sells out before ten."
+    text += "\nIt is closed on Mondays."
     encodings = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252")
     good = {f"{name}.txt": text.replace("\n", "\r\n").encode(name) for name in encodings}
     row = '{"text": "The naïve row", "n": NaN}\r\n'
     good |= {f"{name}.jsonl": row.encode(name) for name in encodings[:4]}
-    write_files(cli.folder / "docs", good | {"bin.txt": gzip.compress(b"x" * 99), "empty.txt": ""})
+    write_files(cli.folder / "docs", good | {"bin.txt": BINARY, "empty.txt": ""})
     os.mkfifo(cli.folder / "docs/pipe.txt")
     (cli.folder / "docs/loop").symlink_to(".")
     cli.env = {"LC_ALL": "C"}
@@ -213,9 +214,7 @@ def test_a_store_inside_its_source_is_not_read(cli):
     ],
 )
 def test_bad_input_makes_no_store_and_changes_none(cli, arguments, exit, phrase):
-    write_files(
-        cli.folder, {"docs/a.txt": FERRY, "empty/blank.md": " \n", "bin.txt": gzip.compress(b"x")}
-    )
+    write_files(cli.folder, {"docs/a.txt": FERRY, "empty/blank.md": " \n", "bin.txt": BINARY})
     assert phrase in cli.fails("encode", "--embedder", "none", *arguments, exit=exit)
     assert not cli.store.exists()
     cli.encode({})
@@ -249,6 +248,7 @@ def test_a_model_may_move_but_not_change(cli):
     cli.encode({"a.txt": FERRY})
     moved = cli.model.rename(cli.folder / "moved")
     assert "--model" in cli.fails("query", "ferry?", exit=1)
+    cli.fails("encode", SAMPLE_CORPUS, exit=1)
     assert cli.json("query", "ferry?", "--model", moved)["sources"][0]["cached"]
     assert cli.json("encode", "--model", moved)["tokens"] == 0
     cli("query", "ferry?")  # the new place is remembered

@@ -27,8 +27,8 @@ def test_meaning_finds_what_words_miss_and_hybrid_adds_the_two(stocked):
         sources = stocked.json("search", question, "--retriever", retriever)["sources"]
         return {source["path"]: source["score"] for source in sources}
 
-    assert scores("ship sailing time", "bm25") == {}
-    assert stocked.paths("ship sailing time")[0] == "boats.txt"
+    assert scores("ship sailing schedule", "bm25") == {}
+    assert stocked.paths("ship sailing schedule")[0] == "boats.txt"
     words, meaning, both = (scores("puffin food", kind) for kind in ("bm25", "dense", "hybrid"))
     assert both == pytest.approx({path: meaning[path] + words.get(path, 0) for path in FILES})
 

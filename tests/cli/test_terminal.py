@@ -101,6 +101,8 @@ def test_flag_then_environment_then_file_then_model(cli):
     assert (k(), k("--config", "other.toml")) == (2, 6)
     cli.env = {"STATECACHE_K": "3"}
     assert (k(), k("-k", "4")) == (3, 4)
+    cli.env = {"STATECACHE_TOP_K": "3"}
+    assert "STATECACHE_TOP_K is not a setting" in cli("status").stderr
 
 
 def test_the_store_is_found_from_a_folder_below_or_by_the_environment(cli):

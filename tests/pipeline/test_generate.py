@@ -31,7 +31,9 @@ class Scripted:
 
 def run(decoder, *steps, max_tokens=50):
     stream = Scripted(*steps)
-    result = generate(stream, log_softmax(stream.feed([])[0]), decoder, max_tokens, lambda: None)
+    result = generate(
+        stream, log_softmax(stream.feed([])[0]), decoder, max_tokens, lambda text: None
+    )
     return decoder.answer(), result
 
 

@@ -20,6 +20,7 @@ FILES = {"a.txt": "The ferry leaves at dawn.", "b.txt": "The puffins eat sand ee
 # Runs the command line, and sends it a signal just before its nth fsync.
 SIGNAL_AT_FSYNC = """
 import itertools, os, signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs inherit SIG_IGN
 calls, fsync = itertools.count(1), os.fsync
 def interfering(descriptor):
     if next(calls) == int(os.environ["NTH"]):

@@ -121,7 +121,12 @@ def _make_call(given: dict[str, Any]) -> Call:
     file = _path_option(given, "config") or (beside_store if beside_store.is_file() else None)
     choices = Choices.gather({name: given[name] for name in SETTING_NAMES if name in given}, file)
     _tame_libraries(choices.resolve().threads, given["quiet"])
-    return Call(store, choices, given["json"], given["quiet"], TerminalReporter(given["quiet"]))
+    reporter = TerminalReporter(given["quiet"])
+    known = {ENVIRONMENT_PREFIX + name.upper() for name in (*SETTING_NAMES, "store", "config")}
+    for variable in sorted(os.environ.keys() - known):
+        if variable.startswith(ENVIRONMENT_PREFIX):
+            reporter.warn(f"{variable} is not a setting, and has no effect: check its spelling")
+    return Call(store, choices, given["json"], given["quiet"], reporter)
 
 
 def _path_option(given: dict[str, Any], name: str) -> Path | None:

@@ -7,7 +7,6 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches numpy, and so safetensors, bfloat16)
 import numpy as np
 import safetensors.numpy
 import xxhash
@@ -109,6 +108,8 @@ def serialise(tensors: Mapping[str, NDArray[Any]]) -> bytes:
 
 
 def _open_safetensors(path: Path) -> Readers:
+    import ml_dtypes  # noqa: F401  (teaches numpy bfloat16; slow, and a warm cache never gets here)
+
     try:
         file = safe_open(path, framework="numpy")
     except SafetensorError as error:

@@ -11,9 +11,9 @@ class WeighedSource(Source):
 
 
 class TokenCounts(msgspec.Struct):
-    reused: int = 0  # what the model was spared
-    read: int = 0  # what it read before answering
-    generated: int = 0
+    reused: int  # what the model was spared
+    read: int  # what it read before answering
+    generated: int
 
 
 class Timing(msgspec.Struct):

@@ -1,7 +1,7 @@
-"""What a question is read from: a composed state, and any chunks that are read as text."""
+"""What a question is read from: a composed state, then any chunks that are read as text."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 
@@ -9,72 +9,90 @@ from statecache.codec.packing import Packed, unpack
 from statecache.compose.mixing import compose
 from statecache.model.state import Floats, Recurrent, State, zero_state
 from statecache.pipeline.reader import Reader
-from statecache.progress import Reporter
+from statecache.progress import Reporter, counted
+from statecache.store.chunks import Chunk
 from statecache.store.shards import PREFIX_KEY, Stored
 
 TEXT_METHODS = ("concat", "piconcat-r", "none")  # the baselines, which use no chunk's state
 
 
-@dataclass
 class Context:
-    """Gathers the states of one question, and counts the tokens that they spare or cost."""
+    """Loads the states for one question, and counts the tokens that they spare or cost."""
 
-    reader: Reader
-    stored: Mapping[str, Stored]
-    reporter: Reporter
-    reused_tokens: int = 0
-    read_tokens: int = 0
-    missed_keys: set[str] = field(default_factory=set)
+    def __init__(
+        self,
+        reader: Reader,
+        chunks: Sequence[Chunk],
+        stored: Mapping[str, Stored],
+        reporter: Reporter,
+    ) -> None:
+        """`chunks` are in composition order, the most relevant last."""
+        self._reader, self._stored, self._reporter = reader, stored, reporter
+        self._method = method = reader.settings.compose
+        self.reused_tokens = self.read_tokens = 0
+        self.missed_keys: set[str] = set()
+        self.chunk_tokens = [reader.prompts.chunk(c.text) for c in chunks if method != "none"]
 
-    def prefix(self) -> State:
-        length = len(self.reader.prompts.prefix)
-        if not length:
-            return zero_state(self.reader.model.config)
+        composed = 0 if method in TEXT_METHODS else max(0, len(chunks) - reader.settings.reread)
+        self._prefix = self._load_prefix()
+        self._states = self._load_states([chunk.state_key for chunk in chunks[:composed]])
+
+    def compose(self, relevance: Floats) -> tuple[State, list[int]]:
+        """The state to start from, and the tokens to read before the question."""
+        if self._method == "piconcat-r" and self.chunk_tokens:
+            return self._mean_over_rotations(), []
+        composed = len(self._states)
+        as_text = list(chain(*self.chunk_tokens[composed:]))
+        self.read_tokens += len(as_text)
+        if not composed:
+            return self._prefix, as_text
+        prefix = self._prefix if self._reader.prompts.prefix else None
+        threads = self._reader.settings.threads
+        return compose(self._method, self._states, relevance[:composed], prefix, threads), as_text
+
+    def _load_prefix(self) -> State:
+        length = len(self._reader.prompts.prefix)
         if packed := self._sound(PREFIX_KEY):
             self.reused_tokens += length
             return unpack(packed)
         self.read_tokens += length
-        return self.reader.read_prefix()
+        return self._reader.read_prefix()
 
-    def load(self, keys: Sequence[str], chunks: Sequence[list[int]], prefix: State) -> list[Packed]:
-        """Each chunk's state: from the store if it is there and sound, or else encoded now."""
-        packed = {key: state for key in set(keys) if (state := self._sound(key))}
-        misses = {key: chunk for key, chunk in zip(keys, chunks, strict=True) if key not in packed}
-        if unlisted := len(misses.keys() - self.stored.keys()):
-            self.reporter.warn(
-                f"{unlisted} of the chunks had no state yet, and were read: run `statecache encode`"
+    def _load_states(self, keys: Sequence[str]) -> list[Packed]:
+        """From the store if they are there and sound, or else encoded now."""
+        packed = {key: state for key in dict.fromkeys(keys) if (state := self._sound(key))}
+        wanted = list(zip(keys, self.chunk_tokens, strict=False))
+        misses = {key: tokens for key, tokens in wanted if key not in packed}
+        if pending := len(misses.keys() - self._stored.keys()):
+            self._reporter.warn(
+                f"{counted(pending, 'chunk')} had no state yet and had to be read: "
+                "run `statecache encode`"
             )
         self.missed_keys = set(misses)
         self.read_tokens += sum(map(len, misses.values()))
-        self.reused_tokens += sum(len(c) for k, c in zip(keys, chunks, strict=True) if k in packed)
-        packed |= {key: state for key, _, state in self.reader.read_chunks(misses.items(), prefix)}
+        self.reused_tokens += sum(len(tokens) for key, tokens in wanted if key in packed)
+        for key, _, state in self._reader.read_chunks(misses.items(), self._prefix):
+            packed[key] = state
         return [packed[key] for key in keys]
 
-    def compose(
-        self, method: str, states: Sequence[Packed], relevance: Floats, prefix: State
-    ) -> State:
-        if not states:
-            return prefix
-        shared = prefix if self.reader.prompts.prefix else None
-        return compose(method, states, relevance, shared, self.reader.settings.threads)
-
-    def mean_over_rotations(self, chunks: Sequence[list[int]], prefix: State) -> State:
-        """`piconcat-r`, the slow oracle that `picaso-r` approximates."""
-        mean = zero_state(self.reader.model.config)
-        for turn in range(len(chunks)):
-            tokens = [token for chunk in (*chunks[turn:], *chunks[:turn]) for token in chunk]
-            [state] = self.reader.engine.read([tokens], [prefix])
-            share = np.float32(1 / len(chunks))
-            mean = Recurrent(*(sum + share * part for sum, part in zip(mean, state, strict=True)))
-            self.read_tokens += len(tokens)
-        return mean
-
     def _sound(self, key: str) -> Packed | None:
-        stored = self.stored.get(key)
-        if stored is None or stored.is_sound():
-            return stored.arrays if stored else None
-        self.reporter.warn(
-            f"a state in {stored.path} is missing or damaged, so its text was read: "
+        if key not in self._stored:
+            return None
+        if self._stored[key].is_sound():
+            return self._stored[key].arrays
+        self._reporter.warn(
+            f"a state in {self._stored[key].path} is missing or damaged, so its text was read: "
             "delete that file and run `statecache encode`"
         )
         return None
+
+    def _mean_over_rotations(self) -> State:
+        """`piconcat-r`, the slow oracle that `picaso-r` approximates."""
+        chunks, mean = self.chunk_tokens, zero_state(self._reader.model.config)
+        share = np.float32(1 / len(chunks))
+        for turn in range(len(chunks)):
+            tokens = list(chain(*chunks[turn:], *chunks[:turn]))
+            [state] = self._reader.engine.read([tokens], [self._prefix])
+            mean = Recurrent(*(sum + share * part for sum, part in zip(mean, state, strict=True)))
+            self.read_tokens += len(tokens)
+        return mean

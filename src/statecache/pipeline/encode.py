@@ -52,7 +52,7 @@ def encode(folder: Path, paths: Sequence[Path], choices: Choices, reporter: Repo
     is_new = not has_store(folder)
     if not sources:
         require_store(folder)
-    elif is_new or not _are_sources(folder, sources, reporter):
+    if adds_sources := is_new or not _are_sources(folder, sources, reporter):
         require_text(sources, folder.resolve())
     makeup = new_makeup(choices) if is_new else None
 
@@ -61,7 +61,7 @@ def encode(folder: Path, paths: Sequence[Path], choices: Choices, reporter: Repo
             makeup = makeup or new_makeup(choices)
             store.create(makeup, BUILTIN_FOLDER if makeup.model.name == BUILTIN else None)
         setup = Setup(store, choices)
-        setup.check_and_remember()
+        setup.check_and_remember(will_read=adds_sources)
         with store.transaction():
             for source in sources:
                 if store.documents.add_source(source, root_of(source)):

@@ -47,16 +47,19 @@ def generate(
     logprobs: Floats,
     decoder: Decoder,
     max_tokens: int,
-    on_token: Callable[[], None],
+    show: Callable[[str], None],
 ) -> Generated:
-    """`logprobs` are those of the first token, which reading the question has given."""
+    """`logprobs` are those of the first token, which reading the question has given.
+
+    `show` is given the answer so far after every choice.
+    """
     total = 0.0
     for count in range(max_tokens):
         token, logprob = decoder.choose(logprobs)
         total += logprob
+        show(decoder.answer())
         if token is None:
             return Generated(count, math.exp(total))
-        on_token()
         if count + 1 < max_tokens:
             logprobs = log_softmax(stream.feed([token])[0])
     return Generated(max_tokens, math.exp(total))
@@ -124,17 +127,19 @@ class SpanDecoder:
         return token, float(logprobs[token])
 
     def answer(self) -> str:
-        places = self.places()
-        return self._texts[places[0].text][places[0].start : places[0].end] if places else ""
+        if not self._live:
+            return ""
+        text, start, end = self._place(*self._live[0])
+        return self._texts[text][start:end]
 
     def places(self) -> list[Place]:
-        places = []
-        for text, first in self._live:
-            start, end = self._spans[text][first][0], self._spans[text][first + self._length - 1][1]
-            quoted = self._texts[text][start:end]
-            start += len(quoted) - len(quoted.lstrip())
-            places.append(Place(text, start, start + len(quoted.strip())))
-        return places
+        return [self._place(text, first) for text, first in self._live]
+
+    def _place(self, text: int, first: int) -> Place:
+        start, end = self._spans[text][first][0], self._spans[text][first + self._length - 1][1]
+        quoted = self._texts[text][start:end]
+        start += len(quoted) - len(quoted.lstrip())
+        return Place(text, start, start + len(quoted.strip()))
 
     def _is_boundary(self, text: int, at: int) -> bool:
         """Whether a quotation may start or end just before token `at`."""

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -12,7 +13,7 @@ from statecache.model.state import Floats, State, zero_state
 from statecache.pipeline.answer import Answer, Timing, TokenCounts, Trace, WeighedSource
 from statecache.pipeline.context import TEXT_METHODS, Context
 from statecache.pipeline.generate import Decoder, FreeDecoder, SpanDecoder, generate, log_softmax
-from statecache.pipeline.quote import find_places, quote
+from statecache.pipeline.quote import Quote, find_places, quote
 from statecache.pipeline.search import Searcher, check_question, describe
 from statecache.pipeline.setup import Setup
 from statecache.progress import Reporter
@@ -20,6 +21,18 @@ from statecache.retrieve.hybrid import Hit
 from statecache.store.shards import PREFIX_KEY, Stored
 
 TRACED_TOKENS = 20
+
+
+class _Reply(NamedTuple):
+    text: str = ""
+    confidence: float | None = None
+    quote: Quote | None = None
+    tokens: int = 0
+    first_logprobs: Floats = np.empty(0, np.float32)
+
+    def likeliest(self) -> list[tuple[int, float]]:
+        ids = np.argsort(-self.first_logprobs, kind="stable")[:TRACED_TOKENS]
+        return list(zip(ids.tolist(), self.first_logprobs[ids].tolist(), strict=True))
 
 
 class Answerer:
@@ -41,59 +54,45 @@ class Answerer:
     ) -> Answer:
         """`on_text` is given the answer so far, each time it grows."""
         check_question(question)
-        clock, timing = _Clock(), Timing(self._startup_ms)
-        settings, prompts, engine = self.settings, self._reader.prompts, self._reader.engine
+        clock, timing, prompts = _Clock(), Timing(self._startup_ms), self._reader.prompts
 
         hits, stored = self._retrieve(question)
         relevance = self._weigh(hits)
         timing.retrieve = clock.lap()
 
         order = slice(None, None, 1 if self._chunk_ids else -1)  # the most relevant goes last
-        used = [] if settings.compose == "none" else hits[order]
-        chunks = [prompts.chunk(hit.chunk.text) for hit in used]
-        context = Context(self._reader, stored, self._reporter)
-        start, as_text = self._start(context, used, chunks, relevance[order], clock, timing)
+        context = Context(self._reader, [hit.chunk for hit in hits[order]], stored, self._reporter)
+        timing.load = clock.lap()
 
-        prompt, texts = prompts.question(question), [hit.chunk.text for hit in hits]
-        answer = Answer(
-            question=question,
-            answer="",
-            confidence=None,
-            quote=None,
-            compose=settings.compose,
-            backend=engine.backend,
-            sources=[],
-            tokens=TokenCounts(context.reused_tokens, context.read_tokens),
-            timing_ms=timing,
-            trace=Trace(prompts.prefix, chunks, prompt, []) if trace else None,
-        )
-        if hits or (settings.compose, settings.decode) == ("none", "free"):
-            stream = engine.stream(start)
-            logprobs = log_softmax(stream.feed(as_text + prompt)[0])
-            if not np.isfinite(logprobs).any():
-                raise ModelError("the model's output is not finite: try --precision fp32")
-            decoder = self._decoder(texts)
+        start, as_text = context.compose(relevance[order])
+        timing.compose = clock.lap()
 
-            def on_token() -> None:
-                timing.first_token = timing.first_token or clock.total()
-                if on_text:
-                    on_text(decoder.answer())
-
-            generated = generate(stream, logprobs, decoder, settings.max_tokens, on_token)
+        def show(text: str) -> None:
             timing.first_token = timing.first_token or clock.total()
-            answer.answer, answer.confidence = decoder.answer(), generated.confidence
-            places = decoder.places() or find_places(answer.answer, texts)
-            if place := quote(places, texts, question):
-                answer.answer, answer.quote = texts[place.source][place.start : place.end], place
-            answer.tokens.read += len(as_text) + len(prompt)
-            answer.tokens.generated = generated.tokens
-            if answer.trace:
-                likeliest = np.argsort(-logprobs, kind="stable")[:TRACED_TOKENS].tolist()
-                answer.trace.first_logprobs = [(id, float(logprobs[id])) for id in likeliest]
+            if on_text:
+                on_text(text)
 
-        answer.sources = self._describe(hits, relevance, context.missed_keys)
+        has_grounds = hits or (self.settings.compose, self.settings.decode) == ("none", "free")
+        prompt = prompts.question(question) if has_grounds else []
+        reply = self._reply(question, hits, start, as_text + prompt, show) if prompt else _Reply()
+        sources = self._describe(hits, relevance, context.missed_keys)
         timing.total = clock.total()
-        return answer
+        return Answer(
+            question=question,
+            answer=reply.text,
+            confidence=reply.confidence,
+            quote=reply.quote,
+            compose=self.settings.compose,
+            backend=self._reader.engine.backend,
+            sources=sources,
+            tokens=TokenCounts(
+                context.reused_tokens, context.read_tokens + len(prompt), reply.tokens
+            ),
+            timing_ms=timing,
+            trace=Trace(prompts.prefix, context.chunk_tokens, prompt, reply.likeliest())
+            if trace
+            else None,
+        )
 
     def _retrieve(self, question: str) -> tuple[list[Hit], dict[str, Stored]]:
         vector = self._searcher.embed(question) if self._searcher else None
@@ -118,36 +117,31 @@ class Answerer:
             return weighting.from_scores(scores, self.settings.gamma)
         return weighting.uniform(len(hits))
 
-    def _start(
+    def _reply(
         self,
-        context: Context,
+        question: str,
         hits: Sequence[Hit],
-        chunks: list[list[int]],
-        relevance: Floats,
-        clock: "_Clock",
-        timing: Timing,
-    ) -> tuple[State, list[int]]:
-        """The state to start from, and the tokens to read before the question."""
-        method = self.settings.compose
-        reread = len(chunks) if method in TEXT_METHODS else min(len(chunks), self.settings.reread)
-        composed = len(chunks) - reread
-        prefix = context.prefix()
-        keys = [hit.chunk.state_key for hit in hits[:composed]]
-        states = context.load(keys, chunks[:composed], prefix)
-        timing.load = clock.lap()
-        if method == "piconcat-r" and chunks:
-            start, as_text = context.mean_over_rotations(chunks, prefix), []
-        else:
-            start = context.compose(method, states, relevance[:composed], prefix)
-            as_text = [token for chunk in chunks[composed:] for token in chunk]
-        timing.compose = clock.lap()
-        return start, as_text
+        start: State,
+        tokens: list[int],
+        show: Callable[[str], None],
+    ) -> _Reply:
+        stream = self._reader.engine.stream(start)
+        logprobs = log_softmax(stream.feed(tokens)[0])
+        if not np.isfinite(logprobs).any():
+            raise ModelError("the model's output is not finite: try --precision fp32")
 
-    def _decoder(self, texts: Sequence[str]) -> Decoder:
-        tokenizer, stop = self._reader.model.tokenizer, self.settings.stop
-        if self.settings.decode == "span":
-            return SpanDecoder(tokenizer, stop, texts)
-        return FreeDecoder(tokenizer, stop)
+        settings, tokenizer = self.settings, self._reader.model.tokenizer
+        texts = [hit.chunk.text for hit in hits]
+        decoder: Decoder = (
+            SpanDecoder(tokenizer, settings.stop, texts)
+            if settings.decode == "span"
+            else FreeDecoder(tokenizer, settings.stop)
+        )
+        count, confidence = generate(stream, logprobs, decoder, settings.max_tokens, show)
+        text = decoder.answer()
+        if place := quote(decoder.places() or find_places(text, texts), texts, question):
+            text = texts[place.source][place.start : place.end]
+        return _Reply(text, confidence, place, count, logprobs)
 
     def _describe(
         self, hits: Sequence[Hit], relevance: Floats, missed_keys: set[str]

@@ -76,13 +76,12 @@ class Setup:
             raise self._refusal("embedder", pinned.name, found.name)
         return found
 
-    def check_and_remember(self) -> None:
+    def check_and_remember(self, *, will_read: bool) -> None:
         """Refuse another model or embedder; note where the store's own now lie, if they moved."""
         model = self.makeup.model
-        if self._other_name("model", model) and model.name != BUILTIN:
-            model = _pin(self.reader.model)
-        elif "model" in self.choices:
-            _ = self.reader
+        if will_read or "model" in self.choices:
+            found = self.reader.model
+            model = model if BUILTIN in (model.name, found.name) else _pin(found)
         makeup = msgspec.structs.replace(self.makeup, model=model, embedder=self.embedder)
         if makeup != self.makeup:
             self.store.set_makeup(makeup)

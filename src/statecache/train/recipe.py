@@ -73,8 +73,8 @@ class Recipe(_Table):
     model: str | None = None
     new_model: NewModel | None = None
     settings: dict[str, Any] = {}
-    batches: Batches = Batches()
-    optimiser: Optimiser = Optimiser()
+    batches: Batches = msgspec.field(default_factory=Batches)
+    optimiser: Optimiser = msgspec.field(default_factory=Optimiser)
     language_loss: Amount = 0.0
     validate_every: Count = 500
     checkpoint_every: Count = 100

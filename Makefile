@@ -1,0 +1,42 @@
+# Every target sets up what it needs, in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/ready
+# The folder of public data sets, for `builtin` and `test-slow`; docs/training.md gives its layout.
+DATA ?= data
+
+.PHONY: demo test test-slow lint install builtin clean
+
+demo: $(READY)
+	$(BIN)/statecache demo
+
+test: $(READY)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+
+test-slow: $(READY)
+	$(BIN)/pip install --quiet sentence-transformers
+	DATA=$(DATA) $(BIN)/pytest -m slow
+	scripts/try-install.sh git
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+install: $(READY)
+
+builtin: $(READY)
+	$(BIN)/statecache train configs/builtin-pretrain.toml --data $(DATA) -o runs/pretrain
+	$(BIN)/statecache train configs/builtin.toml --model runs/pretrain --data $(DATA) -o runs/builtin
+
+clean:
+	rm -rf .venv build dist
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+	nvidia-smi >/dev/null 2>&1 || $(BIN)/pip install --quiet torch==2.13.0
+
+$(READY): pyproject.toml CMakeLists.txt $(shell find src -name '*.cpp' -o -name '*.h') | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

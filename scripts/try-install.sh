@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# Install statecache as a user would, away from the checkout and without the development
+# dependencies, then run the demo on the C++ kernels.
+set -euo pipefail
+checkout=$(cd "$(dirname "$0")/.." && pwd)
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+cd "$scratch"
+
+case "${1:-}" in
+wheel)
+    "$checkout/.venv/bin/python" -m build --outdir dist "$checkout" >build.log 2>&1 || {
+        cat build.log
+        exit 1
+    }
+    package=$(echo dist/*.whl)
+    ;;
+git) package="git+file://$checkout" ;;
+*)
+    echo "usage: $0 wheel|git" >&2
+    exit 2
+    ;;
+esac
+
+python3 -m venv venv
+venv/bin/pip install --quiet --no-compile torch==2.13.0 "$package"
+venv/bin/statecache demo --backend native
