@@ -55,6 +55,12 @@ def test_no_question_is_query_syntax(stocked, question, path):
     assert stocked.paths(question, "--retriever", "bm25")[0] == path
 
 
+def test_the_words_that_only_ask_are_not_searched_for_unless_they_are_all_there_is(cli):
+    cli.encode({"a.txt": "Who does what, and when?", "b.txt": "The ferry leaves."})
+    assert cli.paths("When does the ferry leave?") == ["b.txt"]
+    assert cli.paths("who does what") == ["a.txt"]
+
+
 def test_a_question_without_words_or_without_relevance_is_no_error(stocked):
     assert stocked.paths("* ?", "--retriever", "bm25") == []
     assert "close to the question" in stocked("search", "mortgage interest taxation").stderr

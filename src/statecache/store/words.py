@@ -9,6 +9,8 @@ from statecache.store.catalog import Catalog
 
 # Thai, kana, Han and Hangul: FTS5 would take a whole run of these for one word.
 _UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff]+")
+# Common in questions but rare in documents, so BM25 would take them for telling words.
+_ASKING = frozenset("what which who whom whose when where why how do does did".split())  # noqa: SIM905
 
 
 def searchable(text: str) -> str:
@@ -35,7 +37,8 @@ class Words:
 
     def best(self, question: str, limit: int, among: Collection[int] | None) -> dict[int, float]:
         """BM25 scores by text id, of the best texts that share any word with `question`."""
-        terms = dict.fromkeys(re.findall(r"[^\W_]+", searchable(question).lower()))
+        words = list(dict.fromkeys(re.findall(r"[^\W_]+", searchable(question).lower())))
+        terms = [word for word in words if word not in _ASKING] or words
         if not terms:
             return {}
         # Quoted, no word is an operator. The + keeps SQLite from running the match once per id.
