@@ -6,9 +6,9 @@ STATECACHE ?= statecache
 .PHONY: encode
 .DELETE_ON_ERROR:
 
+# Exit 3 only says that some rows or files were bad, and names them; the rest are done.
 answers.jsonl: questions.jsonl encode
-	$(STATECACHE) query --batch $< > $@
+	$(STATECACHE) query --batch $< > $@ || [ $$? -eq 3 ]
 
-# Exit 3 only says that some files were unreadable; the rest are in the store.
 encode:
 	$(STATECACHE) encode --quiet $(DOCS) || [ $$? -eq 3 ]

@@ -104,13 +104,14 @@ class Cli:
     folder: Path
     model: Path
     env: dict = field(default_factory=dict)
+    wrapper: tuple = ()
 
     @property
     def store(self):
         return self.folder / ".statecache"
 
     def start(self, *arguments, python=("-m", "statecache"), **options):
-        command = [sys.executable, *python, *map(os.fspath, arguments)]
+        command = [*self.wrapper, sys.executable, *python, *map(os.fspath, arguments)]
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         environment = os.environ | self.env
         options = {"encoding": "utf-8", **pipes, **options}

@@ -30,10 +30,10 @@ def test_the_commands_on_a_page_run(cli, minilm, page):
         assert cli(*shlex.split(command.replace("~/", ""))).stdout
 
 
-def test_the_make_example_answers_its_questions_despite_a_bad_file(cli):
+def test_the_make_example_answers_its_questions_despite_bad_rows(cli):
     files = {"notes/a.md": BOILER, "notes/b.jsonl": "oops"}
     write_files(
-        cli.folder, files | {"questions.jsonl": json_lines({"id": 1, "question": "boiler?"})}
+        cli.folder, files | {"questions.jsonl": json_lines({"id": 1, "question": "boiler?"}, {})}
     )
     make = ["make", "-f", REPOSITORY / "scripts/answer-questions.mk", "DOCS=notes"]
     settings = {"STATECACHE": f"{sys.executable} -m statecache", "STATECACHE_EMBEDDER": "none"}

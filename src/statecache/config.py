@@ -90,7 +90,7 @@ class Choices:
         }
         return cls(
             {name: _checked(name, value, flag_name(name)) for name, value in flags.items()},
-            (read_settings(file) if file else {}) | from_environment,
+            (_with_folders_beside(file, read_settings(file)) if file else {}) | from_environment,
         )
 
     def resolve(self, *fallbacks: Values) -> Settings:
@@ -127,6 +127,15 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise UsageError(f"cannot read {path}: {error.strerror}; check the path") from error
     except ValueError as error:
         raise UsageError(f"{path} is not valid TOML in UTF-8: {error}") from error
+
+
+def _with_folders_beside(file: Path, values: dict[str, Any]) -> dict[str, Any]:
+    """A folder that a settings file names is relative to that file, wherever the command runs."""
+    for name in ("model", "embedder"):
+        value = values.get(name, BUILTIN)
+        if value not in (BUILTIN, NO_EMBEDDER) and os.path.isdir(file.parent / value):
+            values[name] = str((file.parent / value).absolute())
+    return values
 
 
 def _checked(name: str, value: object, where: str) -> Any:

@@ -194,6 +194,16 @@ def test_a_file_past_the_limit_is_refused_by_name(cli):
     assert "limit of 64 MB" in cli.encode({}, exit=3)["failed"][0]["reason"]
 
 
+def test_a_source_inside_another_is_merged_into_it(cli):
+    write_files(
+        cli.folder, {"docs/sub/a.txt": FERRY, "docs/b.txt": PUFFINS, "docs/.c.txt": "Hidden."}
+    )
+    cli("encode", "docs/sub", "--model", cli.model, "--embedder", "none")
+    result = cli.json("encode", "docs/b.txt", "docs", "docs/.c.txt")
+    assert nonzero(result["chunks"]) == {"total": 3, "encoded": 2, "reused": 1}
+    assert cli.json("status")["sources"] == [str(cli.folder / p) for p in ("docs", "docs/.c.txt")]
+
+
 def test_a_store_inside_its_source_is_not_read(cli):
     write_files(cli.folder, {"docs/a.txt": FERRY})
     result = cli.json("encode", "docs", "--store", "docs/store", "--embedder", "none")
@@ -204,6 +214,7 @@ def test_a_store_inside_its_source_is_not_read(cli):
     ("arguments", "exit", "phrase"),
     [
         (["docs", "nowhere"], 1, "nowhere does not exist"),
+        ([""], 2, "path is empty"),
         (["empty"], 1, "nothing to read"),
         (["bin.txt"], 1, "not text"),
         (["docs", "--model", "./nowhere"], 1, "no model at"),

@@ -1,4 +1,6 @@
 import shutil
+import sqlite3
+from contextlib import closing
 
 import pytest
 from support import Cli, json_lines, write_files
@@ -85,9 +87,20 @@ def test_without_its_index_a_store_gives_the_same_results_and_encode_mends_it(
 def test_another_embedder_is_refused_and_the_same_one_elsewhere_is_not(stocked, minilm, tmp_path):
     copy = shutil.copytree(minilm, tmp_path / "embedder")
     assert stocked.paths("ship", "--embedder", copy)[0] == "boats.txt"
-    (copy / "tokenizer.json").write_text((copy / "tokenizer.json").read_text() + " ")
+    (copy / "tokenizer.json").write_text(
+        (copy / "tokenizer.json").read_text().replace("ship", "shiq")
+    )
     stocked.fails("search", "ship", "--embedder", copy, exit=6)
     stocked.fails("encode", "--embedder", "none", exit=6)
+
+
+def test_chunks_that_lack_their_vectors_are_reported(stocked, tmp_path):
+    store = shutil.copytree(stocked.store, tmp_path / "copy")
+    with closing(sqlite3.connect(store / "catalog.sqlite")) as connection, connection:
+        connection.execute("DELETE FROM vectors WHERE text_id > 3")
+    assert (
+        "2 chunks can be found only by words" in stocked("search", "ship", "--store", store).stderr
+    )
 
 
 def test_removed_text_is_not_found_by_meaning(cli, minilm):

@@ -96,7 +96,7 @@ def test_flag_then_environment_then_file_then_model(cli):
     def k(*options):
         return len(cli.json("query", "ferry", *options)["sources"])
 
-    assert k() == 1
+    assert k() == len(cli.paths("ferry")) == 1
     write_files(cli.folder, {"statecache.toml": "\ufeffk = 2\r\n", "other.toml": "k = 6"})
     assert (k(), k("--config", "other.toml")) == (2, 6)
     cli.env = {"STATECACHE_K": "3"}
@@ -107,7 +107,10 @@ def test_flag_then_environment_then_file_then_model(cli):
 
 def test_the_store_is_found_from_a_folder_below_or_by_the_environment(cli):
     cli.encode({"deep/a.txt": "The ferry leaves."})
+    write_files(cli.folder, {"statecache.toml": 'model = "models/tiny"'})
+    shutil.copytree(cli.model, cli.folder / "models/tiny")
     store, cli.folder = cli.store, cli.folder / "docs/deep"
+    assert cli.json("query", "ferry?")["sources"]
     assert cli.json("status")["store"] == str(store)
     cli.env = {"STATECACHE_STORE": "nowhere"}
     cli.fails("status", exit=10)

@@ -57,6 +57,11 @@ def to_shards(folder):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
 
 
+def to_indented_tokenizer(folder):
+    path = folder / "tokenizer.json"
+    path.write_text(json.dumps(json.loads(path.read_text()), indent=7))
+
+
 def to_mlx(folder):
     def turn(tensors):
         tensors |= {k: v.transpose(0, 2, 1).copy() for k, v in tensors.items() if v.ndim == 3}
@@ -70,11 +75,12 @@ def to_mlx(folder):
         to_state_spaces,
         to_shards,
         to_mlx,
+        to_indented_tokenizer,
         lambda folder: edit_config(folder, time_step_min=0.5),
         lambda folder: edit_config(folder, time_step_limit=[0.0, math.inf]),
         lambda folder: edit_config(folder, time_step_limit=[0.0, {"__float__": "Infinity"}]),
     ],
-    ids=["state-spaces", "shards", "mlx", "time_step_min", "Infinity", "__float__"],
+    ids=["state-spaces", "shards", "mlx", "tokenizer", "time_step_min", "Infinity", "__float__"],
 )
 def test_the_same_model_saved_another_way_has_the_same_values(tiny_model, folder, resave):
     resave(folder)

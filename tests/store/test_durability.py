@@ -150,9 +150,15 @@ def test_a_newer_format_is_refused_untouched(cli):
     assert contents(cli.store) == before
 
 
-def test_a_folder_in_use_is_not_made_a_store(cli):
-    assert "not a store" in cli.encode(FILES, "--store", "docs", exit=1)["error"]["message"]
-    assert sorted(path.name for path in (cli.folder / "docs").iterdir()) == list(FILES)
+@pytest.mark.parametrize("names", [["a.txt"], ["lock", ".gitignore"], ["catalog.sqlite"]])
+def test_a_folder_in_use_is_not_made_a_store(cli, names):
+    (folder := cli.folder / "project").mkdir()
+    for name in names:
+        with closing(sqlite3.connect(folder / name)) as connection:
+            connection.execute("CREATE TABLE theirs (x)")
+    before = contents(folder)
+    assert "a new folder" in cli.encode(FILES, "--store", folder, exit=1)["error"]["message"]
+    assert contents(folder) == before
 
 
 def test_a_store_can_be_copied_under_any_name_and_read_without_a_cache(cli):

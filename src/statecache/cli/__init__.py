@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from typing import Annotated, NoReturn
 
 import typer
@@ -42,15 +43,11 @@ def _root(
 
 
 def main() -> NoReturn:
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
         exit_code = app(prog_name="statecache", standalone_mode=False) or Exit.DONE
         if exit_code == Exit.INTERRUPTED:  # typer has caught the KeyboardInterrupt
             raise _Interrupted("interrupted; what was finished is kept")
-        sys.stdout.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python flushes again
-        exit_code = Exit.FAILED
     except Exception as error:
         if _was_given("--debug"):
             import traceback
@@ -59,8 +56,10 @@ def main() -> NoReturn:
         failure = _explain(error)
         print_error(str(failure))
         if _was_given("--json"):
-            print_json({"error": {"code": failure.code, "message": str(failure)}})
+            with suppress(OSError):  # stdout may be what failed
+                print_json({"error": {"code": failure.code, "message": str(failure)}})
         exit_code = failure.exit_code
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try to flush it again
     sys.exit(int(exit_code))
 
 

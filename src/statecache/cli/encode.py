@@ -1,9 +1,8 @@
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from statecache.cli.options import ENCODING, ENGINE, Call, command
+from statecache.cli.options import ENCODING, ENGINE, Call, as_paths, command
 from statecache.cli.terminal import say
 from statecache.errors import Exit
 from statecache.progress import counted
@@ -16,8 +15,8 @@ if TYPE_CHECKING:
 def encode(
     call: Call,
     paths: Annotated[
-        list[Path] | None,
-        typer.Argument(metavar="[PATH]...", help="Files or folders to add.", readable=False),
+        list[str] | None,
+        typer.Argument(metavar="[PATH]...", help="Files or folders to add."),
     ] = None,
 ) -> None:
     """Read files once, and store each chunk's state.
@@ -26,7 +25,7 @@ def encode(
     """
     from statecache.pipeline import encode as pipeline
 
-    result = pipeline.encode(call.store, paths or [], call.choices, call.reporter)
+    result = pipeline.encode(call.store, as_paths(paths), call.choices, call.reporter)
     if call.json or not call.quiet:
         call.show(result, print_encoded)
     if any(failure.new for failure in result.failed):

@@ -89,6 +89,12 @@ def command(*shared: str) -> Callable[[Command], Command]:
     return decorate
 
 
+def as_paths(arguments: list[str] | None) -> list[Path]:
+    if "" in (arguments or ()):  # an unset shell variable, which Path would take for "."
+        raise UsageError("a path is empty: name a file or a folder")
+    return [Path(argument) for argument in arguments or ()]
+
+
 def parse_assignments(assignments: list[str] | None) -> dict[str, Any]:
     """A value is TOML if it parses as such, and else a string."""
     values = {}

@@ -1,7 +1,8 @@
 """Find the files of a source."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
+from itertools import pairwise
 from pathlib import Path
 
 
@@ -13,6 +14,24 @@ def absolute(path: Path) -> Path:
 def root_of(source: Path) -> Path:
     """The folder that a source's paths are relative to."""
     return source if source.is_dir() else source.parent
+
+
+def is_covered(path: Path, sources: Container[Path]) -> bool:
+    """Whether walking one of `sources` above `path` finds all that walking `path` would."""
+    for inner, folder in pairwise((path, *path.parents)):
+        if inner.name.startswith("."):
+            return False
+        if folder in sources:
+            return True
+    return False
+
+
+def may_be_file(path: Path) -> bool:
+    """False for pipes and broken links; True if we may not look, so that reading says why."""
+    try:
+        return path.is_file()
+    except OSError:
+        return True
 
 
 def walk(source: Path, store: Path, on_error: Callable[[str, OSError], None]) -> Iterator[str]:

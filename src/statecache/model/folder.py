@@ -1,6 +1,7 @@
 """A model as a folder: finding it by name, opening it, and writing one."""
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -60,8 +61,11 @@ def open_model(folder: Path, name: str) -> Model:
             f"{tokenizer.path} has {tokenizer.size} tokens but the model only {config.vocab_size}: "
             "use the tokenizer that came with it"
         )
-    settings = read_settings(folder / SETTINGS_FILE) if (folder / SETTINGS_FILE).exists() else {}
-    return Model(name, Weights(config, folder), tokenizer, settings)
+    return Model(name, Weights(config, folder), tokenizer, own_settings(folder))
+
+
+def own_settings(folder: Path) -> Values:
+    return read_settings(folder / SETTINGS_FILE) if os.path.isfile(folder / SETTINGS_FILE) else {}
 
 
 def write_model(

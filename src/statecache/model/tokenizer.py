@@ -6,9 +6,10 @@ from pathlib import Path
 
 import tokenizers
 
+from statecache.cache import cached_digest
 from statecache.config import Settings
 from statecache.errors import ModelError
-from statecache.files import file_digest
+from statecache.files import digest
 
 TOKENIZER_FILE = "tokenizer.json"
 
@@ -29,7 +30,8 @@ class Tokenizer:
 
     @cached_property
     def digest(self) -> str:
-        return file_digest(self.path)
+        """Of the parsed tokenizer, so the layout of its file does not count."""
+        return cached_digest([self.path], lambda: digest(self._inner.to_str()))
 
     @cached_property
     def control_ids(self) -> list[int]:

@@ -81,8 +81,8 @@ class Context:
         if self._stored[key].is_sound():
             return self._stored[key].arrays
         self._reporter.warn(
-            f"a state in {self._stored[key].path} is missing or damaged, so its text was read: "
-            "delete that file and run `statecache encode`"
+            f"a state in {self._stored[key].path} is unreadable or damaged, so its text was read: "
+            "check that file's permissions, or delete it and run `statecache encode`"
         )
         return None
 

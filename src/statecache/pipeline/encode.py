@@ -11,7 +11,7 @@ import msgspec
 
 from statecache.codec.packing import Packed, pack
 from statecache.config import BUILTIN, Choices
-from statecache.corpus.walk import absolute, root_of
+from statecache.corpus.walk import absolute, is_covered, root_of
 from statecache.engine.choose import plan_engine
 from statecache.errors import InputError, StatecacheError
 from statecache.model.folder import BUILTIN_FOLDER
@@ -62,10 +62,7 @@ def encode(folder: Path, paths: Sequence[Path], choices: Choices, reporter: Repo
             store.create(makeup, BUILTIN_FOLDER if makeup.model.name == BUILTIN else None)
         setup = Setup(store, choices)
         setup.check_and_remember(will_read=adds_sources)
-        with store.transaction():
-            for source in sources:
-                if store.documents.add_source(source, root_of(source)):
-                    reporter.note(f"adding {source} to the store {store.folder}")
+        _add_sources(store, sources, reporter)
 
         sync = Sync(setup, reporter)
         sync.run()
@@ -126,6 +123,16 @@ def write_states(store: Store, reader: Reader, tokens: int, reporter: Reporter) 
 def _are_sources(folder: Path, paths: Sequence[Path], reporter: Reporter) -> bool:
     with Store.reading(folder, reporter.warn) as store, store.transaction():
         return set(paths) <= {source.path for source in store.documents.sources()}
+
+
+def _add_sources(store: Store, paths: Sequence[Path], reporter: Reporter) -> None:
+    with store.transaction():
+        known = {source.path for source in store.documents.sources()}
+        for path in sorted(set(paths) - known):  # a folder sorts before its contents
+            if not is_covered(path, known):
+                store.documents.add_source(path, root_of(path))
+                known.add(path)
+                reporter.note(f"adding {path} to the store {store.folder}")
 
 
 def _embed(setup: Setup, reporter: Reporter) -> None:

@@ -19,8 +19,7 @@ def forget(folder: Path, paths: Sequence[Path], reporter: Reporter) -> int:
             for path in map(absolute, paths):
                 if path not in source_by_path:
                     raise InputError(f"{path} is not a source: `statecache status` lists them")
-                removed += store.documents.count_in_source(source_by_path[path])
-                store.documents.remove_source(source_by_path[path])
+                removed += store.documents.remove_source(source_by_path[path])
             store.documents.remove_unused_texts()
         store.shards.tidy()
         store.vectors.write_indexes()

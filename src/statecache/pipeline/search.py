@@ -8,7 +8,7 @@ from statecache.config import Settings
 from statecache.errors import UsageError
 from statecache.model.state import Floats
 from statecache.pipeline.setup import Setup
-from statecache.progress import Reporter
+from statecache.progress import Reporter, counted
 from statecache.retrieve.embedder import Embedder
 from statecache.retrieve.hybrid import Hit, best_chunks
 
@@ -70,6 +70,12 @@ class Searcher:
             self._embedder = Embedder(setup.embedder, settings.threads, bulk=False)
             with self._store.transaction():
                 self._store.vectors.load_indexes()
+                missing = self._store.vectors.count_missing()
+            if missing:
+                reporter.warn(
+                    f"{counted(missing, 'chunk')} can be found only by words so far: "
+                    "let `statecache encode` finish"
+                )
         elif settings.retriever == "dense":
             raise UsageError("this store was encoded without an embedder: use --retriever bm25")
 

@@ -1,5 +1,6 @@
 """Matching what the user asks for with what a store was made of."""
 
+import os
 from functools import cached_property
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import msgspec
 
 from statecache.config import BUILTIN, NO_EMBEDDER, Choices, CodecName, Settings, Values, flag_name
 from statecache.errors import DamagedStoreError, IncompatibleError, ModelError, UsageError
-from statecache.model.folder import Model, find_model, open_model
+from statecache.model.folder import Model, find_model, open_model, own_settings
 from statecache.model.tokenizer import Prompts
 from statecache.pipeline.reader import Reader
 from statecache.retrieve.embedder import embedder_digest, find_embedder
@@ -49,7 +50,8 @@ class Setup:
             name: getattr(self.makeup, name)
             for name in ("chunk_tokens", "codec", "prefix", "separator")
         }
-        self.chosen = choices.resolve(self._fixed)  # without the model's own settings
+        # All that `search` needs, with no need for the model to be there.
+        self.chosen = choices.resolve(self._fixed, own_settings(self._model_folder()))
         for name, value in self._fixed.items():
             wanted = getattr(self.chosen, name)
             if wanted != value and (name, wanted) != ("codec", "auto"):
@@ -68,7 +70,7 @@ class Setup:
             raise self._refusal("embedder", pinned.name if pinned else NO_EMBEDDER, name)
         if pinned is None:
             return None
-        if name is None and Path(pinned.folder).is_dir():
+        if name is None and os.path.isdir(pinned.folder):
             found = msgspec.structs.replace(pinned, digest=embedder_digest(Path(pinned.folder)))
         else:
             found = find_embedder(name or pinned.name)
@@ -86,13 +88,17 @@ class Setup:
         if makeup != self.makeup:
             self.store.set_makeup(makeup)
 
+    def _model_folder(self) -> Path:
+        pinned = self.makeup.model
+        return self.store.model_copy if pinned.name == BUILTIN else Path(pinned.folder)
+
     def _open_model(self) -> Model:
         pinned = self.makeup.model
         if name := self._other_name("model", pinned):
             model = find_model(name)
         elif pinned.name == BUILTIN:
             return self._open_model_copy()
-        elif Path(pinned.folder).is_dir():
+        elif os.path.isdir(pinned.folder):
             model = open_model(Path(pinned.folder), pinned.name)
         elif pinned.name == pinned.folder:
             raise ModelError(f"the store's model is no longer at {pinned.folder}: give --model")

@@ -1,5 +1,6 @@
 """Bring the catalog's text up to date with the sources. No model work happens here."""
 
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from statecache.corpus.readers import (
     kind_of,
     read_file,
 )
-from statecache.corpus.walk import root_of, walk
+from statecache.corpus.walk import is_covered, may_be_file, root_of, walk
 from statecache.errors import InputError
 from statecache.files import digest, file_digest, signature
 from statecache.pipeline.setup import Setup
@@ -83,8 +84,14 @@ class Sync:
 
     def run(self) -> None:
         with self._store.transaction(), self._reporter.task("reading", None, "files") as advance:
-            for source in self._documents.sources():
-                self._sync_source(source, advance)
+            sources = self._documents.sources()
+            paths = {source.path for source in sources}
+            inner = {source for source in sources if is_covered(source.path, paths)}
+            for source in sources:
+                if source not in inner:
+                    self._sync_source(source, advance)
+            for source in inner:  # its files now belong to the folder around it
+                self.counts.removed += self._documents.remove_source(source)
             self._documents.remove_unused_texts()
 
     def _sync_source(self, source: Source, advance: Callable[[int], None]) -> None:
@@ -93,13 +100,14 @@ class Sync:
 
         def note_unlisted(folder: str, error: OSError) -> None:
             unlisted.append(folder)
-            self._fail(source, folder or ".", _unreadable(error), new=True)
+            self._fail_to_open(source, folder or ".", error)
+            met.add(self._documents.file(source, folder or ".").id)
 
         is_absent = True
-        usable = source.path.exists() and root_of(source.path) == source.root
+        usable = os.path.exists(source.path) and root_of(source.path) == source.root
         for path in walk(source.path, self._store.folder, note_unlisted) if usable else ():
             is_absent = False
-            if (kind := kind_of(path)) and (source.root / path).is_file():
+            if (kind := kind_of(path)) and may_be_file(source.root / path):
                 file = self._documents.file(source, path)
                 met.add(file.id)
                 self._sync_file(source, path, file, kind)
@@ -129,12 +137,7 @@ class Sync:
             if changed:
                 file = self._read(source, path, file, kind)
         except OSError as error:  # perhaps only for now, so its documents stay
-            problem = _unreadable(error)
-            self._fail(source, path, problem, new=problem != known.problem)
-            current = self._documents.file(source, path)
-            self._documents.save_file(
-                current._replace(signature=None, digest=None, problem=problem)
-            )
+            self._fail_to_open(source, path, error)
             return
         if file != known:
             self._documents.save_file(file)
@@ -191,6 +194,11 @@ class Sync:
                 text_id = self._documents.add_text(text_digest, len(tokens), key, piece)
             name = digest(str(source.root), path, document.key, text_digest)[:CHUNK_ID_CHARS]
             self._documents.add_chunk(name, document_id, text_id, line_offset)
+
+    def _fail_to_open(self, source: Source, path: str, error: OSError) -> None:
+        file, problem = self._documents.file(source, path), _unreadable(error)
+        self._fail(source, path, problem, new=problem != file.problem)
+        self._documents.save_file(file._replace(signature=None, digest=None, problem=problem))
 
     def _fail(self, source: Source, path: str, reason: str, *, new: bool) -> None:
         self.counts.failed += 1

@@ -8,9 +8,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from statecache.errors import DamagedStoreError, IncompatibleError, LockedError, StatecacheError
+from statecache.errors import (
+    DamagedStoreError,
+    IncompatibleError,
+    InputError,
+    LockedError,
+    StatecacheError,
+)
 
 FORMAT = 1
+APPLICATION_ID = int.from_bytes(b"stca")
 COMMIT_EVERY_S = 2.0
 PATIENCE_S = 60.0
 # A writer that waits for readers to leave keeps new ones out, so it waits in short turns.
@@ -31,6 +38,11 @@ class Catalog:
                 timeout=WRITER_TURN_S if writer else PATIENCE_S,
             )
             self.format: int = self.value("PRAGMA user_version")  # 0 until it is created
+            if (
+                self.value("PRAGMA page_count")
+                and self.value("PRAGMA application_id") != APPLICATION_ID
+            ):
+                raise InputError(f"{path} is another program's: give --store a new folder")
             self.execute("PRAGMA foreign_keys = ON")
             self.execute("PRAGMA cache_spill = OFF")  # a spill would shut readers out
             self.execute("PRAGMA synchronous = EXTRA")  # the journal's removal is the commit
@@ -46,7 +58,9 @@ class Catalog:
     def create(self, facts: dict[str, Any]) -> None:
         schema = Path(__file__).with_name("schema.sql").read_text(encoding="utf-8")
         with self._explaining_errors():
-            self._connection.executescript(f"BEGIN; {schema} PRAGMA user_version = {FORMAT};")
+            self._connection.executescript(f"BEGIN; {schema}")
+            self.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+            self.execute(f"PRAGMA user_version = {FORMAT}")
             for name, value in facts.items():
                 self.set_fact(name, value)
             self._commit()

@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterator
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,11 +26,18 @@ class Origin(NamedTuple):
     def is_stale(self) -> bool:
         file = Path(self.root, self.path)
         try:
-            if signature(file.stat()) == self.signature:
+            now = signature(file.stat())
+            if now == self.signature:
                 return False
-            return not file.is_file() or file_digest(file) != self.digest
+            return not (self.digest and file.is_file() and _digest_as_of(file, now) == self.digest)
         except OSError:
             return True
+
+
+@lru_cache(maxsize=1024)
+def _digest_as_of(file: Path, signature: str) -> str:
+    """Every hit of every question may lie in one large file that was only touched."""
+    return file_digest(file)
 
 
 class Chunk(NamedTuple):
@@ -91,21 +98,21 @@ class Chunks:
         return Totals(*self._catalog.rows(sql)[0])
 
     def _first(self, condition: str, value: object, path_glob: str | None = None) -> Chunk | None:
-        places = self._places(condition, value)
-        return next((c for c in places if fnmatchcase(c.origin.path, path_glob or "*")), None)
-
-    def _places(self, condition: str, value: object) -> Iterator[Chunk]:
-        sql = f"""
-            SELECT name, line + line_offset, text, texts.digest, state_key,
-                state_key IN (SELECT key FROM states), metadata,
+        places = self._catalog.rows(
+            f"""SELECT name, line + line_offset, text_id, metadata,
                 root, files.path, signature, files.digest
-            FROM {_PLACES} JOIN sources ON sources.id = source_id JOIN texts ON texts.id = text_id
-            WHERE {condition} ORDER BY root, files.path, line + line_offset"""
-        for name, line, text, digest, key, cached, metadata, *file in self._catalog.rows(
-            sql, value
-        ):
-            fields = json.loads(metadata or "null")
-            yield Chunk(name, line, text, digest, key, bool(cached), fields, _origin(*file))
+            FROM {_PLACES} JOIN sources ON sources.id = source_id
+            WHERE {condition} ORDER BY root, files.path, line + line_offset LIMIT ?""",
+            *(value, 1 if path_glob is None else -1),
+        )
+        for name, line, text_id, metadata, *file in places:
+            if fnmatchcase((origin := _origin(*file)).path, path_glob or "*"):
+                sql = """SELECT text, digest, state_key, state_key IN (SELECT key FROM states)
+                    FROM texts WHERE id = ?"""
+                [(text, digest, key, cached)] = self._catalog.rows(sql, text_id)
+                fields = json.loads(metadata or "null")
+                return Chunk(name, line, text, digest, key, bool(cached), fields, origin)
+        return None
 
 
 def _origin(root: bytes, path: bytes, signature: str | None, digest: str | None) -> Origin:

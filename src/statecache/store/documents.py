@@ -32,17 +32,19 @@ class Documents:
         rows = self._catalog.rows("SELECT id, path, root FROM sources ORDER BY id")
         return [Source(id, *(Path(os.fsdecode(path)) for path in paths)) for id, *paths in rows]
 
-    def add_source(self, path: Path, root: Path) -> bool:
-        """Whether it is new."""
-        sql = "INSERT OR IGNORE INTO sources (path, root) VALUES (?, ?)"
-        return self._catalog.execute(sql, os.fsencode(path), os.fsencode(root)).rowcount > 0
+    def add_source(self, path: Path, root: Path) -> None:
+        sql = "INSERT INTO sources (path, root) VALUES (?, ?)"
+        self._catalog.execute(sql, os.fsencode(path), os.fsencode(root))
 
     def count_in_source(self, source: Source) -> int:
         sql = "SELECT count(*) FROM documents JOIN files ON files.id = file_id WHERE source_id = ?"
         return int(self._catalog.value(sql, source.id))
 
-    def remove_source(self, source: Source) -> None:
+    def remove_source(self, source: Source) -> int:
+        """Returns how many documents went with it."""
+        count = self.count_in_source(source)
         self._catalog.execute("DELETE FROM sources WHERE id = ?", source.id)
+        return count
 
     def file(self, source: Source, path: str) -> File:
         """What is known of the file, which is listed if it was not."""

@@ -2,6 +2,7 @@
 
 import json
 import mmap
+import os
 import secrets
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -102,7 +103,9 @@ class Shards:
 
     def tidy(self) -> None:
         """Forget states that no text needs or whose shard is gone; delete shards with none left."""
-        size_by_name = {path.name: path.stat().st_size for path in self._folder.glob("*")}
+        # A folder that is there but out of reach must raise, or all its states would be forgotten.
+        files = self._folder.iterdir() if os.path.lexists(self._folder) else ()
+        size_by_name = {path.name: path.stat().st_size for path in files}
         with self._catalog.transaction():
             for name, size in self._catalog.rows("SELECT name, bytes FROM shards"):
                 if size_by_name.get(name) != size:
@@ -142,6 +145,6 @@ def _map_shard(path: Path, keys: Collection[str]) -> dict[str, Arrays]:
                 offset = data_start + tensor["data_offsets"][0]
                 view = np.ndarray(tensor["shape"], _DTYPES[tensor["dtype"]], mapped, offset)
                 found.setdefault(key, {})[part] = view
-    except (FileNotFoundError, ValueError, LookupError, TypeError):
+    except (OSError, ValueError, LookupError, TypeError):
         return {}
     return dict(found)

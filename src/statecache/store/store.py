@@ -93,8 +93,7 @@ class Store:
         import filelock
 
         folder = folder.resolve()
-        ours = (folder / LOCK).exists() or (folder / CATALOG).exists()
-        if folder.exists() and not ours and (not folder.is_dir() or _has_contents(folder)):
+        if not has_store(folder) and not _is_free(folder):
             raise InputError(f"{folder} is in use and is not a store: give --store a new folder")
         folder.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(folder / LOCK, fallback_to_soft=False, preserve_lock_file=True)
@@ -153,5 +152,11 @@ class Store:
         return index, total
 
 
-def _has_contents(folder: Path) -> bool:
-    return any(path.name != "lost+found" for path in folder.iterdir())  # a fresh disk has that
+def _is_free(folder: Path) -> bool:
+    """Absent, empty, or holding only what a run that was killed while creating a store leaves."""
+    if not folder.is_dir():
+        return not folder.exists()
+    names = {path.name for path in folder.iterdir()} - {"lost+found"}  # a fresh disk has that
+    ours = (LOCK, CATALOG, MODEL_COPY, ".gitignore")
+    begun = names == {LOCK} or {LOCK, CATALOG} <= names
+    return not names or (begun and all(name.startswith(ours) for name in names))

@@ -117,7 +117,7 @@ class Vectors:
     def _read(self, name: str, checksum: str) -> bytes | None:
         try:
             data = (self._folder / name).read_bytes()
-        except FileNotFoundError:
+        except OSError:
             return None
         return data if xxhash.xxh3_64_hexdigest(data) == checksum else None
 
