@@ -36,7 +36,7 @@ clean:
 # Without a GPU, torch is pinned before anything can ask for a newer one.
 .venv/created:
 	$(PYTHON) -m venv .venv
-	nvidia-smi >/dev/null 2>&1 || .venv/created install --quiet torch==2.13.0
+	nvidia-smi >/dev/null 2>&1 || $(BIN)/pip install --quiet torch==2.13.0
 	touch $@
 
 $(READY): pyproject.toml CMakeLists.txt $(shell find src -name '*.cpp' -o -name '*.h') | .venv/created
