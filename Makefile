@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
-# The folder of public data sets, for `builtin` and `test-slow`; docs/training.md gives its layout.
+# The folder of public data sets, for `builtin` and `test-slow`: it holds squad/{train,dev}.jsonl.gz.
 DATA ?= data
 
 .PHONY: demo test test-slow lint install builtin clean
@@ -27,8 +27,8 @@ lint: $(READY)
 install: $(READY)
 
 builtin: $(READY)
-	$(BIN)/statecache train configs/builtin-pretrain.toml --data $(DATA) -o runs/pretrain
-	$(BIN)/statecache train configs/builtin.toml --model runs/pretrain --data $(DATA) -o runs/builtin
+	$(BIN)/statecache train configs/builtin.toml --data $(DATA) -o runs/builtin
+	cd runs/builtin && cp config.json model.safetensors statecache.toml tokenizer.json $(CURDIR)/src/statecache/assets/builtin
 
 clean:
 	rm -rf .venv build dist

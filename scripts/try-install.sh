@@ -7,12 +7,10 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 
+python3 -m venv venv
 case "${1:-}" in
 wheel)
-    "$checkout/.venv/bin/python" -m build --outdir dist "$checkout" >build.log 2>&1 || {
-        cat build.log
-        exit 1
-    }
+    venv/bin/pip wheel --quiet --no-deps --wheel-dir dist "$checkout"
     package=$(echo dist/*.whl)
     ;;
 git) package="git+file://$checkout" ;;
@@ -22,6 +20,5 @@ git) package="git+file://$checkout" ;;
     ;;
 esac
 
-python3 -m venv venv
 venv/bin/pip install --quiet --no-compile torch==2.13.0 "$package"
 venv/bin/statecache demo --backend native

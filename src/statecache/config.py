@@ -62,6 +62,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     reread: Annotated[int, Meta(ge=0)] = 0
     template: Annotated[str, Meta(pattern=r"\{question\}")] = "Question: {question}\nAnswer:"
     decode: Decoding = "span"
+    echo_penalty: Annotated[float, Meta(ge=0)] = 0.0
     stop: str = "\n"
     max_tokens: Annotated[int, Meta(ge=1, le=8192)] = 48
 

@@ -136,6 +136,16 @@ def test_span_decoding_quotes_a_source_and_says_where(stocked):
     assert 1 <= answer["tokens"]["generated"] <= 6
 
 
+def test_a_chunk_that_is_hardly_in_the_state_is_not_quoted(stocked, monkeypatch):
+    rows = json_lines(
+        *({"question": f"Is the station {word}?"} for word in ("fog", "rat", "oil", "key"))
+    )
+    monkeypatch.setenv("STATECACHE_GAMMA", "100")
+    for answer in map(json.loads, stocked("query", "--batch", "-", stdin=rows).stdout.splitlines()):
+        weights = [source["weight"] for source in answer["sources"]]
+        assert weights[answer["quote"]["source"]] >= 0.02 * weights[0] > weights[-1]
+
+
 def test_free_decoding_is_greedy_generation(stocked):
     answer = stocked.json(
         "query", QUESTION, "-k", "1", "--decode", "free", "--max-tokens", "4", *EXACT

@@ -5,7 +5,13 @@ import pytest
 from support import TINY
 
 from statecache.model.folder import find_model
-from statecache.pipeline.generate import FreeDecoder, SpanDecoder, generate, log_softmax
+from statecache.pipeline.generate import (
+    FreeDecoder,
+    SpanDecoder,
+    echo_penalties,
+    generate,
+    log_softmax,
+)
 from statecache.pipeline.quote import quote
 
 END = 0
@@ -53,6 +59,13 @@ def test_a_span_follows_the_text_when_the_model_would_leave_it(tokenizer):
 def test_a_span_is_never_empty_and_never_ends_inside_a_word_or_character(tokenizer, text, whole):
     first = tokenizer.encode(whole)[0]
     assert run(SpanDecoder(tokenizer, "", [text]), [END, first])[0] == whole
+
+
+@pytest.mark.parametrize(("penalty", "expected"), [(0.5, "station"), (2, "island")])
+def test_the_echo_penalty_turns_a_span_from_the_questions_words(tokenizer, penalty, expected):
+    penalties = echo_penalties(tokenizer, "Station?", penalty)
+    decoder = SpanDecoder(tokenizer, "", ["a station", "an island"], penalties)
+    assert run(decoder, tokenizer.encode(" station island"))[0] == expected
 
 
 def test_a_span_never_starts_inside_a_word(tokenizer):

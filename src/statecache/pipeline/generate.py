@@ -1,8 +1,9 @@
 """Greedy decoding: of any text, or only of a quotation from the retrieved chunks."""
 
 import math
+import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -92,11 +93,24 @@ class FreeDecoder:
         return self.tokenizer.decode(self._tokens).lstrip()
 
 
+def echo_penalties(tokenizer: Tokenizer, question: str, penalty: float) -> dict[int, float]:
+    """For the first token of each word of `question`: a small model likes to quote those back."""
+    words = re.findall(r"\w+", question) if penalty else []
+    forms = {form for word in words for form in (word, word.lower(), word.capitalize())}
+    return {token: penalty for form in forms for token in tokenizer.encode(f" {form}")[:1]}
+
+
 class SpanDecoder:
     """Follows the texts' own tokens, from the start of a word to the end of one."""
 
-    def __init__(self, tokenizer: Tokenizer, stop: str, texts: Sequence[str]) -> None:
-        self._texts = texts
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stop: str,
+        texts: Sequence[str],
+        first_token_penalties: Mapping[int, float] | None = None,
+    ) -> None:
+        self._texts, self._first_token_penalties = texts, first_token_penalties or {}
         encoded = [tokenizer.encode_with_spans(text) for text in texts]
         self._tokens = [tokens for tokens, _ in encoded]
         self._spans = [spans for _, spans in encoded]
@@ -115,7 +129,8 @@ class SpanDecoder:
         for text, first in self._live:
             if first + self._length < len(tokens := self._tokens[text]):
                 followers.setdefault(tokens[first + self._length], []).append((text, first))
-        token = max(followers, key=logprobs.__getitem__, default=None)
+        penalties = {} if self._length else self._first_token_penalties
+        token = max(followers, key=lambda id: logprobs[id] - penalties.get(id, 0), default=None)
         whole = [
             (t, first) for t, first in self._live if self._is_boundary(t, first + self._length)
         ]

@@ -12,7 +12,14 @@ from statecache.errors import InputError, ModelError, UsageError
 from statecache.model.state import Floats, State, zero_state
 from statecache.pipeline.answer import Answer, Timing, TokenCounts, Trace, WeighedSource
 from statecache.pipeline.context import TEXT_METHODS, Context
-from statecache.pipeline.generate import Decoder, FreeDecoder, SpanDecoder, generate, log_softmax
+from statecache.pipeline.generate import (
+    Decoder,
+    FreeDecoder,
+    SpanDecoder,
+    echo_penalties,
+    generate,
+    log_softmax,
+)
 from statecache.pipeline.quote import Quote, find_places, quote
 from statecache.pipeline.search import Searcher, check_question, describe
 from statecache.pipeline.setup import Setup
@@ -21,6 +28,7 @@ from statecache.retrieve.hybrid import Hit
 from statecache.store.shards import PREFIX_KEY, Stored
 
 TRACED_TOKENS = 20
+LEAST_PRESENCE = 0.02  # of the best chunk's relevance
 
 
 class _Reply(NamedTuple):
@@ -74,7 +82,10 @@ class Answerer:
 
         has_grounds = hits or (self.settings.compose, self.settings.decode) == ("none", "free")
         prompt = prompts.question(question) if has_grounds else []
-        reply = self._reply(question, hits, start, as_text + prompt, show) if prompt else _Reply()
+        quotable = hits[: self._count_present(relevance)]
+        reply = (
+            self._reply(question, quotable, start, as_text + prompt, show) if prompt else _Reply()
+        )
         sources = self._describe(hits, relevance, context.missed_keys)
         timing.total = clock.total()
         return Answer(
@@ -117,6 +128,12 @@ class Answerer:
             return weighting.from_scores(scores, self.settings.gamma)
         return weighting.uniform(len(hits))
 
+    def _count_present(self, relevance: Floats) -> int:
+        """How many of the best chunks the model knows of. Quoting another would be a guess."""
+        if self.settings.compose in TEXT_METHODS or self.settings.reread:
+            return len(relevance)
+        return int((relevance >= LEAST_PRESENCE * relevance.max(initial=0)).sum())
+
     def _reply(
         self,
         question: str,
@@ -132,11 +149,10 @@ class Answerer:
 
         settings, tokenizer = self.settings, self._reader.model.tokenizer
         texts = [hit.chunk.text for hit in hits]
-        decoder: Decoder = (
-            SpanDecoder(tokenizer, settings.stop, texts)
-            if settings.decode == "span"
-            else FreeDecoder(tokenizer, settings.stop)
-        )
+        decoder: Decoder = FreeDecoder(tokenizer, settings.stop)
+        if settings.decode == "span":
+            penalties = echo_penalties(tokenizer, question, settings.echo_penalty)
+            decoder = SpanDecoder(tokenizer, settings.stop, texts, penalties)
         count, confidence = generate(stream, logprobs, decoder, settings.max_tokens, show)
         text = decoder.answer()
         if place := quote(decoder.places() or find_places(text, texts), texts, question):
