@@ -181,9 +181,11 @@ def test_orthogonalising_nears_the_exact_polar_factor():
     assert torch.linalg.matrix_norm(orthogonalise(matrices) - u @ v, 2).max() < 0.35
 
 
-@pytest.mark.parametrize("name", ["builtin-pretrain", "builtin"])
-def test_the_shipped_recipes_are_valid_and_leave_out_the_reported_data(name):
-    recipe = read_recipe(REPOSITORY / "configs" / f"{name}.toml", {"model": "x"})
+def test_the_builtin_recipe_describes_the_builtin_model_and_leaves_out_the_reported_data():
+    recipe, model = read_recipe(REPOSITORY / "configs/builtin.toml", {}), find_model("builtin")
+    assert recipe.settings == model.settings
+    for size in ("d_model", "layers", "head_dim", "d_state", "groups", "vocab_size"):
+        assert getattr(recipe.new_model, size) == getattr(model.config, size)
     assert not [source for source in recipe.sources if re.search("dev|amazon", source.files)]
 
 
