@@ -41,3 +41,6 @@ def demo(call: Call) -> None:
     for answer in answers:
         say(styled(f'\n$ statecache query "{answer.question}"', fg="cyan"))
         AnswerPrinter(answerer.settings.decode).finish(answer, alone=call.quiet)
+    reporter.note(
+        "The builtin model is small. These questions suit it, and it gets many others wrong."
+    )
