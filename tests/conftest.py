@@ -43,7 +43,7 @@ def minilm():
 
 @pytest.fixture(scope="session")
 def public_data():
-    folder = Path(os.environ.get("DATA", REPOSITORY.parent / "shared" / "data"))
+    folder = (REPOSITORY / os.environ.get("DATA", "data")).resolve()
     if not folder.is_dir():
         pytest.skip("no public data sets: set DATA")
     return folder
