@@ -1,10 +1,16 @@
-"""How relevant each chunk is taken to be. Irrelevant states dilute the one that matters."""
+"""How relevant each chunk is taken to be. Irrelevant states dilute the one that matters.
+
+The learned kinds are those of weighted state souping (Tong et al., 2026). Chunks lie along the
+first axis, and the array API lets training differentiate the very functions that `query` runs.
+"""
 
 from collections.abc import Sequence
 
 import numpy as np
 
+from statecache.compose.weights import Array, _namespace
 from statecache.model.state import Floats
+from statecache.model.weigher import Router
 
 LEAST_LOG_RELEVANCE = -40.0  # so that any subset can still be scaled to sum to 1
 
@@ -15,6 +21,31 @@ def uniform(count: int) -> Floats:
 
 def from_scores(scores: Sequence[float], gamma: float) -> Floats:
     """softmax(gamma · score)."""
-    logits = gamma * (np.array(scores) - max(scores))
-    shares = np.exp(logits.clip(LEAST_LOG_RELEVANCE))
-    return np.asarray(shares / shares.sum(), np.float32)
+    return from_logits(gamma * np.array(scores)).astype(np.float32)
+
+
+def from_logits(logits: Array) -> Array:
+    """The softmax over the chunks, (chunks, ...)."""
+    xp = _namespace(logits)
+    shares = xp.exp(xp.clip(logits - xp.max(logits, axis=0), min=LEAST_LOG_RELEVANCE))
+    return shares / xp.sum(shares, axis=0)
+
+
+def static_logits(static: Array, chunk_summaries: Array) -> Array:
+    """From summaries (chunks, ..., d_model) to (chunks, ...), whatever the question."""
+    return _unit(chunk_summaries) @ static
+
+
+def router_logits(router: Router[Array], chunk_summaries: Array, question_summary: Array) -> Array:
+    """gamma · cos(W_k·h(chunk), W_q·h(question)), (chunks, ...).
+
+    The summaries are (chunks, ..., d_model) and (..., d_model).
+    """
+    keys = _unit(chunk_summaries @ router.chunk.T)
+    query = _unit(question_summary @ router.question.T)
+    return router.gamma * _namespace(keys).sum(keys * query, axis=-1)
+
+
+def _unit(vectors: Array) -> Array:
+    xp = _namespace(vectors)
+    return vectors / xp.sqrt(xp.sum(vectors * vectors, axis=-1, keepdims=True) + 1e-12)
