@@ -7,7 +7,7 @@ import torch
 from support import TINY, edit_tensors, random_state, random_tokens, write_model
 
 from statecache.codec.packing import pack
-from statecache.compose.mixing import compose
+from statecache.compose import mixing
 from statecache.compose.relevance import from_scores, uniform
 from statecache.compose.weights import caso, picaso_r, picaso_s, state_weights
 from statecache.engine.nn.engine import TorchEngine
@@ -22,6 +22,10 @@ def mean_over_orders(a, orders):
         for place, chunk in enumerate(order):
             weights[chunk] += a[list(order[place + 1 :])].prod(0) / len(orders)
     return weights
+
+
+def compose(*arguments, **options):
+    return mixing.add_up(mixing.compose(*arguments, **options))
 
 
 def packed_states(count):

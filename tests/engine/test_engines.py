@@ -16,6 +16,7 @@ from support import (
     write_model,
 )
 
+from statecache.codec.packing import unpack
 from statecache.config import Settings
 from statecache.engine.choose import open_engine
 from statecache.model.folder import find_model
@@ -116,3 +117,18 @@ def test_decays_of_exactly_zero_and_one_stay_finite(tmp_path, backend):
     stream = engine.stream(zero_state(TINY))
     stepped = log_softmax(np.concatenate([stream.feed([token]) for token in tokens]))
     np.testing.assert_allclose(all_logprobs(tmp_path, backend, tokens), stepped, atol=1e-3)
+
+
+def test_a_reading_holds_the_state_and_the_last_residual(tiny_model, backend):
+    engine, start = engine_for(tiny_model, backend), random_state(TINY)
+    chunks = [random_tokens(length, seed=length) for length in (1, 600, 129, 512)]
+    weights = find_model(str(tiny_model)).weights
+    readings = engine.encode(iter(chunks), start, "fp32")
+    for tokens, (packed, summary) in zip(chunks, readings, strict=True):
+        assert_same_state(unpack(packed), *engine.read([tokens], [start]))
+        stream = engine.stream(random_state(TINY))
+        logits = stream.feed(tokens)[0]
+        np.testing.assert_allclose(stream.summary(), summary, atol=1e-3)
+        normed = summary / np.sqrt(np.mean(summary**2)) * weights["backbone.norm_f.weight"]
+        head = weights["backbone.embeddings.weight"]
+        np.testing.assert_allclose(head @ normed, logits, atol=1e-3)

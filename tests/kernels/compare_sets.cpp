@@ -73,16 +73,17 @@ void add_forward(const Kernels& kernels, int threads, const Config& config, bool
     for (Index length : {pass_tokens, Index{1}, Index{2}, Index{3}, Index{4}, block_tokens + 1}) {
         std::vector<std::int64_t> tokens;
         for (Index t = 0; t < length; ++t) tokens.push_back((t * t + length) % config.vocab_size);
-        std::vector<float> logits(length * config.vocab_size);
+        std::vector<float> logits(length * config.vocab_size), summary(config.d_model);
         Pass pass{tokens.data(),
                   length,
                   {ssm.data(), conv.data()},
                   {ssm.data(), conv.data()},
                   log_decay.data(),
                   logits.data(),
-                  length};
+                  length,
+                  summary.data()};
         kernels.forward(model, pass, space, Pool::of(threads));
-        results.insert(results.end(), {ssm, conv, log_decay, logits});
+        results.insert(results.end(), {ssm, conv, log_decay, logits, summary});
     }
 }
 

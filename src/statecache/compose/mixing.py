@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,20 +11,50 @@ from statecache.compose.weights import state_weights, tail_weights
 from statecache.model.state import Floats, Recurrent, State
 
 
+class Mixture(NamedTuple):
+    """The terms of the sum, left for an engine to add up where it computes."""
+
+    states: Sequence[Packed]
+    weights: Floats  # (states, layers, heads)
+    tail_weights: Floats  # (states,)
+    prefix: State | None  # None where P is zero
+    keys: Sequence[str]  # of the states, if they have any
+
+    @property
+    def prefix_weights(self) -> Floats:
+        """Every F_k holds the prefix, which must count once."""
+        return 1 - self.weights.sum(0)
+
+
 def compose(
-    method: str, chunks: Sequence[Packed], relevance: Floats, prefix: State | None, threads: int = 1
-) -> State:
-    """One state for `chunks`, the most relevant last. `prefix` is None where P is zero."""
-    log_decays = np.stack([chunk["log_decay"] for chunk in chunks])
+    method: str,
+    chunks: Sequence[Packed],
+    relevance: Floats,
+    prefix: State | None,
+    keys: Sequence[str] = (),
+) -> State | Mixture:
+    """Where to start after `chunks`, the most relevant last. Only `max` is not a mixture."""
     relevance = (relevance / relevance.sum()).astype(np.float32)
+    tails = tail_weights(method, relevance)
     if method == "max":
         ssm = reduce(np.maximum, (unpack_part(chunk, "ssm") for chunk in chunks))
-    else:
-        weights = state_weights(method, log_decays, relevance)
-        ssm = weighted_sum(weights, chunks, threads)
-        if prefix is not None:  # every F_k holds the prefix, which must count once
-            ssm += (1 - weights.sum(0))[..., None, None] * prefix.ssm
+        return _completed(ssm, chunks, tails)
+    log_decays = np.stack([chunk["log_decay"] for chunk in chunks])
+    return Mixture(chunks, state_weights(method, log_decays, relevance), tails, prefix, keys)
+
+
+def add_up(start: State | Mixture, threads: int = 1) -> State:
+    """On the CPU."""
+    if not isinstance(start, Mixture):
+        return start
+    ssm = weighted_sum(start.weights, start.states, threads)
+    if start.prefix is not None:
+        ssm += start.prefix_weights[..., None, None] * start.prefix.ssm
+    return _completed(ssm, start.states, start.tail_weights)
+
+
+def _completed(ssm: Floats, chunks: Sequence[Packed], tail_weights: Floats) -> State:
     conv = np.zeros(chunks[0]["conv"].shape, np.float32)
-    for weight, chunk in zip(tail_weights(method, relevance), chunks, strict=True):
+    for weight, chunk in zip(tail_weights, chunks, strict=True):
         conv += weight * unpack_part(chunk, "conv")
-    return Recurrent(ssm, conv, log_decays.sum(0))
+    return Recurrent(ssm, conv, np.sum([chunk["log_decay"] for chunk in chunks], axis=0))

@@ -1,11 +1,20 @@
 """What the rest of statecache asks of a forward pass."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, Protocol
 
+from statecache.codec.packing import Packed
+from statecache.compose.mixing import Mixture
 from statecache.model.state import Floats, State
 
 Tokens = Sequence[int]
+
+
+class Reading(NamedTuple):
+    """What is kept of a chunk."""
+
+    packed: Packed
+    summary: Floats  # (d_model,): the last token's residual after the final block
 
 
 class Stream(Protocol):
@@ -14,11 +23,14 @@ class Stream(Protocol):
     def feed(self, tokens: Tokens, last: int = 1) -> Floats:
         """Read `tokens`; return the logits after each of the `last` ones, (last, vocab_size)."""
 
+    def summary(self) -> Floats:
+        """As in a `Reading`, of the last token that was fed."""
+
 
 class Engine(Protocol):
     @property
     def backend(self) -> str:
-        """`reference` or `native`."""
+        """`reference`, `native` or `mamba-ssm`."""
 
     def read(self, batch: Sequence[Tokens], starts: Sequence[State]) -> list[State]:
         """The state after each sequence, read from its start, which is left as it was.
@@ -26,5 +38,14 @@ class Engine(Protocol):
         Sequences may differ in length, but none is empty.
         """
 
-    def stream(self, start: State) -> Stream:
-        """Continue from `start`. The stream may overwrite its arrays, to save a copy."""
+    def encode(self, chunks: Iterable[Tokens], start: State, codec: str) -> Iterator[Reading]:
+        """Read each chunk from `start`, in order and in bounded memory, batching as it likes."""
+
+    def stream(self, start: State | Mixture) -> Stream:
+        """Continue from `start`. The stream may overwrite a state's arrays, to save a copy."""
+
+    def resident(self, key: str) -> Packed | None:
+        """The state of that key, if the engine has kept it from an earlier mixture.
+
+        Only its `log_decay` need be a numpy array: the rest goes back in another mixture.
+        """

@@ -37,8 +37,10 @@ class Mamba2:
         new_conv: Floats,
         log_decay: Floats,
         logits: Floats,
+        summary: Floats,
     ) -> None:
         """Read `tokens` from one state into another, which may be the same arrays.
 
-        Adds to `log_decay`, and fills `logits`, (last, vocab_size), for the last tokens.
+        Adds to `log_decay`, and fills `logits`, (last, vocab_size), for the last tokens, and
+        `summary`, (d_model,), with the very last one's residual.
         """

@@ -6,7 +6,7 @@ from itertools import chain
 import numpy as np
 
 from statecache.codec.packing import Packed, unpack
-from statecache.compose.mixing import compose
+from statecache.compose.mixing import Mixture, compose
 from statecache.model.state import Floats, Recurrent, State, zero_state
 from statecache.pipeline.reader import Reader
 from statecache.progress import Reporter, counted
@@ -35,9 +35,10 @@ class Context:
 
         composed = 0 if method in TEXT_METHODS else max(0, len(chunks) - reader.settings.reread)
         self._prefix = self._load_prefix()
-        self._states = self._load_states([chunk.state_key for chunk in chunks[:composed]])
+        self._keys = [chunk.state_key for chunk in chunks[:composed]]
+        self._states = self._load_states(self._keys)
 
-    def compose(self, relevance: Floats) -> tuple[State, list[int]]:
+    def compose(self, relevance: Floats) -> tuple[State | Mixture, list[int]]:
         """The state to start from, and the tokens to read before the question."""
         if self._method == "piconcat-r" and self.chunk_tokens:
             return self._mean_over_rotations(), []
@@ -47,8 +48,8 @@ class Context:
         if not composed:
             return self._prefix, as_text
         prefix = self._prefix if self._reader.prompts.prefix else None
-        threads = self._reader.settings.threads
-        return compose(self._method, self._states, relevance[:composed], prefix, threads), as_text
+        start = compose(self._method, self._states, relevance[:composed], prefix, self._keys)
+        return start, as_text
 
     def _load_prefix(self) -> State:
         length = len(self._reader.prompts.prefix)
@@ -71,11 +72,13 @@ class Context:
         self.missed_keys = set(misses)
         self.read_tokens += sum(map(len, misses.values()))
         self.reused_tokens += sum(len(tokens) for key, tokens in wanted if key in packed)
-        for key, _, state in self._reader.read_chunks(misses.items(), self._prefix):
+        for key, _, (state, _) in self._reader.read_chunks(misses.items(), self._prefix):
             packed[key] = state
         return [packed[key] for key in keys]
 
     def _sound(self, key: str) -> Packed | None:
+        if self._method != "max" and (resident := self._reader.engine.resident(key)):
+            return resident
         if key not in self._stored:
             return None
         if self._stored[key].is_sound():

@@ -107,7 +107,7 @@ def write_states(store: Store, reader: Reader, tokens: int, reporter: Reporter) 
     pending = ((key, reader.prompts.chunk(text)) for key, text in _pending_texts(store))
     with reporter.task("encoding", tokens, "tokens") as advance:
         try:
-            for key, chunk, packed in reader.read_chunks(pending, prefix):
+            for key, chunk, (packed, _) in reader.read_chunks(pending, prefix):
                 shard[key] = packed
                 advance(len(chunk))
                 is_full = (len(shard) + 1) * size_of(packed) > SHARD_BYTES

@@ -8,8 +8,9 @@ import msgspec
 import numpy as np
 
 from statecache.compose import relevance as weighting
+from statecache.engine.interface import Stream
 from statecache.errors import InputError, ModelError, UsageError
-from statecache.model.state import Floats, State, zero_state
+from statecache.model.state import Floats, zero_state
 from statecache.pipeline.answer import Answer, Timing, TokenCounts, Trace, WeighedSource
 from statecache.pipeline.context import TEXT_METHODS, Context
 from statecache.pipeline.generate import (
@@ -73,6 +74,7 @@ class Answerer:
         timing.load = clock.lap()
 
         start, as_text = context.compose(relevance[order])
+        stream = self._reader.engine.stream(start)
         timing.compose = clock.lap()
 
         def show(text: str) -> None:
@@ -84,7 +86,7 @@ class Answerer:
         prompt = prompts.question(question) if has_grounds else []
         quotable = hits[: self._count_present(relevance)]
         reply = (
-            self._reply(question, quotable, start, as_text + prompt, show) if prompt else _Reply()
+            self._reply(question, quotable, stream, as_text + prompt, show) if prompt else _Reply()
         )
         sources = self._describe(hits, relevance, context.missed_keys)
         timing.total = clock.total()
@@ -138,11 +140,10 @@ class Answerer:
         self,
         question: str,
         hits: Sequence[Hit],
-        start: State,
+        stream: Stream,
         tokens: list[int],
         show: Callable[[str], None],
     ) -> _Reply:
-        stream = self._reader.engine.stream(start)
         logprobs = log_softmax(stream.feed(tokens)[0])
         if not np.isfinite(logprobs).any():
             raise ModelError("the model's output is not finite: try --precision fp32")

@@ -2,19 +2,17 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import tee
 
-from statecache.codec.packing import Packed, pack
 from statecache.config import Settings
 from statecache.engine.choose import open_engine
-from statecache.engine.interface import Engine, Tokens
+from statecache.engine.interface import Engine, Reading, Tokens
 from statecache.files import digest
 from statecache.model.folder import Model
 from statecache.model.state import State, zero_state
 from statecache.model.tokenizer import Prompts
 
 STATE_VERSION = 1  # raise it when a fix changes the states that the same tokens give
-BATCH_TOKENS = 2048  # counting the padding that a GPU would add
-BATCH_BYTES = 64 * 2**20
 
 
 class Reader:
@@ -39,21 +37,9 @@ class Reader:
 
     def read_chunks(
         self, chunks: Iterable[tuple[str, Tokens]], prefix: State
-    ) -> Iterator[tuple[str, Tokens, Packed]]:
-        """Each (key, tokens) with its packed state, in order and in bounded memory."""
-        most_chunks = max(1, BATCH_BYTES // prefix.ssm.nbytes)
-        for batch in _batched(chunks, most_chunks):
-            states = self.engine.read([tokens for _, tokens in batch], [prefix] * len(batch))
-            for (key, tokens), state in zip(batch, states, strict=True):
-                yield key, tokens, pack(state, self.settings.codec, self.settings.threads)
-
-
-def _batched(chunks: Iterable[tuple[str, Tokens]], most: int) -> Iterator[list[tuple[str, Tokens]]]:
-    batch: list[tuple[str, Tokens]] = []
-    for chunk in chunks:
-        batch.append(chunk)
-        if len(batch) == most or len(batch) * max(len(t) for _, t in batch) >= BATCH_TOKENS:
-            yield batch
-            batch = []
-    if batch:
-        yield batch
+    ) -> Iterator[tuple[str, Tokens, Reading]]:
+        """Each (key, tokens) with its reading, in order and in bounded memory."""
+        named, ahead = tee(chunks)
+        readings = self.engine.encode((tokens for _, tokens in ahead), prefix, self.settings.codec)
+        for reading, (key, tokens) in zip(readings, named, strict=True):
+            yield key, tokens, reading

@@ -1,13 +1,15 @@
 """The C++ model behind the engine interface."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from statecache.engine.interface import Tokens
+from statecache.codec import packing as codecs
+from statecache.compose.mixing import Mixture, add_up
+from statecache.engine.interface import Reading, Tokens
 from statecache.engine.native.mapping import cached_arrays
 from statecache.engine.native.packing import LAYOUT_VERSION, pack
 from statecache.kernels.compiled import PASS_TOKENS, Mamba2
@@ -25,30 +27,37 @@ class NativeEngine:
             raise ValueError(f"the native engine has no precision {precision}")
         name = f"packed/{weights.digest}-{precision}-v{LAYOUT_VERSION}"
         arrays = cached_arrays(name, partial(pack, weights, precision))
-        self.config = weights.config
+        self.config, self._threads = weights.config, threads
         self._model = Mamba2(weights.config, arrays, threads)
 
     def read(self, batch: Sequence[Tokens], starts: Sequence[State]) -> list[State]:
-        # A dozen tokens already make arithmetic the limit, not the weights' trip from memory. So
-        # sequences are read one by one, and none can affect another.
-        ends = []
-        for tokens, start in zip(batch, starts, strict=True):
-            end = Recurrent(*(np.empty(shape, np.float32) for shape in state_shapes(self.config)))
-            readable = Recurrent(*(np.require(array, None, ["C", "A"]) for array in start))
-            self.advance(tokens, readable, end, last=0)
-            ends.append(end)
+        ends = [self._blank_state() for _ in batch]
+        for tokens, start, end in zip(batch, starts, ends, strict=True):
+            self.advance(tokens, _in_layout(start, "CA"), end, last=0)
         return ends
 
-    def stream(self, start: State) -> "NativeStream":
-        writable = Recurrent(*(np.require(array, None, ["C", "A", "W"]) for array in start))
-        return NativeStream(self, writable)
+    def encode(self, chunks: Iterable[Tokens], start: State, codec: str) -> Iterator[Reading]:
+        # A dozen tokens already make arithmetic the limit, not the weights' trip from memory. So
+        # chunks are read one by one, and none can affect another.
+        start = _in_layout(start, "CA")
+        for tokens in chunks:
+            end = self._blank_state()
+            _, summary = self.advance(tokens, start, end, last=0)
+            yield Reading(codecs.pack(end, codec, self._threads), summary)
 
-    def advance(self, tokens: Tokens, start: State, end: State, last: int) -> Floats:
-        """Read `tokens` from `start` into `end`, which may be it; return the `last` logits."""
+    def stream(self, start: State | Mixture) -> "NativeStream":
+        return NativeStream(self, _in_layout(add_up(start, self._threads), "CAW"))
+
+    def resident(self, key: str) -> None:
+        """The page cache keeps states as near as this engine could."""
+
+    def advance(self, tokens: Tokens, start: State, end: State, last: int) -> tuple[Floats, Floats]:
+        """Read `tokens` from `start` into `end`, which may be it. Returns logits and summary."""
         ids = self._checked_ids(tokens)
         if not 0 <= last <= len(ids):
             raise ValueError(f"{len(ids)} tokens cannot give {last} rows of logits")
         logits = np.empty((last, self.config.vocab_size), np.float32)
+        summary = np.empty(self.config.d_model, np.float32)
         first_wanted = len(ids) - last
         end.log_decay.fill(0)
         # Passes of equal length, as a short one would fetch all the weights for a few tokens.
@@ -56,9 +65,12 @@ class NativeEngine:
         for first in range(0, len(ids), length):
             rows = slice(max(first - first_wanted, 0), max(first + length - first_wanted, 0))
             piece = ids[first : first + length]
-            self._model.forward(piece, start.ssm, start.conv, *end, logits[rows])
+            self._model.forward(piece, start.ssm, start.conv, *end, logits[rows], summary)
             start = end
-        return logits
+        return logits, summary
+
+    def _blank_state(self) -> State:
+        return Recurrent(*(np.empty(shape, np.float32) for shape in state_shapes(self.config)))
 
     def _checked_ids(self, tokens: Tokens) -> NDArray[np.int64]:
         """Checks them all first, so that a bad one leaves a stream as it was."""
@@ -75,4 +87,13 @@ class NativeStream:
         self._engine, self._state = engine, state
 
     def feed(self, tokens: Tokens, last: int = 1) -> Floats:
-        return self._engine.advance(tokens, self._state, self._state, last)
+        logits, self._summary = self._engine.advance(tokens, self._state, self._state, last)
+        return logits
+
+    def summary(self) -> Floats:
+        return self._summary
+
+
+def _in_layout(state: State, flags: str) -> State:
+    """`state` itself if its arrays have numpy's `flags`, else a copy that has them."""
+    return Recurrent(*(np.require(array, None, list(flags)) for array in state))  # type: ignore[arg-type]

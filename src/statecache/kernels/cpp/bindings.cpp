@@ -131,7 +131,7 @@ public:
 
     void forward(Array<const std::int64_t> tokens, Array<const float> ssm, Array<const float> conv,
                  Array<float> new_ssm, Array<float> new_conv, Array<float> log_decay,
-                 Array<float> logits) {
+                 Array<float> logits, Array<float> summary) {
         const Config& config = weights_.model.config;
         Index length = tokens.size(), last = logits.size() / config.vocab_size;
         require(0 < length && length <= pass_tokens, "a pass reads from 1 to PASS_TOKENS tokens");
@@ -152,6 +152,7 @@ public:
         pass.log_decay = checked(log_decay, "log_decay", {config.layers, config.heads});
         pass.logits = checked(logits, "logits", {last, config.vocab_size});
         pass.last = last;
+        pass.summary = checked(summary, "summary", {config.d_model});
         nb::gil_scoped_release released;
         std::lock_guard lock(space_in_use_);
         kernels.load()->forward(weights_.model, pass, space_, Pool::of(threads_));
@@ -233,5 +234,5 @@ NB_MODULE(compiled, module) {
         .def(nb::init<nb::handle, const nb::dict&, int>(), "config"_a, "arrays"_a, "threads"_a)
         .def("forward", &Mamba2::forward, "tokens"_a.noconvert(), "ssm"_a.noconvert(),
              "conv"_a.noconvert(), "new_ssm"_a.noconvert(), "new_conv"_a.noconvert(),
-             "log_decay"_a.noconvert(), "logits"_a.noconvert());
+             "log_decay"_a.noconvert(), "logits"_a.noconvert(), "summary"_a.noconvert());
 }

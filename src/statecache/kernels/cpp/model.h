@@ -68,6 +68,7 @@ struct Pass {
     float* log_decay;     // (layers, heads), added to
     float* logits;        // (last, vocab_size), of the last tokens
     Index last;
+    float* summary;  // (d_model): the last token's residual after the final block
 };
 
 }  // namespace statecache

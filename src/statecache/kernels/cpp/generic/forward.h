@@ -21,18 +21,20 @@ public:
 
     void run() {
         Span with_logits{pass_.length - pass_.last, pass_.length};
+        Span with_output{std::min(with_logits.first, pass_.length - 1), pass_.length};
         for_tokens(all_, [&](Index t, Scratch&) {
             unpack_row(model_.embedding, pass_.tokens[t], space_.residual[t]);
         });
         for (Index layer = 0; layer < config_.layers; ++layer) {
-            // Every token shapes the last layer's state, but only logits need its output.
-            Span wanted = layer + 1 < config_.layers ? all_ : with_logits;
+            // Every token shapes the last layer's state, but few need its output.
+            Span wanted = layer + 1 < config_.layers ? all_ : with_output;
             const Layer& weights = model_.layers[layer];
             normalise(weights.norm, weights.in_proj, all_);
             project_in(layer, wanted);
             recur(layer, wanted);
-            if (wanted.size() > 0) project_out(weights, wanted);
+            project_out(weights, wanted);
         }
+        std::copy_n(space_.residual[pass_.length - 1], config_.d_model, pass_.summary);
         if (with_logits.size() > 0) write_logits(with_logits);
     }
 
@@ -62,8 +64,7 @@ private:
         const Matrix& in_proj = model_.layers[layer].in_proj;
         Index first_dt = panels_for(config_.channels());
         Index first_z = first_dt + panels_for(config_.heads);
-        Index end = first_z + (wanted.size() > 0 ? panels_for(config_.d_inner()) : 0);
-        parallel(end, [&](Index panel, Scratch& scratch) {
+        parallel(first_z + panels_for(config_.d_inner()), [&](Index panel, Scratch& scratch) {
             if (panel < first_dt) {
                 multiply(in_proj, panel, space_.hidden, all_,
                          scratch.panel.from(config_.d_conv - 1));
