@@ -5,18 +5,21 @@ READY := .venv/ready
 # The folder of public data sets, for `builtin` and `test-slow`: it holds squad/{train,dev}.jsonl.gz.
 DATA ?= data
 
-.PHONY: demo test test-slow lint install builtin clean
+.PHONY: bench-gpu demo test test-slow lint install builtin clean
 
 demo: $(READY)
 	$(BIN)/statecache demo
 
-test: $(READY)
+test: $(READY) .venv/triton
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
 
 test-slow: $(READY)
 	$(BIN)/pip install --quiet sentence-transformers
 	DATA=$(DATA) $(BIN)/pytest -m slow
 	scripts/try-install.sh git
+
+bench-gpu: $(READY) .venv/triton
+	$(BIN)/python scripts/bench_gpu.py
 
 lint: $(READY)
 	$(BIN)/ruff check
@@ -37,6 +40,15 @@ clean:
 .venv/created:
 	$(PYTHON) -m venv .venv
 	nvidia-smi >/dev/null 2>&1 || $(BIN)/pip install --quiet torch==2.13.0
+	touch $@
+
+# mamba-ssm's Triton kernels alone, which the tests interpret without a GPU. Triton is for Linux.
+.venv/triton: | $(READY)
+ifeq ($(shell uname),Linux)
+	$(BIN)/pip install --quiet --no-compile triton einops
+	MAMBA_FORCE_BUILD=TRUE MAMBA_SKIP_CUDA_BUILD=TRUE \
+		$(BIN)/pip install --quiet --no-compile --no-deps --no-build-isolation mamba-ssm==2.3.2.post1
+endif
 	touch $@
 
 $(READY): pyproject.toml CMakeLists.txt $(shell find src -name '*.cpp' -o -name '*.h') | .venv/created

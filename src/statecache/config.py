@@ -24,7 +24,7 @@ ENVIRONMENT_PREFIX = "STATECACHE_"
 BUILTIN = "builtin"
 NO_EMBEDDER = "none"
 
-Backend = Literal["auto", "reference", "native"]
+Backend = Literal["auto", "reference", "native", "mamba-ssm"]
 CodecName = Literal["auto", "fp32", "fp16", "int8"]
 Decoding = Literal["span", "free"]
 Method = Literal[

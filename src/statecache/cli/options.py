@@ -36,7 +36,7 @@ _VALUED: dict[str, tuple[Any, str | None, str]] = {
     "max_tokens": (int, "N", "The most tokens in an answer."),
     "threads": (int, "N", "The most threads to use."),
     "device": (str, "DEVICE", "cpu, cuda or cuda:N; by default CUDA where usable."),
-    "backend": (config.Backend, None, "Plain torch, or the C++ kernels."),
+    "backend": (config.Backend, None, "Plain torch, the C++ kernels, or Triton kernels on a GPU."),
     "precision": (config.Precision, None, "Of the weights."),
     "store": (Path, "DIR", "By default the nearest .statecache."),
     "config": (Path, "FILE", "Settings; by default the statecache.toml beside the store."),

@@ -2,41 +2,52 @@
 
 import ctypes
 import importlib.metadata
+import importlib.util
+import os
+import shutil
 from typing import NamedTuple
 
 from statecache.config import Settings
 from statecache.engine.interface import Engine
-from statecache.errors import UsageError
+from statecache.errors import StatecacheError, UsageError
 from statecache.model.weights import Weights
+
+TRITON_MODULES = ("mamba_ssm", "triton", "einops")
 
 
 class Plan(NamedTuple):
     backend: str
     device: str
     precision: str
+    reason: str = ""  # why `auto` fell back to the reference
 
 
 def plan_engine(settings: Settings) -> Plan:
     """Fill in what `settings` leaves open, without importing torch unless a GPU is likely."""
-    from statecache import kernels
-
     backend, precision = settings.backend, settings.precision
     needs_native = backend == "native" or precision == "int8"
-    device = "cpu" if needs_native and settings.device == "auto" else torch_device(settings.device)
-    obstacle = (
-        "runs on the CPU only: leave out --device" if device != "cpu"
-        else "has no bf16: use --precision int8 or fp32" if precision == "bf16"
-        else "was not built: install statecache again with a C++ compiler present"
-        if kernels.instruction_set() is None
-        else None
-    )  # fmt: skip
-    if needs_native and backend == "reference":
+    if needs_native and backend not in ("auto", "native"):
         raise UsageError("--precision int8 needs --backend native: use fp32 or bf16")
-    if needs_native and obstacle:
+    device = "cpu" if needs_native and settings.device == "auto" else torch_device(settings.device)
+    torch_precision = precision or ("fp32" if device == "cpu" else "bf16")
+    if backend == "reference":
+        return Plan("reference", device, torch_precision)
+
+    if needs_native or (backend == "auto" and device == "cpu"):
+        fast, obstacle = (
+            Plan("native", device, precision or "int8"),
+            _against_native(device, precision),
+        )
+    else:
+        fast, obstacle = Plan("mamba-ssm", device, torch_precision), _against_mamba_ssm(device)
+    if obstacle is None:
+        return fast
+    if needs_native:
         raise UsageError(f"the native back end, the one with int8 weights, {obstacle}")
-    if backend == "reference" or obstacle:
-        return Plan("reference", device, precision or ("fp32" if device == "cpu" else "bf16"))
-    return Plan("native", device, precision or "int8")
+    reason = f"the {fast.backend} back end {obstacle}"
+    if backend != "auto":
+        raise UsageError(reason)
+    return Plan("reference", device, torch_precision, reason)
 
 
 def open_engine(weights: Weights, settings: Settings) -> Engine:
@@ -45,6 +56,15 @@ def open_engine(weights: Weights, settings: Settings) -> Engine:
         from statecache.engine.native.engine import NativeEngine
 
         return NativeEngine(weights, plan.precision, settings.threads)
+    if plan.backend == "mamba-ssm":
+        try:
+            from statecache.engine.nn.fused.engine import FusedEngine
+        except (ImportError, AttributeError) as error:
+            raise StatecacheError(
+                f"mamba-ssm's kernels cannot be loaded ({error}): "
+                "install it again as docs/gpu.md says, or use --backend reference"
+            ) from error
+        return FusedEngine(weights, plan.device, plan.precision, settings.threads)
     from statecache.engine.nn.engine import TorchEngine
 
     return TorchEngine(weights, plan.device, plan.precision, settings.threads)
@@ -60,6 +80,32 @@ def torch_device(requested: str) -> str:
     if requested == "auto":
         return "cpu"
     raise UsageError(f"torch finds no device {requested} here: use --device cpu")
+
+
+def _against_native(device: str, precision: str | None) -> str | None:
+    from statecache import kernels
+
+    if device != "cpu":
+        return "runs on the CPU only: leave out --device"
+    if precision == "bf16":
+        return "has no bf16: use --precision int8 or fp32"
+    if kernels.instruction_set() is None:
+        return "was not built: install statecache again with a C++ compiler present"
+    return None
+
+
+def _against_mamba_ssm(device: str) -> str | None:
+    if device == "cpu":
+        return "runs on a CUDA device only: use --device cuda, or leave out --backend"
+    if missing := [name for name in TRITON_MODULES if importlib.util.find_spec(name) is None]:
+        return f"needs {', '.join(missing)}: docs/gpu.md gives two ways to install it"
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "needs a C compiler, as Triton builds its launchers with one: install gcc"
+    import torch
+
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return "needs a GPU of compute capability 8.0 or later"
+    return None
 
 
 def _cuda_is_likely() -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from statecache import __version__, kernels
 from statecache.cache import cache_folder
 from statecache.config import Choices
-from statecache.engine.choose import plan_engine
+from statecache.engine.choose import Plan, plan_engine
 from statecache.errors import ModelError, StatecacheError
 from statecache.measure.sample import sample_questions
 from statecache.model.folder import find_model
@@ -49,7 +49,7 @@ def examine(folder: Path, choices: Choices) -> Report:
     unbuilt = "not built, so the slow reference runs: install again with a C++ compiler present"
     checks = [
         Check("statecache", True, __version__),
-        Check("back end", True, f"{plan.backend} on {plan.device}, {plan.precision} weights"),
+        Check("back end", True, _describe_plan(plan)),
         Check("C++ kernels", True, instruction_set or unbuilt),
         Check("threads", True, str(settings.threads)),
         Check("cache", True, _describe_cache()),
@@ -74,7 +74,8 @@ def examine(folder: Path, choices: Choices) -> Report:
         if opened := setup:
             checks.append(_check("embedder", lambda: _try_embedder(opened)))
     ok = all(check.ok for check in checks)
-    return Report(ok, __version__, *plan, instruction_set, settings.threads, checks)
+    engine = (plan.backend, plan.device, plan.precision)
+    return Report(ok, __version__, *engine, instruction_set, settings.threads, checks)
 
 
 def _check(name: str, attempt: Callable[[], str]) -> Check:
@@ -82,6 +83,11 @@ def _check(name: str, attempt: Callable[[], str]) -> Check:
         return Check(name, True, attempt())
     except (StatecacheError, OSError) as error:
         return Check(name, False, str(error))
+
+
+def _describe_plan(plan: Plan) -> str:
+    what = f"{plan.backend} on {plan.device}, {plan.precision} weights"
+    return f"{what}, because {plan.reason}" if plan.reason else what
 
 
 def _describe_cache() -> str:

@@ -1,96 +1,157 @@
 """The torch model behind the engine interface."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from itertools import chain, pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from statecache.codec.packing import Packed, pack
-from statecache.compose.mixing import Mixture, add_up
+from statecache.codec.packing import Packed
+from statecache.compose.mixing import Mixture
 from statecache.engine.interface import Reading, Tokens
+from statecache.engine.nn import packing
+from statecache.engine.nn.batching import Batcher, needing_room_for
 from statecache.engine.nn.mamba2 import Mamba2, Memory
-from statecache.model.state import Floats, Recurrent, State
+from statecache.engine.nn.resident import ResidentStates
+from statecache.engine.nn.transfer import Download, Tensors, upload
+from statecache.errors import ModelError
+from statecache.model.state import Floats, Recurrent, State, state_shapes
 from statecache.model.weights import Weights
 
-SLICE_TOKENS = 512  # long input is read in slices, which bounds the activations
-BATCH_TOKENS = 2048  # counting the padding
-BATCH_BYTES = 64 * 2**20
+# The most tokens in a batch, and the most bytes that its float32 states may take.
+BATCH_LIMITS = {"cpu": (2048, 64 * 2**20), "cuda": (8192, 6 * 2**30)}
+MOST_BATCH_CHUNKS = 256
+RESIDENT_SHARE = 0.25  # of the GPU memory that the weights leave free
+MIXED_AT_ONCE = 16  # states, which bounds the memory that a mixture needs
 
 
 class TorchEngine:
     backend = "reference"
+    slice_tokens = 512  # long input is read in slices, which bounds the activations
 
     def __init__(self, weights: Weights, device: str, precision: str, threads: int) -> None:
         torch.set_num_threads(threads)
-        dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}[precision]
-        self.model = Mamba2.load(weights, device, dtype)
-        self.device = device
+        self.config, self.device = weights.config, torch.empty(0, device=device).device
+        with needing_room_for(f"the model's {precision} weights"):
+            dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}[precision]
+            self.model = Mamba2.load(weights, device, dtype)
 
+        self._copy_stream, capacity_bytes = None, 0
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+            self._copy_stream = torch.cuda.Stream()
+            capacity_bytes = int(RESIDENT_SHARE * torch.cuda.mem_get_info()[0])
+        self.residents = ResidentStates(self.device, capacity_bytes, threads)
+        most_tokens, most_bytes = BATCH_LIMITS[self.device.type]
+        fitting = most_bytes // (4 * math.prod(state_shapes(self.config).ssm))
+        most_chunks = min(max(1, fitting), MOST_BATCH_CHUNKS)
+        self.batcher = Batcher(most_chunks, most_tokens, self.residents.release)
+
+    @needing_room_for("the text that is being read")
     def read(self, batch: Sequence[Tokens], starts: Sequence[State]) -> list[State]:
-        return _download(self.advance(batch, self._upload(starts), last=0)[2])
+        _, memory = self.advance(batch, self._upload(starts))
+        return [Recurrent(**row) for row in Download(memory._asdict(), self._copy_stream).rows()]
 
     def encode(self, chunks: Iterable[Tokens], start: State, codec: str) -> Iterator[Reading]:
-        for batch in _batched(chunks, max(1, BATCH_BYTES // start.ssm.nbytes)):
-            _, summaries, memory = self.advance(batch, self._upload([start] * len(batch)), last=0)
-            for state, summary in zip(_download(memory), summaries.cpu().numpy(), strict=True):
-                yield Reading(pack(state, codec), summary)
+        on_device = cache(lambda: self._upload([start]))  # a query seldom has chunks to encode
 
+        def launch(batch: list[Tokens]) -> Download:
+            starts = Recurrent(*(t.expand(len(batch), *t.shape[1:]) for t in on_device()))
+            summaries, packed = self._read_packed(batch, starts, codec)
+            extras = {"summary": summaries, "is_finite": packing.are_finite(packed)}
+            return Download({**packed, **extras}, self._copy_stream)
+
+        downloads = self.batcher.map(launch, chunks)
+        if self._copy_stream:  # the GPU works on the next batch while the caller stores this one
+            downloads = (this for this, _ in pairwise(chain(downloads, [None])) if this)
+        for row in chain.from_iterable(download.rows() for download in downloads):
+            if not row.pop("is_finite"):
+                raise ModelError(
+                    "the model produced a state that is not finite, and it was not stored: "
+                    "try --precision fp32, or check the model's weights"
+                )
+            summary = row.pop("summary")
+            yield Reading(row, summary)
+
+    @needing_room_for("the states that are being composed")
     def stream(self, start: State | Mixture) -> "TorchStream":
-        return TorchStream(self, self._upload([add_up(start)]))
+        memory = self._add_up(start) if isinstance(start, Mixture) else self._upload([start])
+        return TorchStream(self, memory)
 
     def resident(self, key: str) -> Packed | None:
-        return None
+        return self.residents.get(key)
 
     @torch.inference_mode()
     def advance(
-        self, batch: Sequence[Tokens], memory: Memory, last: int
-    ) -> tuple[Tensor, Tensor, Memory]:
-        """The logits at the `last` positions of the padded batch, its summaries, and the memory."""
-        tokens = pad_sequence([torch.tensor(row) for row in batch], batch_first=True)
-        lengths = torch.tensor([len(row) for row in batch], device=self.device)
-        first_wanted = tokens.shape[1] - last
-        log_decay, wanted = torch.zeros_like(memory.log_decay), []
-        summaries = log_decay.new_zeros(len(batch), self.model.config.d_model)
-        for offset in range(0, tokens.shape[1], SLICE_TOKENS):
-            piece = tokens[:, offset : offset + SLICE_TOKENS].to(self.device)
-            residual, memory = self.model(piece, (lengths - offset).clamp(0, SLICE_TOKENS), memory)
+        self, batch: Sequence[Tokens], memory: Memory, last: int = 1
+    ) -> tuple[list[Tensor], Memory]:
+        """The residuals of each sequence's `last` tokens, (last, d_model), and the new memory."""
+        log_decay = torch.zeros_like(memory.log_decay)
+        ends = [log_decay.new_empty(0, self.config.d_model)] * len(batch)
+        for first in range(0, max(map(len, batch)), self.slice_tokens):
+            pieces = [row[first : first + self.slice_tokens] for row in batch]
+            residuals, memory = self._read_slice(pieces, memory)
             log_decay += memory.log_decay
-            wanted.append(residual[:, max(first_wanted - offset, 0) :].clone())
-            ending = (offset < lengths) & (lengths <= offset + SLICE_TOKENS)
-            summaries[ending] = residual[ending, lengths[ending] - offset - 1]
-        logits = self.model.logits(torch.cat(wanted, 1))
-        return logits, summaries, memory._replace(log_decay=log_decay)
+            ends = [torch.cat([a, b[-last:]])[-last:] for a, b in zip(ends, residuals, strict=True)]
+        return ends, memory._replace(log_decay=log_decay)
+
+    def advance_stream(self, stream: "TorchStream", tokens: Tokens, last: int) -> Tensor:
+        [residuals], stream.memory = self.advance([tokens], stream.memory, last)
+        return residuals
+
+    def _read_slice(self, rows: Sequence[Tokens], start: Memory) -> tuple[list[Tensor], Memory]:
+        """Each row's residuals, (its length, d_model), and the new memory. A row may be empty."""
+        lengths = np.array([len(row) for row in rows])
+        padded = np.array([[*row, *[0] * (lengths.max() - len(row))] for row in rows])
+        residuals, memory = self.model(
+            upload(padded, self.device), upload(lengths, self.device), start
+        )
+        return [row[:length] for row, length in zip(residuals, lengths, strict=True)], memory
+
+    def _read_packed(
+        self, batch: Sequence[Tokens], start: Memory, codec: str
+    ) -> tuple[Tensor, Tensors]:
+        """The summaries and the packed states, both with the batch as their first axis."""
+        ends, memory = self.advance(batch, start)
+        packed: dict[str, Tensor] = {}
+        for part, values in memory._asdict().items():
+            packed |= packing.pack_part(part, values, codec)
+        return torch.cat(ends), packed
+
+    def _add_up(self, mixture: Mixture) -> Memory:
+        """The twin of compose.mixing.add_up, but for `log_decay`, which no stream reads."""
+        shapes = state_shapes(self.config)
+        total = Recurrent(*(torch.zeros(shape, device=self.device) for shape in shapes))
+        if mixture.prefix is not None:
+            prefix = {"ssm": upload(mixture.prefix.ssm, self.device)}
+            packing.add_ssms(total.ssm, upload(mixture.prefix_weights[None], self.device), [prefix])
+        for first in range(0, len(mixture.states), MIXED_AT_ONCE):
+            some = slice(first, first + MIXED_AT_ONCE)
+            states = self.residents.fetch(mixture.states[some], mixture.keys[some])
+            self._add_ssms(total.ssm, upload(mixture.weights[some], self.device), states)
+            packing.add_tails(total.conv, upload(mixture.tail_weights[some], self.device), states)
+        return Recurrent(*(part[None] for part in total))
+
+    def _add_ssms(self, total: Tensor, weights: Tensor, states: Sequence[Tensors]) -> None:
+        packing.add_ssms(total, weights, states)
 
     def _upload(self, states: Sequence[State]) -> Memory:
-        stacks = (np.stack(arrays) for arrays in zip(*states, strict=True))
-        return Recurrent(*(torch.from_numpy(stack).to(self.device) for stack in stacks))
+        parts = ([upload(a, self.device) for a in arrays] for arrays in zip(*states, strict=True))
+        return Recurrent(*map(torch.stack, parts))
 
 
 class TorchStream:
     def __init__(self, engine: TorchEngine, memory: Memory) -> None:
-        self._engine, self._memory = engine, memory
+        self._engine, self.memory = engine, memory
 
+    @needing_room_for("the text that is being read")
+    @torch.inference_mode()
     def feed(self, tokens: Tokens, last: int = 1) -> Floats:
-        logits, self._summary, self._memory = self._engine.advance([tokens], self._memory, last)
-        return logits[0].cpu().numpy()
+        self._residuals = self._engine.advance_stream(self, tokens, max(last, 1))
+        return self._engine.model.logits(self._residuals)[:last].cpu().numpy()
 
     def summary(self) -> Floats:
-        return self._summary[0].cpu().numpy()
-
-
-def _download(memory: Memory) -> list[State]:
-    arrays = (tensor.contiguous().cpu().numpy() for tensor in memory)
-    return [Recurrent(*state) for state in zip(*arrays, strict=True)]
-
-
-def _batched(chunks: Iterable[Tokens], most: int) -> Iterator[list[Tokens]]:
-    batch: list[Tokens] = []
-    for chunk in chunks:
-        batch.append(chunk)
-        if len(batch) == most or len(batch) * max(map(len, batch)) >= BATCH_TOKENS:
-            yield batch
-            batch = []
-    if batch:
-        yield batch
+        return self._residuals[-1].cpu().numpy()

@@ -114,8 +114,8 @@ class Mamba2(nn.Module):
         with torch.device("meta"):
             model = cls(weights.config)
         tensors = {
-            name: torch.tensor(
-                weights[name], device=device, dtype=dtype if len(shape) == 2 else torch.float32
+            name: torch.asarray(weights[name], device=device, copy=True).to(
+                dtype if len(shape) == 2 else torch.float32
             )
             for name, shape in weights.config.tensor_shapes().items()
         }
