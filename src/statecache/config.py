@@ -4,7 +4,6 @@ A flag comes first, then STATECACHE_*, then the TOML file, then what the store r
 model's own statecache.toml, then the default.
 """
 
-import difflib
 import os
 import tomllib
 from collections import ChainMap
@@ -22,7 +21,7 @@ SETTINGS_FILE = "statecache.toml"
 ENVIRONMENT_PREFIX = "STATECACHE_"
 
 BUILTIN = "builtin"
-NO_EMBEDDER = "none"
+NO_EMBEDDER = NO_RERANKER = "none"
 
 Backend = Literal["auto", "reference", "native", "mamba-ssm"]
 CodecName = Literal["auto", "fp32", "fp16", "int8"]
@@ -32,7 +31,7 @@ Method = Literal[
 ]
 Precision = Literal["fp32", "int8", "bf16"]
 RetrieverName = Literal["hybrid", "dense", "bm25"]
-Weighting = Literal["uniform", "retriever"]
+Weighting = Literal["uniform", "retriever", "static", "router"]
 
 Values = Mapping[str, Any]
 
@@ -56,9 +55,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     k: Annotated[int, Meta(ge=1, le=1024)] = 5
     retriever: RetrieverName = "hybrid"
     path: str | None = None
+    reranker: str = NO_RERANKER
+    candidates: Annotated[int, Meta(ge=1, le=1024)] = 20
     compose: Method = "picaso-r"
     weighting: Weighting = "retriever"
     gamma: Annotated[float, Meta(ge=0, le=1000)] = 0.5
+    normalise: bool = False
     reread: Annotated[int, Meta(ge=0)] = 0
     template: Annotated[str, Meta(pattern=r"\{question\}")] = "Question: {question}\nAnswer:"
     decode: Decoding = "span"
@@ -117,6 +119,11 @@ def read_settings(path: Path) -> dict[str, Any]:
     return check_settings(read_toml(path), str(path))
 
 
+def own_settings(model_folder: Path) -> Values:
+    path = model_folder / SETTINGS_FILE
+    return read_settings(path) if os.path.isfile(path) else {}
+
+
 def check_settings(values: Values, where: str) -> dict[str, Any]:
     return {name: _checked(name, value, f"{name} in {where}") for name, value in values.items()}
 
@@ -132,7 +139,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 def _with_folders_beside(file: Path, values: dict[str, Any]) -> dict[str, Any]:
     """A folder that a settings file names is relative to that file, wherever the command runs."""
-    for name in ("model", "embedder"):
+    for name in ("model", "embedder", "reranker"):
         value = values.get(name, BUILTIN)
         if value not in (BUILTIN, NO_EMBEDDER) and os.path.isdir(file.parent / value):
             values[name] = str((file.parent / value).absolute())
@@ -141,6 +148,8 @@ def _with_folders_beside(file: Path, values: dict[str, Any]) -> dict[str, Any]:
 
 def _checked(name: str, value: object, where: str) -> Any:
     if name not in SETTING_NAMES:
+        import difflib
+
         close = difflib.get_close_matches(name, SETTING_NAMES, n=1)
         remedy = f"did you mean {close[0]}?" if close else f"use {', '.join(SETTING_NAMES)}"
         raise UsageError(f"{where} is not a setting: {remedy}")

@@ -40,6 +40,13 @@ def signature(stat: os.stat_result) -> str:
     return f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}:{stat.st_ino}"
 
 
+def folder_signature(folder: Path) -> str:
+    """The same for the files of a model's or an embedder's folder."""
+    paths = sorted(path for pattern in ("*", "onnx/*") for path in folder.glob(pattern))
+    files = (path for path in paths if os.path.isfile(path))
+    return digest(*((str(path), signature(path.stat())) for path in files))
+
+
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

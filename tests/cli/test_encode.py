@@ -286,3 +286,33 @@ def test_a_missing_or_emptied_source_is_kept_until_it_is_forgotten(cli, vanish):
     assert cli.json("rm", "docs") == {"documents": {"removed": 1}}
     assert cli.json("encode")["chunks"]["total"] == 0
     assert list((cli.store / "shards").iterdir()) == []
+
+
+def test_with_nothing_to_do_no_model_or_array_library_is_loaded(cli, minilm):
+    write_files(cli.folder, {"a.txt": "The ferry leaves at dawn."})
+    arguments = ("encode", "a.txt", "--model", os.path.relpath(cli.model, cli.folder))
+    cli(*arguments)
+    cli.env = {"STATECACHE_DEVICE": ""}
+    for command in (arguments, ["status"], ["--help"]):
+        log = cli(*command, python=("-X", "importtime", "-m", "statecache")).stderr
+        imported = {line.split("|")[-1].strip() for line in log.splitlines()}
+        assert "typer" in imported
+        assert not imported & {"numpy", "tokenizers", "rich", "huggingface_hub"}
+
+
+def test_with_nothing_to_do_a_replaced_model_is_still_refused(cli):
+    cli.model = write_model(cli.folder / "model")
+    cli.encode({"a.txt": "The ferry leaves at dawn."})
+    write_model(cli.model, seed=1)
+    assert "has changed" in cli.fails("encode", exit=6)
+
+
+def test_a_lost_prefix_state_is_made_again(cli):
+    cli.model = write_model(cli.folder / "model", bos=True)
+    cli.encode({"a.txt": "The ferry leaves at dawn."})
+    tokens = cli.json("query", "ferry?")["tokens"]
+    [shard] = (path for path in (cli.store / "shards").iterdir() if b"prefix/" in path.read_bytes())
+    shard.unlink()
+    assert cli.json("query", "ferry?")["tokens"]["read"] == tokens["read"] + 1
+    cli("encode")
+    assert cli.json("query", "ferry?")["tokens"] == tokens

@@ -78,8 +78,9 @@ def test_without_its_index_a_store_gives_the_same_results_and_encode_mends_it(
     damage(index)
     search = ("search", "ship", "--json", "--store", store)
     damaged = stocked(*search)
-    assert "missing or damaged" in damaged.stderr
     stocked("encode", "--store", store)
+    [rebuilt] = store.glob("index-*.faiss")
+    assert rebuilt.read_bytes() == (stocked.store / index.name).read_bytes()
     mended = stocked(*search)
     assert (mended.stdout, mended.stderr) == (damaged.stdout, "")
 

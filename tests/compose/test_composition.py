@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import TINY, edit_tensors, random_state, random_tokens, write_model
 
-from statecache.codec.packing import pack
+from statecache.codec.packing import pack, unpack
 from statecache.compose import mixing
 from statecache.compose.relevance import from_scores, uniform
 from statecache.compose.weights import caso, picaso_r, picaso_s, state_weights
@@ -121,3 +121,14 @@ def test_in_one_layer_without_a_convolution_composing_equals_reading(tmp_path):
 def test_relevance_is_a_softmax_that_never_reaches_zero():
     np.testing.assert_allclose(from_scores([2 * np.log(3), 0], 0.5), [0.75, 0.25])
     assert from_scores([1e6, 0], 1).min() > 0
+
+
+@pytest.mark.parametrize("codec", ["fp32", "int8"])
+def test_equalised_states_keep_their_direction_and_take_the_mean_norm(codec):
+    packed = [pack(s._replace(ssm=n * s.ssm), codec) for n, s in enumerate(packed_states(3)[0])]
+    before, after = (
+        np.stack([unpack(p).ssm for p in ps]) for ps in (packed, mixing.equalised(packed))
+    )
+    norms = np.sqrt((before**2).sum((-2, -1), keepdims=True))
+    np.testing.assert_allclose(after[1:], before[1:] / norms[1:] * norms.mean(0), atol=1e-5)
+    assert not after[0].any()

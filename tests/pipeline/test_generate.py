@@ -2,17 +2,18 @@ import math
 
 import numpy as np
 import pytest
-from support import TINY
+from support import TINY, random_state
 
+from statecache.config import Settings
+from statecache.engine.choose import open_engine
 from statecache.model.folder import find_model
 from statecache.pipeline.generate import (
     FreeDecoder,
-    SpanDecoder,
-    echo_penalties,
     generate,
     log_softmax,
 )
 from statecache.pipeline.quote import quote
+from statecache.pipeline.span import SpanDecoder, echo_penalties
 
 END = 0
 
@@ -28,10 +29,11 @@ class Scripted:
     def __init__(self, *steps):
         self._steps = iter(steps)
 
-    def feed(self, tokens):
-        logits = np.zeros((1, TINY.vocab_size), np.float32)
-        for rank, token in enumerate(next(self._steps, [END])):
-            logits[0, token] = 30 - rank
+    def feed(self, tokens, last=1):
+        logits = np.zeros((last, TINY.vocab_size), np.float32)
+        for row in logits:
+            for rank, token in enumerate(next(self._steps, [END])):
+                row[token] = 30 - rank
         return logits
 
 
@@ -51,7 +53,7 @@ def test_a_span_follows_the_text_when_the_model_would_leave_it(tokenizer):
     decoder = SpanDecoder(tokenizer, "", ["at the station", "on the island"])
     [the], [boat, *_], [island] = map(tokenizer.encode, (" the", " boat", " island"))
     answer, result = run(decoder, [the], [boat, island])
-    assert (answer, result.tokens) == ("the island", 2)
+    assert (answer, result.tokens) == ("the island", [the, island])
     assert result.confidence == pytest.approx(1 / (1 + math.e), rel=1e-3)
 
 
@@ -90,3 +92,23 @@ def test_of_several_places_the_quote_is_the_one_that_fits_the_question(tokenizer
     run(decoder, *wanting(tokenizer, " the island"))
     found = quote(decoder.places(), texts, "Where do terns nest?")
     assert texts[0][found.sentence_start : found.sentence_end] == "Terns nest on the island too."
+
+
+@pytest.mark.parametrize("max_tokens", [1, 2, 5, 40])
+def test_reading_ahead_in_a_quotation_changes_nothing(tiny_model, max_tokens):
+    model = find_model(str(tiny_model))
+    engine = open_engine(model.weights, Settings(device="cpu", precision="fp32"))
+    texts = ["The terns nest on the island. " * 3 + "The terns fly south.", "The terns nest here."]
+
+    def decode(seed, lookahead):
+        stream, decoder = (
+            engine.stream(random_state(TINY, seed)),
+            SpanDecoder(model.tokenizer, "", texts),
+        )
+        logprobs = log_softmax(stream.feed([5])[0])
+        return generate(stream, logprobs, decoder, max_tokens, lambda text: None, lookahead)
+
+    for seed in range(10):
+        plain, fast = decode(seed, lookahead=0), decode(seed, lookahead=3)
+        assert fast.tokens == plain.tokens
+        assert fast.confidence == pytest.approx(plain.confidence, rel=1e-3, abs=0)

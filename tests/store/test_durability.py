@@ -42,7 +42,7 @@ def test_a_reader_that_holds_a_shard_keeps_its_state_and_then_sees_the_new_store
         answerer = Answerer(Setup(store, Choices({"device": "cpu"})), SILENT)
         [old] = answerer.answer("ferry?").sources
         with store.transaction():
-            [held] = store.shards.map([store.chunks.by_id(old.id).state_key]).values()
+            [held] = store.shards.map([store.chunks.by_id(old.id).state_key])
         cli.encode({"a.txt": "The ferry is cancelled."})
         assert not held.path.exists()
         assert held.is_sound()

@@ -1,18 +1,27 @@
 import numpy as np
 import pytest
 
+from statecache.store import nearest
 from statecache.store.store import Store
 from statecache.store.vectors import SEGMENT_TEXTS
 
 
 @pytest.fixture
-def store(tmp_path):
-    with Store.writing(tmp_path, pytest.fail) as store:
+def warnings():
+    return []
+
+
+@pytest.fixture
+def store(tmp_path, warnings):
+    with Store.writing(tmp_path, warnings.append) as store:
         store.catalog.create({})
         yield store
 
 
-def test_faiss_files_agree_with_exact_search_and_only_changed_ones_are_rewritten(store):
+def test_faiss_files_agree_with_exact_search_and_only_changed_ones_are_rewritten(
+    store, warnings, monkeypatch
+):
+    monkeypatch.setattr(nearest, "FEW_TEXTS", 10)
     rng = np.random.default_rng(0)
     ids = [*range(1, 30), *range(2 * SEGMENT_TEXTS - 10, 2 * SEGMENT_TEXTS + 10)]
     windows = {id: rng.standard_normal((rng.integers(1, 4), 8), np.float32) for id in ids}
@@ -20,13 +29,13 @@ def test_faiss_files_agree_with_exact_search_and_only_changed_ones_are_rewritten
     windows[5] = np.tile(9 * question, (50, 1))  # one text that would fill every place
     with store.transaction():
         store.catalog.execute_many("INSERT INTO texts VALUES (?1, ?1, 1, ?1, '')", zip(ids))
-    store.vectors.commit(windows)
+    store.vectors.commit({id: vectors.tobytes() for id, vectors in windows.items()}, 8)
 
     def assert_exact(indexed_segments):
         best = sorted(windows, key=lambda id: -(windows[id] @ question).max())[:10]
         with store.transaction():
-            assert store.vectors.load_indexes().keys() == indexed_segments
-            assert store.vectors.nearest(question, 10, None) == best
+            assert store.nearest.load_indexes().keys() == indexed_segments
+            assert store.nearest.best(question, 10, None) == best
 
     assert_exact(set())
     store.vectors.write_indexes()
@@ -40,3 +49,11 @@ def test_faiss_files_agree_with_exact_search_and_only_changed_ones_are_rewritten
     store.vectors.write_indexes()
     assert_exact({0, 1, 2})
     assert len(before ^ set(store.folder.glob("index-*"))) == 2
+
+    with store.transaction():
+        store.catalog.execute("DELETE FROM indexes WHERE segment = 0")
+    store.vectors.write_indexes()
+    assert not warnings
+    (store.folder / store.vectors.indexes()[0][1]).write_text("x")
+    assert_exact({1, 2})
+    assert ["missing or damaged" in warning for warning in warnings] == [True]

@@ -1,34 +1,37 @@
 """The command line: parse, call the library, print. Heavy imports wait until a command runs."""
 
+import gc
 import os
 import sys
 from contextlib import suppress
+from importlib import import_module
 from typing import Annotated, NoReturn
 
 import typer
 
 from statecache import __version__
-from statecache.cli import bench, demo, doctor, encode, evaluate, query, rm, search, status, train
 from statecache.cli.terminal import print_error, print_json
 from statecache.errors import Exit, StatecacheError, UsageError
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for name, function in {
-    "encode": encode.encode,
-    "query": query.query,
-    "search": search.search,
-    "status": status.status,
-    "rm": rm.rm,
-    "demo": demo.demo,
-    "doctor": doctor.doctor,
-    "train": train.train,
-    "eval": evaluate.evaluate,
-    "bench": bench.bench,
-}.items():
-    app.command(name)(function)
+# Command: the module that defines it, in a function of the module's name.
+COMMANDS = {
+    **{name: name for name in ("encode", "query", "search", "status", "rm", "demo", "doctor")},
+    "train": "train",
+    "eval": "evaluate",
+    "bench": "bench",
+}
 
 
-@app.callback(invoke_without_command=True)
+def build_app(first_argument: str = "") -> typer.Typer:
+    """If the argument names a command, with that one alone: each takes a while to set up."""
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback(invoke_without_command=True)(_root)
+    for name in [first_argument] if first_argument in COMMANDS else COMMANDS:
+        module = COMMANDS[name]
+        app.command(name)(getattr(import_module(f"{__name__}.{module}"), module))
+    return app
+
+
 def _root(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
@@ -43,8 +46,10 @@ def _root(
 
 
 def main() -> NoReturn:
+    gc.set_threshold(100_000)  # imports make many objects and no garbage
     try:
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+        app = build_app(*sys.argv[1:2])
         exit_code = app(prog_name="statecache", standalone_mode=False) or Exit.DONE
         if exit_code == Exit.INTERRUPTED:  # typer has caught the KeyboardInterrupt
             raise _Interrupted("interrupted; what was finished is kept")
@@ -60,6 +65,7 @@ def main() -> NoReturn:
                 print_json({"error": {"code": failure.code, "message": str(failure)}})
         exit_code = failure.exit_code
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try to flush it again
+    gc.freeze()  # spares the collections that Python makes as it ends
     sys.exit(int(exit_code))
 
 

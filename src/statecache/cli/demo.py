@@ -5,7 +5,7 @@ from statecache.cli.encode import print_encoded
 from statecache.cli.options import ENCODING, ENGINE, Call, command
 from statecache.cli.sources import AnswerPrinter
 from statecache.cli.terminal import print_json, say, styled
-from statecache.config import NO_EMBEDDER
+from statecache.config import BUILTIN, NO_EMBEDDER
 from statecache.errors import DownloadError
 
 
@@ -41,6 +41,7 @@ def demo(call: Call) -> None:
     for answer in answers:
         say(styled(f'\n$ statecache query "{answer.question}"', fg="cyan"))
         AnswerPrinter(answerer.settings.decode).finish(answer, alone=call.quiet)
-    reporter.note(
-        "The builtin model is small. These questions suit it, and it gets many others wrong."
-    )
+    if choices.resolve().model == BUILTIN:
+        reporter.note(
+            "The builtin model is small. These questions suit it, and it gets many others wrong."
+        )

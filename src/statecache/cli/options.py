@@ -29,8 +29,11 @@ _VALUED: dict[str, tuple[Any, str | None, str]] = {
     "k": (int, "N", "How many chunks to retrieve."),
     "retriever": (config.RetrieverName, None, "By words and meaning, or by one alone."),
     "path": (str, "GLOB", "Only documents whose path matches."),
+    "reranker": (str, "NAME", "A cross-encoder that rescores the candidates: Hub id or folder."),
+    "candidates": (int, "N", "How many chunks a reranker or a learned weighting picks k from."),
     "compose": (config.Method, None, "How the chunks' states become one."),
     "weighting": (config.Weighting, None, "How much each chunk counts."),
+    "normalise": (bool, None, "Bring the states to one norm before composing them."),
     "reread": (int, "N", "Read the best N chunks as text, on top of the others' state."),
     "decode": (config.Decoding, None, "Quote the retrieved text, or generate freely."),
     "max_tokens": (int, "N", "The most tokens in an answer."),
@@ -48,8 +51,8 @@ _SWITCHES = {
 }
 
 ENCODING = ("model", "embedder", "chunk_tokens", "codec")
-RETRIEVAL = ("k", "retriever", "path")
-ANSWERING = ("weighting", "reread", "decode", "max_tokens")
+RETRIEVAL = ("k", "retriever", "path", "reranker", "candidates")
+ANSWERING = ("weighting", "normalise", "reread", "decode", "max_tokens")
 ENGINE = ("threads", "device", "backend", "precision")
 
 Assignments = Annotated[

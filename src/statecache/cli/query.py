@@ -1,6 +1,8 @@
 import io
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, cast
 
@@ -13,7 +15,7 @@ from statecache.cli.terminal import print_json
 from statecache.errors import Exit, InputError, UsageError
 
 if TYPE_CHECKING:
-    from statecache.pipeline.query import Answerer
+    from statecache.pipeline.answer import Answer
 
 
 @command(*RETRIEVAL, "compose", *ANSWERING, "model", "embedder", *ENGINE, "store")
@@ -34,6 +36,9 @@ def query(
         bool,
         typer.Option("--trace", help="Print JSON, with token ids and first log-probabilities."),
     ] = False,
+    attribute: Annotated[
+        bool, typer.Option("--attribute", help="Measure how much the answer rests on each source.")
+    ] = False,
 ) -> None:
     """Answer a question from the stored states."""
     from statecache.pipeline.query import Answerer
@@ -43,6 +48,8 @@ def query(
 
     if (question is None) == (batch is None):
         raise UsageError("give either a question or --batch FILE")
+    if attribute and call.choices.resolve().compose == "none":
+        raise UsageError("--compose none uses no chunk: leave out --attribute")
     with ExitStack() as stack:
         if question is None:
             rows = (
@@ -53,20 +60,21 @@ def query(
         else:
             check_question(question)
         store = stack.enter_context(Store.reading(call.store, call.reporter.warn))
-        answerer = Answerer(Setup(store, call.choices), call.reporter, chunk or ())
+        answerer = Answerer(
+            Setup(store, call.choices), call.reporter, chunk or (), many=bool(batch)
+        )
+        ask = partial(answerer.answer, trace=trace, attribute=attribute)
         if question is None:
-            _answer_batch(call, answerer, cast(io.BufferedReader, rows), trace)
+            _answer_batch(call, ask, cast(io.BufferedReader, rows))
         elif call.json or trace:
-            print_json(answerer.answer(question, trace=trace))
+            print_json(ask(question))
         else:
             printer = AnswerPrinter(answerer.settings.decode)
-            answer = answerer.answer(
-                question, on_text=printer.grow if sys.stdout.isatty() else None
-            )
+            answer = ask(question, on_text=printer.grow if sys.stdout.isatty() else None)
             printer.finish(answer, alone=call.quiet)
 
 
-def _answer_batch(call: Call, answerer: "Answerer", rows: io.BufferedReader, trace: bool) -> None:
+def _answer_batch(call: Call, ask: Callable[[str], "Answer"], rows: io.BufferedReader) -> None:
     """A line out for each row in, bad rows too, so that the two files stay side by side."""
     from statecache.corpus.rows import read_rows
 
@@ -76,9 +84,7 @@ def _answer_batch(call: Call, answerer: "Answerer", rows: io.BufferedReader, tra
         try:
             if problem:
                 raise UsageError(problem)
-            print_json(
-                row_id | msgspec.to_builtins(answerer.answer(fields["question"], trace=trace))
-            )
+            print_json(row_id | msgspec.to_builtins(ask(fields["question"])))
         except UsageError as error:
             message, some_were_bad = f"line {line}: {error}", True
             call.reporter.warn(message)

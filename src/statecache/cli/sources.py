@@ -10,7 +10,7 @@ from statecache.cli.terminal import one_line, safe, say, styled
 from statecache.progress import counted
 
 if TYPE_CHECKING:
-    from statecache.pipeline.answer import Answer
+    from statecache.pipeline.answer import Answer, WeighedSource
     from statecache.pipeline.search import Found, Source
 
 CONTEXT_CHARS = 200  # of a sentence, on either side of the answer
@@ -48,11 +48,18 @@ class AnswerPrinter:
             say(_quotation(answer))
         say()
         for source, place in zip(answer.sources, _places(answer.sources), strict=True):
-            say(f"  {place}" if source.weight is None else f"  {source.weight:4.0%}  {place}")
+            weight = "" if source.weight is None else f"{source.weight:4.0%}  "
+            say(f"  {weight}{_attribution(source)}{place}")
         tokens = answer.tokens
         facts = f"read {counted(tokens.read, 'token')}, spared {tokens.reused:,}; "
         facts += f"first token in {answer.timing_ms.first_token:,.0f} ms; "
         say(styled(f"\n{facts}confidence {answer.confidence:.2f}", dim=True))
+
+
+def _attribution(source: "WeighedSource") -> str:
+    if not (found := source.attribution):
+        return ""
+    return f"alone {found.leave_one_in:+6.2f}  with the rest {found.leave_one_out:+6.2f}  "
 
 
 def _places(sources: Sequence["Source"]) -> list[str]:

@@ -43,6 +43,18 @@ def compose(
     return Mixture(chunks, state_weights(method, log_decays, relevance), tails, prefix, keys)
 
 
+def equalised(chunks: Sequence[Packed]) -> list[Packed]:
+    """The souping paper's normalising: in every head, each state takes the mean of their norms."""
+    if not chunks:
+        return []
+    norms = np.stack([np.linalg.matrix_norm(unpack_part(c, "ssm"), keepdims=True) for c in chunks])
+    factors = norms.mean(0) / np.where(norms > 0, norms, np.inf)
+    return [
+        {**chunk, "ssm_scale": factor * chunk.get("ssm_scale", 1)}
+        for chunk, factor in zip(chunks, factors, strict=True)
+    ]
+
+
 def add_up(start: State | Mixture, threads: int = 1) -> State:
     """On the CPU."""
     if not isinstance(start, Mixture):

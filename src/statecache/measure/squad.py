@@ -71,7 +71,7 @@ def evaluate(
 
 
 def _score(setup: Setup, questions: Sequence[tuple[int, Question]], reporter: Reporter) -> Row:
-    answerer, settings = Answerer(setup, SILENT), setup.reader.settings
+    answerer, settings = Answerer(setup, SILENT, many=True), setup.reader.settings
     results = []
     with reporter.task(
         f"{settings.compose}, k={settings.k}", len(questions), "questions"

@@ -1,7 +1,6 @@
 """A model as a folder: finding it by name, opening it, and writing one."""
 
 import json
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +10,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from statecache import hub
-from statecache.config import BUILTIN, SETTINGS_FILE, Values, read_settings
+from statecache.config import BUILTIN, SETTINGS_FILE, Values, own_settings
 from statecache.errors import ModelError, UnsupportedModelError
 from statecache.files import atomic_write, digest
 from statecache.model.config import Mamba2Config, parse_config, to_transformers
@@ -62,10 +61,6 @@ def open_model(folder: Path, name: str) -> Model:
             "use the tokenizer that came with it"
         )
     return Model(name, Weights(config, folder), tokenizer, own_settings(folder))
-
-
-def own_settings(folder: Path) -> Values:
-    return read_settings(folder / SETTINGS_FILE) if os.path.isfile(folder / SETTINGS_FILE) else {}
 
 
 def write_model(

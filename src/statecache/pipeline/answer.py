@@ -6,8 +6,16 @@ from statecache.pipeline.quote import Quote
 from statecache.pipeline.search import Source
 
 
+class Attribution(msgspec.Struct):
+    """What one chunk adds to the answer's log-probability: to no context, and to the others."""
+
+    leave_one_in: float
+    leave_one_out: float
+
+
 class WeighedSource(Source):
     weight: float | None
+    attribution: Attribution | msgspec.UnsetType | None = msgspec.UNSET  # unless it is asked for
 
 
 class TokenCounts(msgspec.Struct):

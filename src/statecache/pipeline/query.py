@@ -7,36 +7,39 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from statecache.compose import relevance as weighting
-from statecache.engine.interface import Stream
-from statecache.errors import InputError, ModelError, UsageError
+from statecache.config import NO_RERANKER
+from statecache.engine.interface import Stream, Tokens
+from statecache.errors import ModelError, UsageError
 from statecache.model.state import Floats, zero_state
-from statecache.pipeline.answer import Answer, Timing, TokenCounts, Trace, WeighedSource
-from statecache.pipeline.context import TEXT_METHODS, Context
-from statecache.pipeline.generate import (
-    Decoder,
-    FreeDecoder,
-    SpanDecoder,
-    echo_penalties,
-    generate,
-    log_softmax,
+from statecache.pipeline.answer import (
+    Answer,
+    Timing,
+    TokenCounts,
+    Trace,
+    WeighedSource,
 )
+from statecache.pipeline.attribute import attribute_answer
+from statecache.pipeline.context import TEXT_METHODS, Context
+from statecache.pipeline.generate import Decoder, FreeDecoder, generate, log_softmax
 from statecache.pipeline.quote import Quote, find_places, quote
-from statecache.pipeline.search import Searcher, check_question, describe
+from statecache.pipeline.search import check_question, describe
+from statecache.pipeline.select import LEARNED, Selected, Selector
 from statecache.pipeline.setup import Setup
+from statecache.pipeline.span import SpanDecoder, echo_penalties
+from statecache.pipeline.states import States, Tally
 from statecache.progress import Reporter
-from statecache.retrieve.hybrid import Hit
-from statecache.store.shards import PREFIX_KEY, Stored
 
 TRACED_TOKENS = 20
 LEAST_PRESENCE = 0.02  # of the best chunk's relevance
+
+Select = Callable[[str, Tally], list[Selected]]
 
 
 class _Reply(NamedTuple):
     text: str = ""
     confidence: float | None = None
     quote: Quote | None = None
-    tokens: int = 0
+    tokens: Tokens = ()
     first_logprobs: Floats = np.empty(0, np.float32)
 
     def likeliest(self) -> list[tuple[int, float]]:
@@ -45,36 +48,53 @@ class _Reply(NamedTuple):
 
 
 class Answerer:
-    """Loads once, then answers any number of questions, none of which affects another."""
+    """Loads once, then answers any number of questions, none of which affects another's answer."""
 
-    def __init__(self, setup: Setup, reporter: Reporter, chunk_ids: Sequence[str] = ()) -> None:
-        """With `chunk_ids`, every question is answered from those, in that order."""
+    def __init__(
+        self,
+        setup: Setup,
+        reporter: Reporter,
+        chunk_ids: Sequence[str] = (),
+        *,
+        many: bool = False,
+        states: States | None = None,
+    ) -> None:
+        """With `chunk_ids`, every question is answered from those, in that order.
+
+        `many` trades a slower start for quicker answers.
+        """
         clock = _Clock()
-        self._store, self._reporter, self._chunk_ids = setup.store, reporter, chunk_ids
-        self._reader = setup.reader
-        self.settings = settings = self._reader.settings
+        self._reader, self._chunk_ids = setup.reader, chunk_ids
+        self.settings = self._reader.settings
         _refuse_idle_flags(setup, bool(chunk_ids))
-        self._searcher = None if chunk_ids else Searcher(setup, settings, reporter)
+        self.states = states or States(setup.store, self._reader, reporter)
+        self.selector = Selector(setup, self.states, reporter, many)
+        if not chunk_ids:
+            _ = self.selector.searcher
         self._reader.engine.stream(zero_state(self._reader.model.config)).feed([0])  # pages it in
         self._startup_ms = clock.total()
 
     def answer(
-        self, question: str, *, trace: bool = False, on_text: Callable[[str], None] | None = None
+        self,
+        question: str,
+        *,
+        trace: bool = False,
+        attribute: bool = False,
+        select: Select | None = None,
+        on_text: Callable[[str], None] | None = None,
     ) -> Answer:
-        """`on_text` is given the answer so far, each time it grows."""
+        """`select` stands in for retrieval. `on_text` is given the answer each time it grows."""
         check_question(question)
         clock, timing, prompts = _Clock(), Timing(self._startup_ms), self._reader.prompts
 
-        hits, stored = self._retrieve(question)
-        relevance = self._weigh(hits)
+        selected = (select or self._select)(question, tally := Tally())
+        listing = slice(None, None, 1 if self._chunk_ids else -1)  # sources are best first
         timing.retrieve = clock.lap()
 
-        order = slice(None, None, 1 if self._chunk_ids else -1)  # the most relevant goes last
-        context = Context(self._reader, [hit.chunk for hit in hits[order]], stored, self._reporter)
+        context = Context(self._reader, self.states, selected, tally)
         timing.load = clock.lap()
 
-        start, as_text = context.compose(relevance[order])
-        stream = self._reader.engine.stream(start)
+        stream, as_text = context.open()
         timing.compose = clock.lap()
 
         def show(text: str) -> None:
@@ -82,13 +102,15 @@ class Answerer:
             if on_text:
                 on_text(text)
 
-        has_grounds = hits or (self.settings.compose, self.settings.decode) == ("none", "free")
-        prompt = prompts.question(question) if has_grounds else []
-        quotable = hits[: self._count_present(relevance)]
-        reply = (
-            self._reply(question, quotable, stream, as_text + prompt, show) if prompt else _Reply()
-        )
-        sources = self._describe(hits, relevance, context.missed_keys)
+        prompt, reply = [], _Reply()
+        if selected or (self.settings.compose, self.settings.decode) == ("none", "free"):
+            prompt = prompts.question(question)
+            reply = self._reply(question, selected[listing], stream, as_text + prompt, show)
+        sources = [self._describe(each, tally) for each in selected]
+        if attribute:
+            attributions = attribute_answer(context, len(selected), prompt, reply.tokens)
+            for source, found in zip(sources, attributions, strict=True):
+                source.attribution = found
         timing.total = clock.total()
         return Answer(
             question=question,
@@ -97,49 +119,25 @@ class Answerer:
             quote=reply.quote,
             compose=self.settings.compose,
             backend=self._reader.engine.backend,
-            sources=sources,
+            sources=sources[listing],
             tokens=TokenCounts(
-                context.reused_tokens, context.read_tokens + len(prompt), reply.tokens
+                context.reused_tokens, context.read_tokens + len(prompt), len(reply.tokens)
             ),
             timing_ms=timing,
-            trace=Trace(prompts.prefix, context.chunk_tokens, prompt, reply.likeliest())
+            trace=Trace(prompts.prefix, context.chunk_tokens(), prompt, reply.likeliest())
             if trace
             else None,
         )
 
-    def _retrieve(self, question: str) -> tuple[list[Hit], dict[str, Stored]]:
-        vector = self._searcher.embed(question) if self._searcher else None
-        with self._store.transaction():
-            if self._searcher:
-                hits = self._searcher.hits(question, vector)
-            else:
-                hits = [self._named(chunk_id) for chunk_id in self._chunk_ids]
-            composes = self.settings.compose not in TEXT_METHODS
-            keys = {PREFIX_KEY, *(hit.chunk.state_key for hit in hits if composes)}
-            return hits, self._store.shards.map(keys)
-
-    def _named(self, chunk_id: str) -> Hit:
-        chunk = self._store.chunks.by_id(chunk_id) if chunk_id.isascii() else None
-        if chunk is None:
-            raise InputError(f"the store has no chunk {chunk_id}: `statecache search` shows ids")
-        return Hit(chunk)
-
-    def _weigh(self, hits: Sequence[Hit]) -> Floats:
-        scores = [hit.score for hit in hits if hit.score is not None]
-        if scores and self.settings.weighting == "retriever" and self.settings.compose != "max":
-            return weighting.from_scores(scores, self.settings.gamma)
-        return weighting.uniform(len(hits))
-
-    def _count_present(self, relevance: Floats) -> int:
-        """How many of the best chunks the model knows of. Quoting another would be a guess."""
-        if self.settings.compose in TEXT_METHODS or self.settings.reread:
-            return len(relevance)
-        return int((relevance >= LEAST_PRESENCE * relevance.max(initial=0)).sum())
+    def _select(self, question: str, tally: Tally) -> list[Selected]:
+        if self._chunk_ids:
+            return self.selector.named(self._chunk_ids)
+        return self.selector.retrieve(question, tally)
 
     def _reply(
         self,
         question: str,
-        hits: Sequence[Hit],
+        listed: Sequence[Selected],
         stream: Stream,
         tokens: list[int],
         show: Callable[[str], None],
@@ -149,35 +147,41 @@ class Answerer:
             raise ModelError("the model's output is not finite: try --precision fp32")
 
         settings, tokenizer = self.settings, self._reader.model.tokenizer
-        texts = [hit.chunk.text for hit in hits]
+        texts = self._quotable(listed)
         decoder: Decoder = FreeDecoder(tokenizer, settings.stop)
         if settings.decode == "span":
             penalties = echo_penalties(tokenizer, question, settings.echo_penalty)
             decoder = SpanDecoder(tokenizer, settings.stop, texts, penalties)
-        count, confidence = generate(stream, logprobs, decoder, settings.max_tokens, show)
+        generated, confidence = generate(stream, logprobs, decoder, settings.max_tokens, show)
         text = decoder.answer()
         if place := quote(decoder.places() or find_places(text, texts), texts, question):
             text = texts[place.source][place.start : place.end]
-        return _Reply(text, confidence, place, count, logprobs)
+        return _Reply(text, confidence, place, generated, logprobs)
 
-    def _describe(
-        self, hits: Sequence[Hit], relevance: Floats, missed_keys: set[str]
-    ) -> list[WeighedSource]:
+    def _quotable(self, listed: Sequence[Selected]) -> list[str]:
+        """Empty for a chunk that the model hardly knows of: quoting it would be a guess."""
+        least = LEAST_PRESENCE * max((each.relevance for each in listed), default=0)
+        if self.settings.compose in TEXT_METHODS or self.settings.reread:
+            least = 0
+        return [each.hit.chunk.text if each.relevance >= least else "" for each in listed]
+
+    def _describe(self, selected: Selected, tally: Tally) -> WeighedSource:
+        fields = msgspec.structs.asdict(describe(selected.hit))
+        fields["cached"] &= selected.hit.chunk.state_key not in tally.missed
         weighed = self.settings.compose not in TEXT_METHODS
-        sources = []
-        for hit, weight in zip(hits, relevance.tolist(), strict=True):
-            fields = msgspec.structs.asdict(describe(hit))
-            fields["cached"] &= hit.chunk.state_key not in missed_keys
-            sources.append(WeighedSource(**fields, weight=weight if weighed else None))
-        return sources
+        return WeighedSource(**fields, weight=selected.relevance if weighed else None)
 
 
 def _refuse_idle_flags(setup: Setup, chunks_are_named: bool) -> None:
-    choices, method = setup.choices, setup.reader.settings.compose
+    choices, settings = setup.choices, setup.reader.settings
+    method = settings.compose
     if chunks_are_named:
-        choices.forbid("k", "retriever", "path", because="with --chunk")
-    if choices.flags.get("reread") and method in TEXT_METHODS:
-        raise UsageError(f"--reread does not apply to --compose {method}: leave it out")
+        choices.forbid("k", "retriever", "path", "reranker", "candidates", because="with --chunk")
+    if settings.weighting not in LEARNED and settings.reranker == NO_RERANKER:
+        choices.forbid("candidates", because="without --reranker or a learned --weighting")
+    for name in ("reread", "normalise"):
+        if choices.flags.get(name) and method in TEXT_METHODS:
+            raise UsageError(f"--{name} does not apply to --compose {method}: leave it out")
     if choices.flags.get("weighting", "uniform") != "uniform":
         if chunks_are_named:
             raise UsageError("--chunk weighs its chunks alike: leave out --weighting")

@@ -1,16 +1,17 @@
 """`search`: retrieval alone, which is also the first step of `query`."""
 
+from collections.abc import Collection
 from typing import Any
 
 import msgspec
 
-from statecache.config import Settings
+from statecache.config import NO_RERANKER, Settings
 from statecache.errors import UsageError
-from statecache.model.state import Floats
 from statecache.pipeline.setup import Setup
 from statecache.progress import Reporter, counted
 from statecache.retrieve.embedder import Embedder
 from statecache.retrieve.hybrid import Hit, best_chunks
+from statecache.retrieve.reranker import Reranker
 
 MAX_QUESTION_CHARS = 8000
 WEAK_COSINE = 0.2
@@ -63,13 +64,16 @@ def describe(hit: Hit) -> Source:
 
 
 class Searcher:
-    def __init__(self, setup: Setup, settings: Settings, reporter: Reporter) -> None:
+    def __init__(
+        self, setup: Setup, settings: Settings, reporter: Reporter, *, many: bool = False
+    ) -> None:
+        """`many` trades a slower start for quicker searches."""
         self._store, self._settings, self._reporter = setup.store, settings, reporter
-        self._embedder = None
+        self._embedder = self._reranker = None
         if settings.retriever != "bm25" and setup.embedder:
-            self._embedder = Embedder(setup.embedder, settings.threads, bulk=False)
+            self._embedder = Embedder(setup.embedder, settings.threads, bulk=many)
             with self._store.transaction():
-                self._store.vectors.load_indexes()
+                self._store.nearest.load_indexes()
                 missing = self._store.vectors.count_missing()
             if missing:
                 reporter.warn(
@@ -78,28 +82,27 @@ class Searcher:
                 )
         elif settings.retriever == "dense":
             raise UsageError("this store was encoded without an embedder: use --retriever bm25")
+        if settings.reranker != NO_RERANKER:
+            self._reranker = Reranker(settings.reranker, settings.threads)
 
     def search(self, question: str) -> Found:
         check_question(question)
-        vector = self.embed(question)
-        with self._store.transaction():
-            hits = self.hits(question, vector)
-        return Found(question, [describe(hit) for hit in hits])
+        return Found(question, [describe(hit) for hit in self.hits(question, self._settings.k)])
 
-    def embed(self, question: str) -> Floats | None:
-        return self._embedder.embed(question).mean(0) if self._embedder else None
-
-    def hits(self, question: str, vector: Floats | None) -> list[Hit]:
-        """Best first. Call it inside a transaction."""
+    def hits(self, question: str, k: int, among: Collection[int] | None = None) -> list[Hit]:
+        """Best first. With `among`, the ids of some texts, only those, and all of them count."""
         settings = self._settings
         words = None if settings.retriever == "dense" else question
-        hits = best_chunks(self._store, words, vector, settings.k, settings.path)
+        vector = self._embedder.embed(question).mean(0) if self._embedder else None
+        wanted = max(k, settings.candidates) if self._reranker else k
+        with self._store.transaction():
+            hits = best_chunks(self._store, words, vector, wanted, settings.path, among)
+            if not hits:
+                self._reporter.warn(self._why_no_hits())
         cosines = [hit.cosine for hit in hits if hit.cosine is not None]
-        if not hits:
-            self._reporter.warn(self._why_no_hits())
-        elif cosines and max(cosines) < WEAK_COSINE:
+        if cosines and max(cosines) < WEAK_COSINE:
             self._reporter.warn("nothing in the store is close to the question in meaning")
-        return hits
+        return self._reranker.rerank(question, hits)[:k] if self._reranker else hits
 
     def _why_no_hits(self) -> str:
         glob = self._settings.path

@@ -1,41 +1,26 @@
-"""Matching what the user asks for with what a store was made of."""
+"""Matching what the user asks for with what a store was made of.
+
+Whatever loads a model is imported only then, as an `encode` with nothing to do needs none.
+"""
 
 import os
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from statecache.config import BUILTIN, NO_EMBEDDER, Choices, CodecName, Settings, Values, flag_name
-from statecache.errors import DamagedStoreError, IncompatibleError, ModelError, UsageError
-from statecache.model.folder import Model, find_model, open_model, own_settings
-from statecache.model.tokenizer import Prompts
-from statecache.pipeline.reader import Reader
-from statecache.retrieve.embedder import embedder_digest, find_embedder
-from statecache.store.store import Makeup, Pinned, Store
+from statecache.config import BUILTIN, NO_EMBEDDER, Choices, Values, flag_name, own_settings
+from statecache.errors import DamagedStoreError, IncompatibleError, ModelError
+from statecache.files import folder_signature
+from statecache.store.store import Pinned, Store
 
-AUTO_CODEC: CodecName = "int8"
-LEAST_TEXT_TOKENS = 6  # one character can take four
+if TYPE_CHECKING:
+    from statecache.model.folder import Model
+    from statecache.pipeline.reader import Reader
+
 SECOND_STORE = "leave it out, or encode into a second --store"
-
-
-def new_makeup(choices: Choices) -> Makeup:
-    """What a new store will be made of. Downloads and checks the model and the embedder."""
-    model = find_model(choices.resolve().model)
-    settings = choices.resolve(model.settings)
-    least = len(Prompts(model.tokenizer, settings).separator) + LEAST_TEXT_TOKENS
-    if settings.chunk_tokens < least:
-        raise UsageError(
-            f"the separator leaves no room for text: use --chunk-tokens {least} or more"
-        )
-    return Makeup(
-        _pin(model),
-        None if settings.embedder == NO_EMBEDDER else find_embedder(settings.embedder),
-        settings.chunk_tokens,
-        AUTO_CODEC if settings.codec == "auto" else settings.codec,
-        settings.prefix,
-        settings.separator,
-    )
 
 
 class Setup:
@@ -58,9 +43,11 @@ class Setup:
                 raise self._refusal(name, value, wanted)
 
     @cached_property
-    def reader(self) -> Reader:
+    def reader(self) -> "Reader":
+        from statecache.pipeline.reader import Reader
+
         model = self._open_model()
-        settings: Settings = self.choices.resolve(model.settings)
+        settings = self.choices.resolve(model.settings)
         return Reader(model, msgspec.structs.replace(settings, **self._fixed))
 
     @cached_property
@@ -70,8 +57,10 @@ class Setup:
             raise self._refusal("embedder", pinned.name if pinned else NO_EMBEDDER, name)
         if pinned is None:
             return None
+        from statecache.retrieve.embedder import find_embedder
+
         if name is None and os.path.isdir(pinned.folder):
-            found = msgspec.structs.replace(pinned, digest=embedder_digest(Path(pinned.folder)))
+            found = msgspec.structs.replace(pinned, digest=find_embedder(pinned.folder).digest)
         else:
             found = find_embedder(name or pinned.name)
         if found.digest != pinned.digest:
@@ -80,24 +69,43 @@ class Setup:
 
     def check_and_remember(self, *, will_read: bool) -> None:
         """Refuse another model or embedder; note where the store's own now lie, if they moved."""
-        model = self.makeup.model
-        if will_read or "model" in self.choices:
+        model, embedder = self.makeup.model, self.makeup.embedder
+        renamed = self._other_name("model", model) or self._other_name("embedder", embedder)
+        with self.store.transaction():
+            if not renamed and self.store.catalog.fact("verified") == self._signatures():
+                return
+        # A store whose model has gone may still drop removed files, but is never called verified.
+        if is_checked := will_read or "model" in self.choices or self._model_folder().is_dir():
             found = self.reader.model
-            model = model if BUILTIN in (model.name, found.name) else _pin(found)
-        makeup = msgspec.structs.replace(self.makeup, model=model, embedder=self.embedder)
-        if makeup != self.makeup:
-            self.store.set_makeup(makeup)
+            model = model if BUILTIN in (model.name, found.name) else pin(found)
+        self.makeup = msgspec.structs.replace(self.makeup, model=model, embedder=self.embedder)
+        with self.store.transaction():
+            self.store.set_makeup(self.makeup)
+            self.store.catalog.set_fact("verified", self._signatures() if is_checked else None)
+
+    def _signatures(self) -> list[str]:
+        """While these stay the same, so do the model and the embedder."""
+        embedder = [Path(self.makeup.embedder.folder)] if self.makeup.embedder else []
+        return [folder_signature(folder) for folder in (self._model_folder(), *embedder)]
 
     def _model_folder(self) -> Path:
         pinned = self.makeup.model
         return self.store.model_copy if pinned.name == BUILTIN else Path(pinned.folder)
 
-    def _open_model(self) -> Model:
+    def _open_model(self) -> "Model":
+        from statecache.model.folder import find_model, open_model
+
         pinned = self.makeup.model
         if name := self._other_name("model", pinned):
             model = find_model(name)
-        elif pinned.name == BUILTIN:
-            return self._open_model_copy()
+        elif pinned.name == BUILTIN:  # means the store's own copy, which an upgrade leaves alone
+            with suppress(ModelError):
+                if (model := open_model(self.store.model_copy, BUILTIN)).digest == pinned.digest:
+                    return model
+            raise DamagedStoreError(
+                f"{self.store.model_copy} is damaged: "
+                "restore it, or delete the store and encode again"
+            )
         elif os.path.isdir(pinned.folder):
             model = open_model(Path(pinned.folder), pinned.name)
         elif pinned.name == pinned.folder:
@@ -108,23 +116,14 @@ class Setup:
             raise self._refusal("model", pinned.name, model.name)
         return model
 
-    def _open_model_copy(self) -> Model:
-        """`builtin` means the store's own copy, which an upgrade of statecache leaves alone."""
-        try:
-            model = open_model(self.store.model_copy, BUILTIN)
-            if model.digest == self.makeup.model.digest:
-                return model
-        except ModelError:
-            pass
-        raise DamagedStoreError(
-            f"{self.store.model_copy} is damaged: restore it, or delete the store and encode again"
-        )
-
     def _other_name(self, setting: str, pinned: Pinned | None) -> str | None:
-        """The name that the user gave, unless it is the store's, with or without its commit."""
+        """The name that the user gave, unless it is the store's own in some form."""
         name: str = getattr(self.chosen, setting)
         own = pinned.name if pinned else NO_EMBEDDER
-        return name if setting in self.choices and name not in (own, own.split("@")[0]) else None
+        is_own = name in (own, own.split("@")[0]) or (
+            name not in (BUILTIN, NO_EMBEDDER) and os.path.realpath(name) == own
+        )
+        return name if setting in self.choices and not is_own else None
 
     def _refusal(self, setting: str, own: object, wanted: object) -> IncompatibleError:
         if own == wanted:
@@ -138,5 +137,5 @@ class Setup:
         )
 
 
-def _pin(model: Model) -> Pinned:
+def pin(model: "Model") -> Pinned:
     return Pinned(model.name, str(model.weights.folder), model.digest)

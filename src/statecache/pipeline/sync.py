@@ -6,7 +6,6 @@ from pathlib import Path
 
 import msgspec
 
-from statecache.corpus.chunker import chunk_spans
 from statecache.corpus.readers import (
     KINDS_READ,
     Contents,
@@ -177,6 +176,8 @@ class Sync:
             return
         self.counts.added += former is None
         self.counts.changed += former is not None
+
+        from statecache.corpus.chunker import chunk_spans  # needs numpy; an idle run does not
 
         reader, text = self._setup.reader, document.text
         limit = reader.settings.chunk_tokens - len(reader.prompts.separator)

@@ -1,12 +1,13 @@
 """Retrieval by words, by meaning, or by the sum of the two."""
 
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from statecache.store.chunks import Chunk
 from statecache.store.store import Store
 
 if TYPE_CHECKING:
-    from statecache.retrieve.embedder import Floats
+    from statecache.retrieve.encoders import Floats
 
 COSINE_WEIGHT = 20.0  # puts a cosine on BM25's scale; the sum beats fusing the two rankings
 CANDIDATES = 40  # that each retriever proposes beyond k
@@ -19,19 +20,30 @@ class Hit(NamedTuple):
 
 
 def best_chunks(
-    store: Store, words: str | None, vector: "Floats | None", k: int, path_glob: str | None
+    store: Store,
+    words: str | None,
+    vector: "Floats | None",
+    k: int,
+    path_glob: str | None = None,
+    among: Collection[int] | None = None,
 ) -> list[Hit]:
-    """The k best for a question's `words`, its `vector` or both. Call it inside a transaction."""
-    among = None if path_glob is None else store.chunks.text_ids_under(path_glob)
+    """The k best for a question's `words`, its `vector` or both. Call it inside a transaction.
+
+    With `among`, the ids of some texts, each of those is a hit, however badly it matches.
+    """
+    scores = dict.fromkeys(among or (), 0.0)
+    if among is None and path_glob is not None:
+        among = store.chunks.text_ids_under(path_glob)
     limit = k + CANDIDATES
     bm25 = {} if words is None else store.words.best(words, limit, among)
     cosines = {}
     if vector is not None:
-        near = store.vectors.nearest(vector, limit, among)
-        cosines = store.vectors.cosines(vector, {*near, *bm25})
-        if words is not None and len(bm25) == limit:  # else it has every match already
-            bm25 |= store.words.best(words, limit, set(near) - bm25.keys())
-    scores = {id: bm25.get(id, 0) + COSINE_WEIGHT * cosines.get(id, 0) for id in bm25 | cosines}
+        near = store.nearest.best(vector, limit, among)
+        cosines = store.nearest.cosines(vector, {*near, *bm25})
+        unscored = set(near) - bm25.keys()
+        if words is not None and unscored and len(bm25) == limit:  # else it has every match
+            bm25 |= store.words.best(words, limit, unscored)
+    scores |= {id: bm25.get(id, 0) + COSINE_WEIGHT * cosines.get(id, 0) for id in bm25 | cosines}
 
     hits: list[Hit] = []
     for text_id in sorted(scores, key=scores.__getitem__, reverse=True):
@@ -39,5 +51,9 @@ def best_chunks(
             break
         if chunk := store.chunks.by_text(text_id, path_glob):
             hits.append(Hit(chunk, scores[text_id], cosines.get(text_id)))
-    # Ties go by content, so the order in which files were added never changes an answer.
-    return sorted(hits, key=lambda hit: (hit.score, hit.chunk.text_digest), reverse=True)[:k]
+    return best_first(hits)[:k]
+
+
+def best_first(hits: Iterable[Hit]) -> list[Hit]:
+    """Ties go by content, so the order in which files were added never changes an answer."""
+    return sorted(hits, key=lambda hit: (hit.score, hit.chunk.text_digest), reverse=True)

@@ -44,6 +44,7 @@ class Chunk(NamedTuple):
     id: str
     line: int
     text: str
+    tokens: int  # with the separator
     text_digest: str
     state_key: str
     cached: bool
@@ -107,11 +108,11 @@ class Chunks:
         )
         for name, line, text_id, metadata, *file in places:
             if fnmatchcase((origin := _origin(*file)).path, path_glob or "*"):
-                sql = """SELECT text, digest, state_key, state_key IN (SELECT key FROM states)
-                    FROM texts WHERE id = ?"""
-                [(text, digest, key, cached)] = self._catalog.rows(sql, text_id)
+                sql = """SELECT text, tokens, digest, state_key,
+                    state_key IN (SELECT key FROM states) FROM texts WHERE id = ?"""
+                [(text, tokens, digest, key, cached)] = self._catalog.rows(sql, text_id)
                 fields = json.loads(metadata or "null")
-                return Chunk(name, line, text, digest, key, bool(cached), fields, origin)
+                return Chunk(name, line, text, tokens, digest, key, bool(cached), fields, origin)
         return None
 
 

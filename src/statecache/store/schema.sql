@@ -82,3 +82,9 @@ CREATE TABLE states (
     checksum TEXT NOT NULL
 );
 CREATE INDEX states_by_shard ON states (shard);
+
+-- What a learned weighting reads of a chunk: its last residual, in float32.
+CREATE TABLE summaries (
+    key TEXT PRIMARY KEY REFERENCES states ON DELETE CASCADE,
+    residual BLOB NOT NULL
+);

@@ -1,5 +1,6 @@
 """A store's folder: finding it, opening it to read, and holding it to write."""
 
+import fcntl
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -15,11 +16,12 @@ from statecache.files import atomic_write, sync_to_disk
 from statecache.store.catalog import Catalog
 from statecache.store.chunks import Chunks
 from statecache.store.documents import Documents
+from statecache.store.shards import Shards
+from statecache.store.vectors import Vectors
 from statecache.store.words import Words
 
 if TYPE_CHECKING:
-    from statecache.store.shards import Shards
-    from statecache.store.vectors import Vectors
+    from statecache.store.nearest import Nearest
 
 DEFAULT_NAME = ".statecache"
 CATALOG, LOCK, SHARDS, MODEL_COPY = "catalog.sqlite", "lock", "shards", "builtin-model"
@@ -78,6 +80,8 @@ class Store:
         self.words = Words(self.catalog)
         self.documents = Documents(self.catalog, self.words)
         self.chunks = Chunks(self.catalog)
+        self.shards = Shards(self.catalog, folder / SHARDS)
+        self.vectors = Vectors(self.catalog, folder)
 
     @classmethod
     @contextmanager
@@ -90,35 +94,26 @@ class Store:
     @contextmanager
     def writing(cls, folder: Path, warn: Warn) -> Iterator["Store"]:
         """Hold the lock, which the kernel releases however we end. The store may be new."""
-        import filelock
-
         folder = folder.resolve()
         if not has_store(folder) and not _is_free(folder):
             raise InputError(f"{folder} is in use and is not a store: give --store a new folder")
         folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(folder / LOCK, fallback_to_soft=False, preserve_lock_file=True)
-        try:
-            held = lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise LockedError(f"another run is writing to {folder}: try again later") from None
-        with held, closing(cls(folder, warn, writer=True)) as store:
-            yield store
+        with (folder / LOCK).open("ab") as lock:  # NFS locks only a file that is open to write
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise LockedError(f"another run is writing to {folder}: try again later") from None
+            with closing(cls(folder, warn, writer=True)) as store:
+                yield store
 
     def close(self) -> None:
         self.catalog.close()
 
-    # These two need numpy, which `status` and `--help` should not wait for.
     @cached_property
-    def shards(self) -> "Shards":
-        from statecache.store.shards import Shards
+    def nearest(self) -> "Nearest":
+        from statecache.store.nearest import Nearest  # `status` should not wait for numpy
 
-        return Shards(self.catalog, self.folder / SHARDS)
-
-    @cached_property
-    def vectors(self) -> "Vectors":
-        from statecache.store.vectors import Vectors
-
-        return Vectors(self.catalog, self.folder, self._warn)
+        return Nearest(self.vectors, self._warn)
 
     def create(self, makeup: Makeup, model_to_copy: Path | None) -> None:
         with atomic_write(self.folder / ".gitignore") as file:
@@ -136,8 +131,7 @@ class Store:
             return msgspec.convert(self.catalog.fact("makeup"), Makeup)
 
     def set_makeup(self, makeup: Makeup) -> None:
-        with self.transaction():
-            self.catalog.set_fact("makeup", msgspec.to_builtins(makeup))
+        self.catalog.set_fact("makeup", msgspec.to_builtins(makeup))
 
     def disk_bytes(self) -> tuple[int, int]:
         """The size of the catalog with the vector indexes, and of everything."""

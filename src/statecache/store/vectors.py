@@ -4,15 +4,11 @@ Each file covers a fixed range of text ids. So building one takes bounded memory
 rewrites little, and a range that has no file yet, or a damaged one, is searched from the catalog.
 """
 
-import heapq
 import json
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
 from statecache.files import atomic_write
 from statecache.store.catalog import Catalog
@@ -20,13 +16,10 @@ from statecache.store.catalog import Catalog
 SEGMENT_TEXTS = 8192  # as in schema.sql's triggers
 INDEX_FILES = "index-*.faiss*"
 
-Floats = NDArray[np.float32]
-
 
 class Vectors:
-    def __init__(self, catalog: Catalog, folder: Path, warn: Callable[[str], None]) -> None:
-        self._catalog, self._folder, self._warn = catalog, folder, warn
-        self._index_by_name: dict[str, Any] = {}
+    def __init__(self, catalog: Catalog, folder: Path) -> None:
+        self._catalog, self.folder = catalog, folder
 
     def missing(self, after_id: int, limit: int) -> list[tuple[int, str]]:
         sql = """
@@ -39,74 +32,61 @@ class Vectors:
         sql = "SELECT (SELECT count(*) FROM texts) - (SELECT count(*) FROM vectors)"
         return int(self._catalog.value(sql))
 
-    def commit(self, windows_by_text: dict[int, Floats]) -> None:
-        rows = ((text_id, windows.tobytes()) for text_id, windows in windows_by_text.items())
-        with self._catalog.transaction():
-            self._catalog.execute_many("INSERT INTO vectors VALUES (?, ?)", rows)
-            self._catalog.set_fact("dimensions", next(iter(windows_by_text.values())).shape[1])
+    def are_more_than(self, count: int) -> bool:
+        return bool(self._catalog.value("SELECT id FROM texts LIMIT 1 OFFSET ?", count))
 
-    def cosines(self, vector: Floats, text_ids: Iterable[int]) -> dict[int, float]:
-        """For each of the texts that has vectors, the cosine of its closest window."""
+    def commit(self, windows_by_text: Mapping[int, bytes], dimensions: int) -> None:
+        with self._catalog.transaction():
+            self._catalog.execute_many("INSERT INTO vectors VALUES (?, ?)", windows_by_text.items())
+            self._catalog.set_fact("dimensions", dimensions)
+
+    def rows(self, text_ids: Iterable[int]) -> list[tuple[int, bytes]]:
         sql = "SELECT * FROM vectors WHERE text_id IN (SELECT value FROM json_each(?))"
-        return {
-            text_id: float((_windows(blob, len(vector)) @ vector).max())
-            for text_id, blob in self._catalog.execute(sql, json.dumps(list(text_ids)))
-        }
+        return self._catalog.rows(sql, json.dumps(list(text_ids)))
 
-    def nearest(self, vector: Floats, limit: int, among: Collection[int] | None) -> list[int]:
-        if among is not None:
-            cosines = self.cosines(vector, among)
-        else:
-            cosines, indexes = {}, self.load_indexes()
-            for segment in self._segments():
-                if segment in indexes:
-                    cosines |= _search(indexes[segment], vector, limit)
-                else:
-                    cosines |= self.cosines(vector, _ids_in(segment))
-        return heapq.nlargest(limit, cosines, key=cosines.__getitem__)
+    def rows_in(self, ids: range) -> list[tuple[int, bytes]]:
+        sql = "SELECT * FROM vectors WHERE text_id >= ? AND text_id < ?"
+        return self._catalog.rows(sql, ids.start, ids.stop)
 
-    def load_indexes(self) -> dict[int, Any]:
-        """The current FAISS indexes by segment. Each file is read once."""
-        listed = self._catalog.rows("SELECT segment, name, checksum FROM indexes")
-        known = self._index_by_name
-        self._index_by_name = loaded = {
-            name: known[name] if name in known else self._load(name, checksum)
-            for _, name, checksum in listed
-        }
-        return {segment: loaded[name] for segment, name, _ in listed if loaded[name] is not None}
-
-    def write_indexes(self) -> None:
-        """Give every segment a sound file, and delete the files that are no longer listed."""
-        with self._catalog.transaction():
-            listed = self._catalog.rows("SELECT segment, name, checksum FROM indexes")
-            segments, dimensions = self._segments(), self._catalog.fact("dimensions")
-        name_by_segment = {s: name for s, name, checksum in listed if self._read(name, checksum)}
-        for segment in segments:
-            if segment not in name_by_segment:
-                name_by_segment[segment] = self._write_index(segment, dimensions)
-        for path in self._folder.glob(INDEX_FILES):
-            if path.name not in name_by_segment.values():
-                path.unlink()
-
-    def _segments(self) -> list[int]:
+    def segments(self) -> list[int]:
         sql = "SELECT min(text_id) FROM vectors WHERE text_id >= ?"
         segments, start = [], 0
         while (text_id := self._catalog.value(sql, start)) is not None:
             segments.append(text_id // SEGMENT_TEXTS)
-            start = _ids_in(segments[-1]).stop
+            start = ids_in(segments[-1]).stop
         return segments
 
-    def _write_index(self, segment: int, dimensions: int) -> str:
-        faiss, ids = _faiss(), _ids_in(segment)
-        index = faiss.IndexIDMap(faiss.IndexFlatIP(dimensions))
+    def indexes(self) -> list[tuple[int, str, str]]:
+        """The segment, name and checksum of each FAISS file."""
+        return self._catalog.rows("SELECT segment, name, checksum FROM indexes")
+
+    def read_index(self, name: str, checksum: str) -> bytes | None:
+        try:
+            data = (self.folder / name).read_bytes()
+        except OSError:
+            return None
+        return data if xxhash.xxh3_64_hexdigest(data) == checksum else None
+
+    def write_indexes(self) -> None:
+        """Give every segment a sound file, and delete the files that are no longer listed."""
         with self._catalog.transaction():
-            sql = "SELECT * FROM vectors WHERE text_id >= ? AND text_id < ?"
-            for text_id, blob in self._catalog.execute(sql, ids.start, ids.stop):
-                windows = _windows(blob, dimensions)
-                index.add_with_ids(windows, np.full(len(windows), text_id))
+            listed, segments = self.indexes(), self.segments()
+        name_by_segment = {s: name for s, name, digest in listed if self.read_index(name, digest)}
+        for segment in segments:
+            if segment not in name_by_segment:
+                name_by_segment[segment] = self._write_index(segment)
+        for path in self.folder.glob(INDEX_FILES):
+            if path.name not in name_by_segment.values():
+                path.unlink()
+
+    def _write_index(self, segment: int) -> str:
+        from statecache.store.nearest import build_index
+
+        with self._catalog.transaction():
+            rows, dimensions = self.rows_in(ids_in(segment)), self._catalog.fact("dimensions")
             generation = (self._catalog.fact("index_generation") or 0) + 1
-        name, data = f"index-{generation}.faiss", faiss.serialize_index(index)
-        with atomic_write(self._folder / name) as file:
+        name, data = f"index-{generation}.faiss", build_index(rows, dimensions)
+        with atomic_write(self.folder / name) as file:
             file.write(data)
         with self._catalog.transaction():
             self._catalog.set_fact("index_generation", generation)
@@ -114,44 +94,6 @@ class Vectors:
             self._catalog.execute("REPLACE INTO indexes VALUES (?, ?, ?)", *row)
         return name
 
-    def _read(self, name: str, checksum: str) -> bytes | None:
-        try:
-            data = (self._folder / name).read_bytes()
-        except OSError:
-            return None
-        return data if xxhash.xxh3_64_hexdigest(data) == checksum else None
 
-    def _load(self, name: str, checksum: str) -> Any:
-        if data := self._read(name, checksum):
-            return _faiss().deserialize_index(np.frombuffer(data, np.uint8))
-        self._warn(
-            f"{self._folder / name} is missing or damaged, so search is slower: "
-            "`statecache encode` makes it again"
-        )
-        return None
-
-
-def _faiss() -> Any:
-    import faiss
-
-    faiss.omp_set_num_threads(1)  # one question gains nothing, and an idle pool would spin
-    return faiss
-
-
-def _ids_in(segment: int) -> range:
+def ids_in(segment: int) -> range:
     return range(segment * SEGMENT_TEXTS, (segment + 1) * SEGMENT_TEXTS)
-
-
-def _windows(blob: bytes, dimensions: int) -> Floats:
-    return np.frombuffer(blob, np.float32).reshape(-1, dimensions)
-
-
-def _search(index: Any, vector: Floats, limit: int) -> dict[int, float]:
-    """At least `limit` distinct texts, though one text's windows may take many of the places."""
-    places = limit
-    while True:
-        places = min(2 * places, index.ntotal)
-        cosines, ids = (found[0][::-1].tolist() for found in index.search(vector[None], places))
-        best = dict(zip(ids, cosines, strict=True))  # reversed, so that a text's best comes last
-        if len(best) >= limit or places == index.ntotal:
-            return best

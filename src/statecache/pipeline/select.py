@@ -1,0 +1,92 @@
+"""Which chunks a question is answered from, and how much each counts.
+
+A learned weighting takes two stages: many candidates are weighed by their summaries, and only the
+best k have their states loaded.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from statecache.compose import relevance
+from statecache.errors import InputError, ModelError
+from statecache.model.state import Floats, zero_state
+from statecache.model.weigher import WEIGHER_FILE, read_weigher
+from statecache.pipeline.search import Searcher
+from statecache.pipeline.setup import Setup
+from statecache.pipeline.states import States, Tally
+from statecache.progress import Reporter
+from statecache.retrieve.hybrid import Hit
+
+LEARNED = ("static", "router")
+
+
+class Selected(NamedTuple):
+    hit: Hit
+    relevance: float  # over one question's chunks, these sum to 1
+
+
+class Selector:
+    def __init__(self, setup: Setup, states: States, reporter: Reporter, many: bool) -> None:
+        """`many` says that many questions will come."""
+        self._setup, self._states, self._reporter, self._many = setup, states, reporter, many
+        self._reader, self._settings = setup.reader, setup.reader.settings
+        self._kind = "uniform" if self._settings.compose == "max" else self._settings.weighting
+        if self._kind in LEARNED:
+            model = self._reader.model
+            self._weigher = read_weigher(model.weights.folder, model.config.d_model)
+            if getattr(self._weigher, self._kind) is None:
+                raise ModelError(
+                    f"{model.name} has no {self._kind} weigher in {WEIGHER_FILE}: add one with "
+                    "`statecache train`, or use --weighting retriever"
+                )
+
+    @cached_property
+    def searcher(self) -> Searcher:
+        return Searcher(self._setup, self._settings, self._reporter, many=self._many)
+
+    def retrieve(self, question: str, tally: Tally) -> list[Selected]:
+        """The best k of the store, the most relevant last."""
+        k = self._settings.k
+        wanted = max(k, self._settings.candidates) if self._kind in LEARNED else k
+        hits = self.searcher.hits(question, wanted)
+        logits = self._logits(question, hits, tally)
+        best = np.argsort(-logits, kind="stable")[:k][::-1]
+        return _weighed([hits[at] for at in best], logits[best])
+
+    def weigh(self, question: str, hits: Sequence[Hit], tally: Tally) -> list[Selected]:
+        """These very chunks, in this order."""
+        return _weighed(hits, self._logits(question, hits, tally))
+
+    def named(self, chunk_ids: Sequence[str]) -> list[Selected]:
+        """Equally relevant, in this order."""
+        with self._setup.store.transaction():
+            return _weighed([*map(self._hit, chunk_ids)], np.zeros(len(chunk_ids), np.float32))
+
+    def _hit(self, chunk_id: str) -> Hit:
+        chunk = self._setup.store.chunks.by_id(chunk_id) if chunk_id.isascii() else None
+        if chunk is None:
+            raise InputError(f"the store has no chunk {chunk_id}: `statecache search` shows ids")
+        return Hit(chunk)
+
+    def _logits(self, question: str, hits: Sequence[Hit], tally: Tally) -> Floats:
+        if self._kind == "uniform" or not hits:
+            return np.zeros(len(hits), np.float32)
+        if self._kind == "retriever":
+            return self._settings.gamma * np.array([hit.score or 0.0 for hit in hits])
+        summaries = self._states.summaries([hit.chunk for hit in hits], tally)
+        if self._kind == "static":
+            return relevance.static_logits(self._weigher.static, summaries)
+        assert self._weigher.router
+        prompt = self._reader.prompts.question(question)
+        stream = self._reader.engine.stream(zero_state(self._reader.model.config))
+        stream.feed(prompt, last=0)
+        tally.tokens_read += len(prompt)
+        return relevance.router_logits(self._weigher.router, summaries, stream.summary())
+
+
+def _weighed(hits: Sequence[Hit], logits: Floats) -> list[Selected]:
+    shares = relevance.from_logits(logits).tolist() if hits else []
+    return [Selected(*pair) for pair in zip(hits, shares, strict=True)]

@@ -1,0 +1,109 @@
+"""States for queries: from the store if they are there and sound, or else read now."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from statecache.codec.packing import Packed
+from statecache.engine.interface import Reading
+from statecache.model.state import Floats, Recurrent, State, zero_state
+from statecache.pipeline.reader import Reader
+from statecache.progress import Reporter, counted
+from statecache.store.chunks import Chunk
+from statecache.store.shard_files import Stored, size_of
+from statecache.store.shards import PREFIX_KEY
+from statecache.store.store import Store
+
+KEPT_BYTES = 256 * 2**20
+
+
+@dataclass
+class Tally:
+    """What the model has read for one question, before the question's context is open."""
+
+    missed: set[str] = field(default_factory=set)  # the keys of states that the store lacked
+    tokens_read: int = 0
+
+
+class States:
+    """Keeps the latest of the states that it had to read, up to `kept_bytes`."""
+
+    def __init__(
+        self, store: Store, reader: Reader, reporter: Reporter, kept_bytes: int = KEPT_BYTES
+    ) -> None:
+        self._store, self._reader, self._reporter = store, reader, reporter
+        self._kept: OrderedDict[str, Reading] = OrderedDict()
+        self._kept_bytes = kept_bytes
+        self._prefix: State | None = None
+        self._checkers = ThreadPoolExecutor(reader.settings.threads)
+
+    def prefix(self, tally: Tally) -> State:
+        """Read-only where it is shared, so that a stream copies it."""
+        if not self._reader.prompts.prefix:
+            return zero_state(self._reader.model.config)
+        if self._prefix is None:
+            if stored := self._sound([PREFIX_KEY]).get(PREFIX_KEY):
+                self._prefix = Recurrent(**stored)
+            else:
+                self._prefix = self._reader.read_prefix()
+                tally.missed.add(PREFIX_KEY)
+                tally.tokens_read += len(self._reader.prompts.prefix)
+            for array in self._prefix:
+                array.flags.writeable = False
+        return self._prefix
+
+    def packed(self, chunks: Sequence[Chunk], tally: Tally, *, on_host: bool) -> list[Packed]:
+        """Unless they are wanted `on_host`, some may be states that the engine has kept."""
+        keys, engine = dict.fromkeys(chunk.state_key for chunk in chunks), self._reader.engine
+        found = {} if on_host else {key: kept for key in keys if (kept := engine.resident(key))}
+        found |= self._sound(key for key in keys if key not in found and key not in self._kept)
+        read = self._read([chunk for chunk in chunks if chunk.state_key not in found], tally)
+        return [found.get(chunk.state_key) or read[chunk.state_key].packed for chunk in chunks]
+
+    def summaries(self, chunks: Sequence[Chunk], tally: Tally) -> Floats:
+        """(chunks, d_model). They are in the catalog, so no state is loaded."""
+        with self._store.transaction():
+            stored = self._store.shards.summaries({chunk.state_key for chunk in chunks})
+        found = {key: np.frombuffer(summary, np.float32) for key, summary in stored.items()}
+        read = self._read([chunk for chunk in chunks if chunk.state_key not in found], tally)
+        found |= {key: reading.summary for key, reading in read.items()}
+        return np.stack([found[chunk.state_key] for chunk in chunks])
+
+    def _sound(self, keys: Iterable[str]) -> dict[str, Packed]:
+        with self._store.transaction():
+            mapped = self._store.shards.map(set(keys))
+        sound = {}
+        for state, is_sound in zip(
+            mapped, self._checkers.map(Stored.is_sound, mapped), strict=True
+        ):
+            if is_sound:
+                sound[state.key] = state.arrays
+            else:
+                self._reporter.warn(
+                    f"a state in {state.path} is unreadable or damaged, so its text was read: "
+                    "check that file's permissions, or delete it and run `statecache encode`"
+                )
+        return sound
+
+    def _read(self, chunks: Sequence[Chunk], tally: Tally) -> dict[str, Reading]:
+        by_key = {chunk.state_key: chunk for chunk in chunks}
+        readings = {key: self._kept.pop(key) for key in by_key if key in self._kept}
+        if unread := [chunk for key, chunk in by_key.items() if key not in readings]:
+            if pending := sum(not chunk.cached for chunk in unread):
+                self._reporter.warn(
+                    f"{counted(pending, 'chunk')} had no state yet and had to be read: "
+                    "run `statecache encode`"
+                )
+            wanted = ((chunk.state_key, self._reader.prompts.chunk(chunk.text)) for chunk in unread)
+            for key, tokens, reading in self._reader.read_chunks(wanted, self.prefix(tally)):
+                readings[key] = reading
+                tally.missed.add(key)
+                tally.tokens_read += len(tokens)
+        for key, reading in readings.items():
+            self._kept[key] = reading
+            while len(self._kept) * size_of(reading.packed) > self._kept_bytes:
+                self._kept.popitem(last=False)
+        return readings

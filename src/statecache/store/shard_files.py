@@ -1,0 +1,83 @@
+"""Packed states in immutable safetensors files, each state a few arrays named `<key>/<part>`."""
+
+import json
+import mmap
+import secrets
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors.numpy
+import xxhash
+from numpy.typing import NDArray
+
+from statecache.files import atomic_write, sync_to_disk
+
+Arrays = Mapping[str, NDArray[Any]]
+
+_DTYPES = {"F32": np.float32, "F16": np.float16, "I8": np.int8}
+
+
+class Written(NamedTuple):
+    """A shard that is safely on disk."""
+
+    name: str
+    bytes: int
+    states: list[tuple[str, int, str]]  # the key, size and checksum of each
+
+
+class Stored(NamedTuple):
+    """A state that has been mapped but not yet checked. It outlives its file."""
+
+    key: str
+    path: Path
+    checksum: str
+    arrays: Arrays
+
+    def is_sound(self) -> bool:
+        return checksum(self.key, self.arrays) == self.checksum
+
+
+def write_shard(folder: Path, states: Mapping[str, Arrays], about: Mapping[str, str]) -> Written:
+    name = f"{secrets.token_hex(8)}.safetensors"
+    sums = {key: checksum(key, arrays) for key, arrays in states.items()}
+    tensors = {f"{key}/{part}": arrays[part] for key, arrays in states.items() for part in arrays}
+    data = safetensors.numpy.save(tensors, metadata={**about, "checksums": json.dumps(sums)})
+    if not folder.exists():
+        folder.mkdir()
+        sync_to_disk(folder.parent)
+    with atomic_write(folder / name) as file:
+        file.write(data)
+    return Written(name, len(data), [(key, size_of(states[key]), sums[key]) for key in states])
+
+
+def map_shard(path: Path, keys: Collection[str]) -> dict[str, Arrays]:
+    """Views of the wanted states; none if the file is damaged. The library's reader would copy."""
+    found: dict[str, dict[str, NDArray[Any]]] = {}
+    try:
+        with path.open("rb") as file:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        data_start = 8 + int.from_bytes(mapped[:8], "little")
+        for name, tensor in json.loads(mapped[8:data_start]).items():
+            key, _, part = name.partition("/")
+            if key in keys:
+                offset = data_start + tensor["data_offsets"][0]
+                view = np.ndarray(tensor["shape"], _DTYPES[tensor["dtype"]], mapped, offset)
+                found.setdefault(key, {})[part] = view
+    except (OSError, ValueError, LookupError, TypeError):
+        return {}
+    return dict(found)
+
+
+def size_of(arrays: Arrays) -> int:
+    return sum(array.nbytes for array in arrays.values())
+
+
+def checksum(key: str, arrays: Arrays) -> str:
+    """Covers the key and the shapes too, so one state can never pass for another."""
+    hasher = xxhash.xxh3_64(key.encode())
+    for part, array in sorted(arrays.items()):
+        hasher.update(f"{part}{array.dtype}{array.shape}".encode())
+        hasher.update(array.data)
+    return hasher.hexdigest()
