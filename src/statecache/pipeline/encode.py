@@ -31,7 +31,14 @@ class Encoded(msgspec.Struct):
     failed: list[Failure]
 
 
-def encode(folder: Path, paths: Sequence[Path], choices: Choices, reporter: Reporter) -> Encoded:
+def encode(
+    folder: Path,
+    paths: Sequence[Path],
+    choices: Choices,
+    reporter: Reporter,
+    *,
+    with_states: bool = True,
+) -> Encoded:
     """Add `paths` to the store's sources, then bring it up to date with all of them."""
     # Whatever can be refused is refused before the store is made or changed.
     sources = [absolute(path) for path in paths]
@@ -56,7 +63,7 @@ def encode(folder: Path, paths: Sequence[Path], choices: Choices, reporter: Repo
         sync = Sync(setup, reporter)
         sync.run()
         store.shards.tidy()
-        states, tokens, seconds = _fill(setup, reporter)
+        states, tokens, seconds = _fill(setup, reporter, with_states)
         with store.transaction():
             store.catalog.set_fact("last_run", datetime.now(UTC).isoformat(timespec="seconds"))
             totals = store.chunks.totals()
@@ -78,12 +85,12 @@ def _new_store(choices: Choices) -> tuple[Makeup, Path | None]:
     return new_makeup(choices)
 
 
-def _fill(setup: Setup, reporter: Reporter) -> tuple[int, int, float]:
+def _fill(setup: Setup, reporter: Reporter, with_states: bool) -> tuple[int, int, float]:
     """Do the model work. Returns the states made, their tokens, and the seconds that they took."""
     store = setup.store
     with store.transaction():
-        states, tokens = store.shards.count_pending()
-        needs_states = states or store.shards.lacks_prefix()
+        states, tokens = store.shards.count_pending() if with_states else (0, 0)
+        needs_states = with_states and (states or store.shards.lacks_prefix())
         vectors = store.vectors.count_missing() if setup.makeup.embedder else 0
     if not (needs_states or vectors):  # a run with nothing to do imports nothing heavy
         store.vectors.write_indexes()

@@ -4,7 +4,7 @@ A learned weighting takes two stages: many candidates are weighed by their summa
 best k have their states loaded.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -47,11 +47,12 @@ class Selector:
     def searcher(self) -> Searcher:
         return Searcher(self._setup, self._settings, self._reporter, many=self._many)
 
-    def retrieve(self, question: str, tally: Tally) -> list[Selected]:
-        """The best k of the store, the most relevant last."""
+    def retrieve(self, question: str, tally: Tally, but: Collection[str] = ()) -> list[Selected]:
+        """The best k of the store `but` the texts of these digests, the most relevant last."""
         k = self._settings.k
         wanted = max(k, self._settings.candidates) if self._kind in LEARNED else k
-        hits = self.searcher.hits(question, wanted)
+        hits = self.searcher.hits(question, wanted + len(but))
+        hits = [hit for hit in hits if hit.chunk.text_digest not in but][:wanted]
         logits = self._logits(question, hits, tally)
         best = np.argsort(-logits, kind="stable")[:k][::-1]
         return _weighed([hits[at] for at in best], logits[best])

@@ -78,6 +78,15 @@ class Chunks:
         sql = f"SELECT text_id FROM {_PLACES} WHERE files.id IN (SELECT value FROM json_each(?))"
         return set(self._catalog.column(sql, json.dumps(matching)))
 
+    def texts_by_line(self) -> dict[int, dict[str, int]]:
+        """Of a store of one JSON Lines file: each row's texts in order, as ids by their digests."""
+        sql = f"""SELECT line, texts.digest, text_id FROM {_PLACES}
+            JOIN texts ON texts.id = text_id ORDER BY chunks.rowid"""
+        texts: dict[int, dict[str, int]] = {}
+        for line, text_digest, text_id in self._catalog.execute(sql):
+            texts.setdefault(line, {})[text_digest] = text_id
+        return texts
+
     def origins(self) -> list[tuple[Origin, int]]:
         """Every file that has documents, and how many."""
         sql = """
