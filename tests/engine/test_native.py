@@ -96,7 +96,7 @@ def assert_matches_torch(weights, precision, length, last=None):
 @pytest.mark.usefixtures("instruction_set")
 class TestAgreementWithTorch:
     @both_precisions
-    @pytest.mark.parametrize("length", [1, 2, 7, BLOCK - 1, BLOCK, BLOCK + 1, PASS, PASS + 1])
+    @pytest.mark.parametrize("length", [1, 2, 10, 11, BLOCK - 1, BLOCK, BLOCK + 1, PASS, PASS + 1])
     def test_lengths(self, weights, precision, length):
         assert_matches_torch(weights, precision, length)
 

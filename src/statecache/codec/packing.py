@@ -5,6 +5,7 @@ one, the values are their product, so any packed state can be read without knowi
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -54,7 +55,7 @@ def unpack(packed: Packed) -> State:
 
 def unpack_part(packed: Packed, part: str) -> Floats:
     """Always a new array: `packed` may be a view of a file."""
-    return np.multiply(packed[part], packed.get(f"{part}_scale", 1), dtype=np.float32)
+    return _widened(packed[part]) * packed.get(f"{part}_scale", 1)
 
 
 def weighted_sum(weights: Floats, states: Sequence[Packed], threads: int = 1) -> Floats:
@@ -64,8 +65,20 @@ def weighted_sum(weights: Floats, states: Sequence[Packed], threads: int = 1) ->
         return kernels.mix(weights, values, scales, threads)
     total = np.zeros(states[0]["ssm"].shape, np.float32)
     for weight, state in zip(weights, states, strict=True):
-        total += state["ssm"] * (weight[..., None, None] * state.get("ssm_scale", 1))
+        total += _widened(state["ssm"]) * (weight[..., None, None] * state.get("ssm_scale", 1))
     return total
+
+
+def _widened(values: NDArray[Any]) -> Floats:
+    """To float32. For halves, a table is several times faster than numpy's conversion."""
+    if values.dtype == np.float16:
+        return _every_half().take(values.view(np.uint16), mode="wrap")  # that mode checks least
+    return values.astype(np.float32, copy=False)
+
+
+@cache
+def _every_half() -> Floats:
+    return np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 
 def _halved(part: str, values: Floats) -> Packed:

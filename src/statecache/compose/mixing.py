@@ -61,7 +61,8 @@ def add_up(start: State | Mixture, threads: int = 1) -> State:
         return start
     ssm = weighted_sum(start.weights, start.states, threads)
     if start.prefix is not None:
-        ssm += start.prefix_weights[..., None, None] * start.prefix.ssm
+        for total, weights, layer in zip(ssm, start.prefix_weights, start.prefix.ssm, strict=True):
+            total += weights[:, None, None] * layer  # a layer's product stays in the cache
     return _completed(ssm, start.states, start.tail_weights)
 
 

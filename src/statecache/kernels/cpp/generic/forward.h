@@ -7,6 +7,9 @@
 namespace statecache {
 namespace {
 
+// Up to this many, stepping is quicker than turning the state round for the scan's products.
+constexpr Index stepped_tokens = 10;
+
 inline float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
 
 class Forward {
@@ -131,14 +134,14 @@ private:
 
     void recur(Index layer, Span wanted) {
         Index length = pass_.length, blocks = divide_up(length, block_tokens);
-        if (length > 1) {
+        if (length > stepped_tokens) {
             parallel(config_.groups * blocks, [&](Index i, Scratch&) {
                 prepare_block(group(i / blocks), i % blocks, length);
             });
         }
         parallel(config_.heads, [&](Index i, Scratch& scratch) {
             Group shared = group(i / (config_.heads / config_.groups));
-            if (length == 1) return step(shared, head(layer, i));
+            if (length <= stepped_tokens) return step(shared, head(layer, i), length);
             scan(shared, head(layer, i), length, wanted.first, scratch);
         });
     }

@@ -26,22 +26,41 @@ struct Head {
     Rows<float> y;        // like x
 };
 
-// The recurrence as written. Moving the state through memory is all that it costs.
-inline void step(const Group& group, const Head& head) {
-    const float *B = group.B[0], *C = group.C[0];
-    Index d_state = group.d_state;
-    Floats decay = repeat(head.decay[0]);
-    for (Index p = 0; p < head.head_dim; ++p) {
-        const float* before = head.before + p * d_state;
-        float* after = head.after + p * d_state;
-        Floats input = repeat(head.dt[0] * head.x[0][p]), y{};
+constexpr Index step_rows = 4;  // of the state, which share their loads of B and C
+
+// Take a few rows of the state across every token, while the next rows come from memory.
+template <Index Height>
+void step_through(const Group& group, const Head& head, Index p, Index length) {
+    Index d_state = group.d_state, bytes = Height * d_state * sizeof(float);
+    const float* before = head.before + p * d_state;
+    float* after = head.after + p * d_state;
+    Prefetcher ahead(before, bytes, bytes, 2 * length * divide_up(d_state, lanes));
+    for (Index t = 0; t < length; ++t, before = after) {
+        const float *x = head.x[t] + p, *B_t = group.B[t], *C_t = group.C[t];
+        Floats decay = repeat(head.decay[t]), inputs[Height], y[Height] = {};
+        UNROLLED for (Index row = 0; row < Height; ++row) inputs[row] = repeat(head.dt[t] * x[row]);
         for_vectors(d_state, [&](Index n, Index count) {
-            prefetch(before + n, stream_lead);
-            Floats state = multiply_add(input, load(B + n, count), decay * load(before + n, count));
-            store(after + n, state, count);
-            y = multiply_add(state, load(C + n, count), y);
+            ahead(), ahead();
+            Floats B = load(B_t + n, count), C = load(C_t + n, count);
+            UNROLLED for (Index row = 0; row < Height; ++row) {
+                Index at = row * d_state + n;
+                Floats state = multiply_add(inputs[row], B, decay * load(before + at, count));
+                store(after + at, state, count);
+                y[row] = multiply_add(state, C, y[row]);
+            }
         });
-        head.y[0][p] = sum_lanes(y) + head.D * head.x[0][p];
+        UNROLLED for (Index row = 0; row < Height; ++row) {
+            head.y[t][p + row] = sum_lanes(y[row]) + head.D * x[row];
+        }
+    }
+}
+
+// The recurrence as written.
+inline void step(const Group& group, const Head& head, Index length) {
+    for (Index p = 0; p < head.head_dim; p += step_rows) {
+        with_constant<step_rows>(std::min(step_rows, head.head_dim - p), [&](auto height) {
+            step_through<height>(group, head, p, length);
+        });
     }
 }
 
