@@ -5,7 +5,7 @@ READY := .venv/ready
 # The folder of public data sets, for `builtin` and `test-slow`: it holds squad/{train,dev}.jsonl.gz.
 DATA ?= data
 
-.PHONY: bench-gpu demo test test-slow lint install builtin clean
+.PHONY: bench bench-gpu demo test test-slow lint install builtin clean
 
 demo: $(READY)
 	$(BIN)/statecache demo
@@ -17,6 +17,9 @@ test-slow: $(READY)
 	$(BIN)/pip install --quiet sentence-transformers
 	DATA=$(DATA) $(BIN)/pytest -m slow
 	scripts/try-install.sh git
+
+bench: $(READY)
+	$(BIN)/python scripts/bench $(OPTIONS)
 
 bench-gpu: $(READY) .venv/triton
 	$(BIN)/python scripts/bench_gpu.py

@@ -1,0 +1,173 @@
+"""statecache against llama.cpp, transformers and the machine's limits, taking turns in one run.
+
+`llama-bench` and `llama-quantize`, from a CPU build of llama.cpp, must be on the PATH.
+"""
+
+import argparse
+import json
+import math
+import os
+import shutil
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from ours import STATECACHE, Statecache
+from peers import LlamaCpp, Transformers
+from timing import CHUNK_TOKENS, CHUNKS, print_table, run, spread
+
+from statecache import hub
+from statecache.errors import DownloadError
+from statecache.measure.bench import write_random_model
+from statecache.measure.plot import Point, draw_lines
+from statecache.model.config import Mamba2Config
+from statecache.model.folder import Model, find_model
+from statecache.model.state import state_shapes
+from statecache.model.tokenizer import TOKENIZER_FILE
+
+HERE = Path(__file__).parent
+LIKE_NEOX = "openai-community/gpt2"  # a tokenizer of the real one's kind and size, and so its cost
+FEW_CHUNKS = 16
+STARTS = 21
+TABLE_PROGRAM = """
+import rich.console, rich.table, typer
+def main():
+    table = rich.table.Table("name", "value")
+    table.add_row("a", "1")
+    rich.console.Console().print(table)
+typer.run(main)
+"""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", nargs="+", default=["mamba2-130m", "mamba2-370m"])
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--most-chunks", type=int, default=256, help="in the first shape's plot")
+    parser.add_argument("--plot", type=Path, default=Path("build/first-token.svg"))
+    options = parser.parse_args()
+    if not (shutil.which("llama-bench") and shutil.which("llama-quantize")):
+        parser.error(
+            "put a CPU build of llama.cpp on the PATH, such as conda-forge's 'llama.cpp=*=cpu*'"
+        )
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every command would compile itself
+
+    for shape in options.shapes:
+        is_first = shape == options.shapes[0]
+        with tempfile.TemporaryDirectory(prefix="statecache-bench-") as scratch:
+            folder = Path(scratch)
+            model, weights = fetch_or_draw(shape, folder)
+            title = f"{shape}, {weights} weights, {options.threads} threads"
+            print(f"## {title}\n")
+            stored = max(FEW_CHUNKS, options.most_chunks if is_first else 0)
+            ours = Statecache(model, folder, options.threads, stored)
+            compare(ours, model, folder, options.threads, options.rounds)
+            if is_first:
+                time_idle_commands(ours.store)
+                plot_first_tokens(ours, options.most_chunks, options.plot, title)
+
+
+def fetch_or_draw(shape: str, folder: Path) -> tuple[Model, str]:
+    try:
+        return find_model(f"state-spaces/{shape}"), "published"
+    except DownloadError:
+        drawn = write_random_model(folder / "model", shape)
+        tokenizer, _ = hub.locate(LIKE_NEOX, [TOKENIZER_FILE], "model")
+        shutil.copyfile(tokenizer / TOKENIZER_FILE, drawn / TOKENIZER_FILE)
+        return find_model(str(drawn)), "random"
+
+
+def compare(ours: Statecache, model: Model, folder: Path, threads: int, rounds: int) -> None:
+    """Every ratio is taken within a round, so that a busy spell falls on both its sides."""
+    limits = folder / "limits"
+    run("c++", "-O2", "-march=native", "-pthread", HERE / "limits.cpp", "-o", limits)
+    peers = LlamaCpp(model.weights, folder, threads), Transformers(model.weights, threads)
+
+    def one_round() -> list[list[float]]:
+        best = json.loads(run(limits, threads).stdout)
+        own = [*ours.measure(), ours.command_ms()]
+        # A peer's reading, with nothing to load, is also what our whole command is held against.
+        theirs = [[*figures, figures.first_token_ms] for figures in (p.measure() for p in peers)]
+        return [own, *theirs, [best["products_per_s"], best["bytes_per_s"], 0, 0]]
+
+    # Each is (figure, round).
+    own, llama, transformers, best = np.transpose([one_round() for _ in range(rounds)], (1, 2, 0))
+    names = ["encode, tokens/s", "decode, tokens/s", f"first token from {CHUNKS} chunks, ms"]
+    rows = []
+    for at, name in enumerate([*names, "the same as a whole command, ms"]):
+        gains = [
+            (own[at] / peer[at]) ** (-1 if "ms" in name else 1) for peer in (llama, transformers)
+        ]
+        figures = (spread(each[at]) for each in (own, llama, transformers))
+        rows.append([name, *figures, *(spread(gain, 1) for gain in gains)])
+    header = ["statecache", "llama.cpp", "transformers", "× llama.cpp", "× transformers"]  # noqa: RUF001
+    print_table(["median (range)", *header], rows)
+
+    peak, weight_bytes, state_bytes = ours.memory()
+    products = own[0] * products_per_token(model.config)
+    traffic = own[1] * (weight_bytes + 4 * math.prod(state_shapes(model.config).ssm))
+    print_table(
+        ["", "used", "the machine's limit", "share, %"],
+        [
+            [name, spread(used / 1e9), spread(limit / 1e9), spread(100 * used / limit)]
+            for name, used, limit in (
+                ("encode, billion products/s", products, best[0]),
+                ("decode, GB/s read", traffic, best[1]),
+            )
+        ],
+    )
+    parts = (peak, weight_bytes, state_bytes, peak - weight_bytes - state_bytes)
+    print_table(
+        ["peak memory of a query, MB", "packed weights", "states", "the rest"],
+        [[f"{part / 1e6:,.0f}" for part in parts]],
+    )
+
+
+def products_per_token(config: Mamba2Config) -> int:
+    """Of the projections alone. The scan, in floats, comes on top."""
+    shapes = config.tensor_shapes()
+    return sum(math.prod(shape) for name, shape in shapes.items() if name.endswith("proj.weight"))
+
+
+def time_idle_commands(store: Path) -> None:
+    commands = {
+        "a typer program that prints a rich table": (sys.executable, "-c", TABLE_PROGRAM),
+        "`--help`": (STATECACHE, "--help"),
+        "`status`": (STATECACHE, "status", "--store", store),
+        "`encode` with nothing to do": (STATECACHE, "encode", "--store", store),
+    }
+    times = np.array([[run(*c).milliseconds for c in commands.values()] for _ in range(STARTS)]).T
+    rows = (
+        [name, spread(ms), spread(ms / times[0], 2)]
+        for name, ms in zip(commands, times, strict=True)
+    )
+    print_table(["command", "ms", "against the first"], rows)
+
+
+def plot_first_tokens(ours: Statecache, most: int, path: Path, title: str) -> None:
+    sizes = [2**power for power in range(most.bit_length())]
+    # Reading hundreds of chunks takes a minute, so it is timed once.
+    times = [(k, ours.first_tokens_ms(k), *ours.first_tokens_ms(k, "concat", 1)) for k in sizes]
+    print_table(
+        ["chunks", "from states, ms", "with `concat`, ms", "times sooner"],
+        (
+            [str(k), spread(cached), f"{read:,.0f}", f"{read / statistics.median(cached):,.0f}"]
+            for k, cached, read in times
+        ),
+    )
+    lines = {
+        "reading the text (concat)": [Point(k, read, read, read) for k, _, read in times],
+        "from cached states (picaso-r)": [
+            Point(k, statistics.median(cached), min(cached), max(cached)) for k, cached, _ in times
+        ],
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    labels = {"x_label": f"chunks of {CHUNK_TOKENS} tokens", "y_label": "first token, ms"}
+    draw_lines(path, lines, title=title, log_x=True, log_y=True, **labels)
+    print(f"The plot is {path}.\n")
+
+
+main()
