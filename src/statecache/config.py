@@ -67,6 +67,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     echo_penalty: Annotated[float, Meta(ge=0)] = 0.0
     stop: str = "\n"
     max_tokens: Annotated[int, Meta(ge=1, le=8192)] = 48
+    confidence_slope: Annotated[float, Meta(gt=0, le=100)] = 1.0
+    confidence_bias: Annotated[float, Meta(ge=-100, le=100)] = 0.0
+    min_confidence: Annotated[float, Meta(ge=0, le=1)] = 0.0
 
     threads: Annotated[int, Meta(ge=1, le=1024)] = msgspec.field(default_factory=_usable_cores)
     device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pty
+import re
 import shutil
 
 import pytest
@@ -35,6 +36,29 @@ def test_an_answer_comes_with_its_sentence_its_sources_and_the_tokens_spared(cli
     assert f"{answer['sources'][0]['weight']:4.0%}  a.txt:3\n" in shown
     assert f"spared {answer['tokens']['reused']};" in shown
     assert cli(*question, "-q").stdout == answer["answer"] + "\n"
+
+
+def test_a_terminal_shows_the_whole_passage_with_the_answer_marked(cli):
+    cli.encode({"a.txt": "The ferry leaves. It is red. It sinks."})
+    question = ("query", "ferry?", "--max-tokens", "1")
+    shown = on_a_terminal(cli, *question)
+    assert f"\x1b[4m{cli.json(*question)['answer']}\x1b[0m" in shown
+    assert '"The ferry leaves. It is red. It sinks."' in re.sub(r"\x1b\[\d+m", "", shown)
+    assert "The confidence is low" in shown
+
+
+def test_below_the_least_confidence_there_is_no_answer_but_there_are_sources(cli):
+    cli.encode({"a.txt": "The ferry leaves at dawn."})
+    plain = cli.json("query", "ferry?")
+    strict = ("query", "ferry?", "--min-confidence", "0.5")
+    withheld = cli.json(*strict)
+    assert (withheld["answer"], withheld["quote"]) == ("", None)
+    assert (withheld["sources"], withheld["confidence"]) == (plain["sources"], plain["confidence"])
+    shown = on_a_terminal(cli, *strict)
+    assert shown.startswith("\x1b[1m\x1b[0m\n")
+    assert all(part in shown for part in ("found no answer", "leaves at dawn.", "a.txt:1"))
+    cli.env = {"STATECACHE_CONFIDENCE_BIAS": "100", "STATECACHE_CONFIDENCE_SLOPE": "0.1"}
+    assert cli.json(*strict)["answer"] == plain["answer"] != ""
 
 
 def test_a_terminal_gets_the_answer_token_by_token_in_colour_unless_no_color(cli):

@@ -54,7 +54,7 @@ def test_a_span_follows_the_text_when_the_model_would_leave_it(tokenizer):
     [the], [boat, *_], [island] = map(tokenizer.encode, (" the", " boat", " island"))
     answer, result = run(decoder, [the], [boat, island])
     assert (answer, result.tokens) == ("the island", [the, island])
-    assert result.confidence == pytest.approx(1 / (1 + math.e), rel=1e-3)
+    assert result.logprob == pytest.approx(-math.log(1 + math.e), abs=1e-3)
 
 
 @pytest.mark.parametrize(("text", "whole"), [("Go to Zyxqw now", "Zyxqw"), ("Go to 北京", "北")])
@@ -111,4 +111,4 @@ def test_reading_ahead_in_a_quotation_changes_nothing(tiny_model, max_tokens):
     for seed in range(10):
         plain, fast = decode(seed, lookahead=0), decode(seed, lookahead=3)
         assert fast.tokens == plain.tokens
-        assert fast.confidence == pytest.approx(plain.confidence, rel=1e-3, abs=0)
+        assert fast.logprob == pytest.approx(plain.logprob, abs=1e-3)

@@ -40,7 +40,7 @@ def demo(call: Call) -> None:
         print_encoded(encoded)
     for answer in answers:
         say(styled(f'\n$ statecache query "{answer.question}"', fg="cyan"))
-        AnswerPrinter(answerer.settings.decode).finish(answer, alone=call.quiet)
+        AnswerPrinter(answerer.settings, reporter).finish(answer, alone=call.quiet)
     if choices.resolve().model == BUILTIN:
         reporter.note(
             "The builtin model is small. These questions suit it, and it gets many others wrong."

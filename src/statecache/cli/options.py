@@ -37,6 +37,7 @@ _VALUED: dict[str, tuple[Any, str | None, str]] = {
     "reread": (int, "N", "Read the best N chunks as text, on top of the others' state."),
     "decode": (config.Decoding, None, "Quote the retrieved text, or generate freely."),
     "max_tokens": (int, "N", "The most tokens in an answer."),
+    "min_confidence": (float, "P", "Give no answer whose confidence is below this."),
     "threads": (int, "N", "The most threads to use."),
     "device": (str, "DEVICE", "cpu, cuda or cuda:N; by default CUDA where usable."),
     "backend": (config.Backend, None, "Plain torch, the C++ kernels, or Triton kernels on a GPU."),
@@ -52,7 +53,7 @@ _SWITCHES = {
 
 ENCODING = ("model", "embedder", "chunk_tokens", "codec")
 RETRIEVAL = ("k", "retriever", "path", "reranker", "candidates")
-ANSWERING = ("weighting", "normalise", "reread", "decode", "max_tokens")
+ANSWERING = ("weighting", "normalise", "reread", "decode", "max_tokens", "min_confidence")
 ENGINE = ("threads", "device", "backend", "precision")
 
 Assignments = Annotated[

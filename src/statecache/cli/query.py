@@ -69,7 +69,7 @@ def query(
         elif call.json or trace:
             print_json(ask(question))
         else:
-            printer = AnswerPrinter(answerer.settings.decode)
+            printer = AnswerPrinter(answerer.settings, call.reporter, passage=sys.stdout.isatty())
             answer = ask(question, on_text=printer.grow if sys.stdout.isatty() else None)
             printer.finish(answer, alone=call.quiet)
 

@@ -7,13 +7,16 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 from statecache.cli.terminal import one_line, safe, say, styled
-from statecache.progress import counted
+from statecache.config import Settings
+from statecache.progress import Reporter, counted
 
 if TYPE_CHECKING:
     from statecache.pipeline.answer import Answer, WeighedSource
     from statecache.pipeline.search import Found, Source
 
-CONTEXT_CHARS = 200  # of a sentence, on either side of the answer
+SENTENCE_CHARS, PASSAGE_CHARS = 200, 800  # on either side of the answer
+PASSAGE_LINES = 16
+LOW_CONFIDENCE = 0.3
 _OPEN, _CLOSE = "\x02", "\x03"  # mark the answer through wrapping; safe text has neither
 
 
@@ -26,8 +29,10 @@ def print_found(found: "Found") -> None:
 class AnswerPrinter:
     """Prints an answer as it grows, if it is told of that, and then what it rests on."""
 
-    def __init__(self, decoding: str) -> None:
-        self._is_quotation = decoding == "span"  # whose line breaks are only the file's wrapping
+    def __init__(self, settings: Settings, reporter: Reporter, *, passage: bool = False) -> None:
+        """With `passage`, the whole chunk is shown: a "how" question's reply may lie there."""
+        self._settings, self._reporter, self._passage = settings, reporter, passage
+        self._is_quotation = settings.decode == "span"  # whose line breaks only wrap the file
         self._shown = ""
 
     def grow(self, text: str) -> None:
@@ -42,10 +47,15 @@ class AnswerPrinter:
     def finish(self, answer: "Answer", *, alone: bool) -> None:
         self._show(answer.answer)
         say()
-        if alone or not answer.sources:
+        confidence, least = answer.confidence, self._settings.min_confidence
+        if confidence is not None and confidence < least:
+            self._reporter.warn(f"found no answer with a confidence of {least:g} or more")
+        if alone or confidence is None or not answer.sources:
             return
         if answer.quote:
-            say(_quotation(answer))
+            say(_quotation(answer, self._passage))
+        elif self._passage:
+            say(_wrapped(one_line(answer.sources[0].text), PASSAGE_LINES))
         say()
         for source, place in zip(answer.sources, _places(answer.sources), strict=True):
             weight = "" if source.weight is None else f"{source.weight:4.0%}  "
@@ -53,7 +63,9 @@ class AnswerPrinter:
         tokens = answer.tokens
         facts = f"read {counted(tokens.read, 'token')}, spared {tokens.reused:,}; "
         facts += f"first token in {answer.timing_ms.first_token:,.0f} ms; "
-        say(styled(f"\n{facts}confidence {answer.confidence:.2f}", dim=True))
+        say(styled(f"\n{facts}confidence {confidence:.2f}", dim=True))
+        if least <= confidence < LOW_CONFIDENCE:
+            self._reporter.note("The confidence is low: trust the sources more than the answer.")
 
 
 def _attribution(source: "WeighedSource") -> str:
@@ -74,14 +86,16 @@ def _places(sources: Sequence["Source"]) -> list[str]:
     ]
 
 
-def _quotation(answer: "Answer") -> str:
+def _quotation(answer: "Answer", in_passage: bool) -> str:
     assert answer.quote
     quote, text = answer.quote, answer.sources[answer.quote.source].text
-    before, after = text[quote.sentence_start : quote.start], text[quote.end : quote.sentence_end]
-    before = before if len(before) <= CONTEXT_CHARS else "..." + before[-CONTEXT_CHARS:]
-    after = after if len(after) <= CONTEXT_CHARS else after[:CONTEXT_CHARS] + "..."
+    first, last = (0, len(text)) if in_passage else (quote.sentence_start, quote.sentence_end)
+    most = PASSAGE_CHARS if in_passage else SENTENCE_CHARS
+    before, after = text[first : quote.start], text[quote.end : last]
+    before = before if len(before) <= most else "..." + before[-most:]
+    after = after if len(after) <= most else after[:most] + "..."
     marked = f'"{one_line(before)}{_OPEN}{one_line(answer.answer)}{_CLOSE}{one_line(after)}"'
-    start, _, end = styled(_OPEN, underline=True).partition(_OPEN)
+    start, _, end = styled(_OPEN, bold=True, underline=True).partition(_OPEN)
     return _wrapped(marked).replace(_OPEN, start).replace(_CLOSE, end)
 
 

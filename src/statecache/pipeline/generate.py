@@ -1,6 +1,5 @@
 """Greedy decoding."""
 
-import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -40,7 +39,7 @@ class Decoder(Protocol):
 
 class Generated(NamedTuple):
     tokens: list[int]
-    confidence: float  # the probability of this very answer, with no constraint on the model
+    logprob: float  # of this very answer, with no constraint on the model
 
 
 def log_softmax(logits: Floats) -> Floats:
@@ -68,7 +67,7 @@ def generate(
         show(decoder.answer())
         tokens += [] if token is None else [token]
         if token is None or len(tokens) == max_tokens:
-            return Generated(tokens, math.exp(total))
+            return Generated(tokens, total)
         if not logits_ahead:
             fed = [token, *decoder.foresee(lookahead)]
             logits_ahead.extend(stream.feed(fed, len(fed)))

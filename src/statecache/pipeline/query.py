@@ -19,6 +19,7 @@ from statecache.pipeline.answer import (
     WeighedSource,
 )
 from statecache.pipeline.attribute import attribute_answer
+from statecache.pipeline.confidence import calibrated
 from statecache.pipeline.context import TEXT_METHODS, Context
 from statecache.pipeline.generate import Decoder, FreeDecoder, generate, log_softmax
 from statecache.pipeline.quote import Quote, find_places, quote
@@ -99,7 +100,7 @@ class Answerer:
 
         def show(text: str) -> None:
             timing.first_token = timing.first_token or clock.total()
-            if on_text:
+            if on_text and not self.settings.min_confidence:  # or it may have to be taken back
                 on_text(text)
 
         prompt, reply = [], _Reply()
@@ -152,7 +153,10 @@ class Answerer:
         if settings.decode == "span":
             penalties = echo_penalties(tokenizer, question, settings.echo_penalty)
             decoder = SpanDecoder(tokenizer, settings.stop, texts, penalties)
-        generated, confidence = generate(stream, logprobs, decoder, settings.max_tokens, show)
+        generated, logprob = generate(stream, logprobs, decoder, settings.max_tokens, show)
+        confidence = calibrated(logprob, settings.confidence_slope, settings.confidence_bias)
+        if confidence < settings.min_confidence:
+            return _Reply("", confidence, None, generated, logprobs)
         text = decoder.answer()
         if place := quote(decoder.places() or find_places(text, texts), texts, question):
             text = texts[place.source][place.start : place.end]
