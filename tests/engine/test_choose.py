@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from statecache.config import Settings
+from statecache.config import Choices, Settings
 from statecache.engine import choose
 from statecache.errors import UsageError
+from statecache.measure.doctor import examine
 
 
 @pytest.fixture(autouse=True)
@@ -43,3 +44,9 @@ def test_auto_says_why_it_falls_back_and_asking_is_an_error(monkeypatch, lack):
 def test_mamba_ssm_refuses_what_it_cannot_do(options, advice):
     with pytest.raises(UsageError, match=advice):
         choose.plan_engine(Settings(backend="mamba-ssm", **options))
+
+
+def test_doctor_says_why_the_reference_runs(tmp_path, tiny_model):
+    choices = Choices({"device": "cpu", "precision": "bf16", "model": str(tiny_model)})
+    details = {check.name: check.detail for check in examine(tmp_path, choices).checks}
+    assert "reference on cpu, bf16 weights, because the native back end has" in details["back end"]

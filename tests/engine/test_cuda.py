@@ -9,7 +9,7 @@ from support import TINY, json_lines, log_softmax, random_state, random_tokens, 
 
 from statecache.config import Settings
 from statecache.engine.choose import open_engine, plan_engine
-from statecache.engine.nn.engine import TorchEngine
+from statecache.engine.nn.engine import BATCH_LIMITS, TorchEngine
 from statecache.model.folder import find_model
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -53,12 +53,12 @@ def test_a_graph_replays_other_tokens_and_lengths(weights):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_encoding_survives_a_real_lack_of_memory(weights, backend):
+def test_encoding_survives_a_real_lack_of_memory(weights, backend, monkeypatch):
     engine, start = on_gpu(weights, backend), random_state(TINY)
     chunks = [random_tokens(512, seed) for seed in range(600)]
-    engine.batcher.most_tokens = 2**20  # a batch then needs hundreds of megabytes
+    monkeypatch.setitem(BATCH_LIMITS, "cuda", (2**20, 2**30))  # a batch needs hundreds of MB
     expected = [reading.summary for reading in engine.encode(chunks, start, "int8")]
-    batch_size = engine.batcher.most_chunks
+    failures = torch.cuda.memory_stats()["num_ooms"]
 
     torch.cuda.empty_cache()
     allowed_bytes = torch.cuda.memory_reserved() + 64 * 2**20
@@ -67,7 +67,7 @@ def test_encoding_survives_a_real_lack_of_memory(weights, backend):
         summaries = [reading.summary for reading in engine.encode(chunks, start, "int8")]
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert engine.batcher.most_chunks < batch_size
+    assert torch.cuda.memory_stats()["num_ooms"] > failures
     np.testing.assert_allclose(summaries, expected, atol=0.02)
 
 

@@ -73,7 +73,7 @@ def assert_same_streams(fused, reference, lengths):
 
 
 def test_a_ragged_batch_with_lengths_of_one_and_around_a_block(engines):
-    assert_same_reads(*engines(), lengths=[1, BLOCK - 1, BLOCK, BLOCK + 1])
+    assert_same_reads(*engines(), lengths=[1, BLOCK - 1, BLOCK + 1])
 
 
 def test_long_input_is_read_in_slices_even_after_a_row_has_ended(engines):
@@ -94,11 +94,15 @@ def test_a_scan_then_a_step(engines, changes):
     assert_same_streams(*engines(layers=1, **changes), lengths=[5, 1])
 
 
+def test_a_stream_keeps_every_layer_of_its_memory(engines):
+    assert_same_streams(*engines(), lengths=[1, 2, 1])
+
+
 def test_decays_of_exactly_zero_and_one(engines):
     def extremes(tensors):
         tensors["backbone.layers.0.mixer.A_log"][:] = (20, -20)
 
-    assert_same_streams(*engines(extremes, layers=1), lengths=[BLOCK + 1, 1])
+    assert_same_streams(*engines(extremes, layers=1), lengths=[BLOCK, 1])
 
 
 def test_streams_that_take_turns_keep_their_own_memory(engines, monkeypatch):

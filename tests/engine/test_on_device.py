@@ -8,7 +8,7 @@ from support import TINY, random_state, random_tokens
 from statecache.codec.packing import CODECS, pack
 from statecache.compose.mixing import add_up, compose
 from statecache.engine.nn import packing
-from statecache.engine.nn.batching import Batcher
+from statecache.engine.nn.batching import in_batches
 from statecache.engine.nn.engine import MIXED_AT_ONCE, TorchEngine
 from statecache.engine.nn.resident import ResidentStates
 from statecache.errors import ModelError, StatecacheError
@@ -99,7 +99,7 @@ def test_a_mixture_may_be_larger_than_what_can_stay(engine):
 
 def test_batches_keep_order_and_count_their_padding():
     chunks = [[0] * length for length in (2, 2, 2, 2, 5, 1, 30, 1)]
-    batches = Batcher(3, 10, lambda: False).map(lambda batch: list(map(len, batch)), chunks)
+    batches = in_batches(lambda batch: list(map(len, batch)), chunks, 3, 10, lambda: False)
     assert list(batches) == [[2, 2, 2], [2, 5], [1], [30], [1]]
 
 
@@ -112,9 +112,16 @@ def test_running_out_of_memory_halves_the_batch_for_good(engine, monkeypatch):
     assert sizes == [9, 4, 2, 2, 2, 2, 1]
 
 
+def test_reading_in_smaller_batches_keeps_each_start(engine, monkeypatch):
+    batch, starts = [[5], [6, 7], [8]], [random_state(TINY, seed) for seed in range(3)]
+    expected = engine.read(batch, starts)
+    fail_above(engine, monkeypatch, most_chunks=1)
+    for actual, wanted in zip(engine.read(batch, starts), expected, strict=True):
+        np.testing.assert_allclose(actual.ssm, wanted.ssm, atol=1e-4)
+
+
 def test_kept_states_go_before_the_batch_shrinks(engine, monkeypatch):
     keep_at_most(engine, 1)
-    engine.batcher.release_memory = engine.residents.release
     engine.stream(mixture_of(packed_states(1), ["a"]))
     sizes = fail_above(engine, monkeypatch, most_chunks=1)
     list(engine.encode([[5], [6]], random_state(TINY), "int8"))

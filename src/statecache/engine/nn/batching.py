@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import islice
+from itertools import accumulate, islice
 from typing import TypeVar
 
 import torch
@@ -14,45 +13,40 @@ from statecache.errors import StatecacheError
 Result = TypeVar("Result")
 
 
-@dataclass
-class Batcher:
-    """Running out of memory halves `most_chunks` for good."""
+def in_batches(
+    read: Callable[[list[Tokens]], Result],
+    chunks: Iterable[Tokens],
+    most_chunks: int,
+    most_tokens: int,
+    release_memory: Callable[[], bool],
+) -> Iterator[Result]:
+    """`read` of each batch, in order. `most_tokens` counts padding; one chunk may exceed it.
 
-    most_chunks: int
-    most_tokens: int  # counting the padding; one chunk may be longer
-    release_memory: Callable[[], bool]  # says whether there was any to release
+    When memory runs out and `release_memory` says that it had none, batches are halved for good.
+    """
+    source, waiting = iter(chunks), list[Tokens]()
+    while True:
+        waiting += islice(source, max(0, most_chunks - len(waiting)))
+        if not waiting:
+            return
+        batch = _longest_run(waiting[:most_chunks], most_tokens)
+        try:
+            result = read(batch)
+        except torch.OutOfMemoryError as error:
+            if release_memory():
+                continue
+            if len(batch) == 1:
+                raise _no_room(f"even one chunk of {len(batch[0])} tokens") from error
+            most_chunks = len(batch) // 2
+        else:
+            del waiting[: len(batch)]
+            yield result
 
-    def map(
-        self, read: Callable[[list[Tokens]], Result], chunks: Iterable[Tokens]
-    ) -> Iterator[Result]:
-        """`read` of each batch, in order."""
-        source, waiting = iter(chunks), list[Tokens]()
-        while True:
-            waiting.extend(islice(source, max(0, self.most_chunks - len(waiting))))
-            if not waiting:
-                return
-            batch = self._first_batch(waiting)
-            try:
-                result = read(batch)
-            except torch.OutOfMemoryError as error:
-                if self.release_memory():
-                    continue
-                if len(batch) == 1:
-                    raise _no_room(f"even one chunk of {len(batch[0])} tokens") from error
-                self.most_chunks = len(batch) // 2
-            else:
-                del waiting[: len(batch)]
-                yield result
 
-    def _first_batch(self, waiting: list[Tokens]) -> list[Tokens]:
-        batch: list[Tokens] = []
-        longest = 0
-        for chunk in waiting[: self.most_chunks]:
-            longest = max(longest, len(chunk))
-            if batch and (len(batch) + 1) * longest > self.most_tokens:
-                break
-            batch.append(chunk)
-        return batch
+def _longest_run(chunks: list[Tokens], most_tokens: int) -> list[Tokens]:
+    widths = accumulate(map(len, chunks), max)
+    fitting = sum(count * width <= most_tokens for count, width in enumerate(widths, 1))
+    return chunks[: max(1, fitting)]
 
 
 @contextmanager

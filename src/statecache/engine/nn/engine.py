@@ -1,7 +1,7 @@
 """The torch model behind the engine interface."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import chain, pairwise
 
@@ -13,7 +13,7 @@ from statecache.codec.packing import Packed
 from statecache.compose.mixing import Mixture
 from statecache.engine.interface import Reading, Tokens
 from statecache.engine.nn import packing
-from statecache.engine.nn.batching import Batcher, needing_room_for
+from statecache.engine.nn.batching import in_batches, needing_room_for
 from statecache.engine.nn.mamba2 import Mamba2, Memory
 from statecache.engine.nn.resident import ResidentStates
 from statecache.engine.nn.transfer import Download, Tensors, upload
@@ -21,8 +21,9 @@ from statecache.errors import ModelError
 from statecache.model.state import Floats, Recurrent, State, state_shapes
 from statecache.model.weights import Weights
 
-# The most tokens in a batch, and the most bytes that its float32 states may take.
-BATCH_LIMITS = {"cpu": (2048, 64 * 2**20), "cuda": (8192, 6 * 2**30)}
+# The most tokens in a batch, and the most bytes that its packed states may take. On a GPU these
+# also keep every tensor within the 32-bit offsets of mamba-ssm's kernels.
+BATCH_LIMITS = {"cpu": (2048, 32 * 2**20), "cuda": (8192, 1280 * 2**20)}
 MOST_BATCH_CHUNKS = 256
 RESIDENT_SHARE = 0.25  # of the GPU memory that the weights leave free
 MIXED_AT_ONCE = 16  # states, which bounds the memory that a mixture needs
@@ -45,15 +46,17 @@ class TorchEngine:
             self._copy_stream = torch.cuda.Stream()
             capacity_bytes = int(RESIDENT_SHARE * torch.cuda.mem_get_info()[0])
         self.residents = ResidentStates(self.device, capacity_bytes, threads)
-        most_tokens, most_bytes = BATCH_LIMITS[self.device.type]
-        fitting = most_bytes // (4 * math.prod(state_shapes(self.config).ssm))
-        most_chunks = min(max(1, fitting), MOST_BATCH_CHUNKS)
-        self.batcher = Batcher(most_chunks, most_tokens, self.residents.release)
 
-    @needing_room_for("the text that is being read")
     def read(self, batch: Sequence[Tokens], starts: Sequence[State]) -> list[State]:
-        _, memory = self.advance(batch, self._upload(starts))
-        return [Recurrent(**row) for row in Download(memory._asdict(), self._copy_stream).rows()]
+        states: list[State] = []
+
+        def launch(rows: list[Tokens]) -> Download:
+            _, memory = self.advance(rows, self._upload(starts[len(states) :][: len(rows)]))
+            return Download(memory._asdict(), self._copy_stream)
+
+        for download in self._in_batches(launch, batch, "fp32"):
+            states += (Recurrent(**row) for row in download.rows())
+        return states
 
     def encode(self, chunks: Iterable[Tokens], start: State, codec: str) -> Iterator[Reading]:
         on_device = cache(lambda: self._upload([start]))  # a query seldom has chunks to encode
@@ -64,7 +67,7 @@ class TorchEngine:
             extras = {"summary": summaries, "is_finite": packing.are_finite(packed)}
             return Download({**packed, **extras}, self._copy_stream)
 
-        downloads = self.batcher.map(launch, chunks)
+        downloads = self._in_batches(launch, chunks, codec)
         if self._copy_stream:  # the GPU works on the next batch while the caller stores this one
             downloads = (this for this, _ in pairwise(chain(downloads, [None])) if this)
         for row in chain.from_iterable(download.rows() for download in downloads):
@@ -101,6 +104,14 @@ class TorchEngine:
     def advance_stream(self, stream: "TorchStream", tokens: Tokens, last: int) -> Tensor:
         [residuals], stream.memory = self.advance([tokens], stream.memory, last)
         return residuals
+
+    def _in_batches(
+        self, launch: Callable[[list[Tokens]], Download], chunks: Iterable[Tokens], codec: str
+    ) -> Iterator[Download]:
+        most_tokens, most_bytes = BATCH_LIMITS[self.device.type]
+        state_bytes = packing.BYTES_PER_VALUE[codec] * math.prod(state_shapes(self.config).ssm)
+        most_chunks = min(max(1, most_bytes // state_bytes), MOST_BATCH_CHUNKS)
+        return in_batches(launch, chunks, most_chunks, most_tokens, self.residents.release)
 
     def _read_slice(self, rows: Sequence[Tokens], start: Memory) -> tuple[list[Tensor], Memory]:
         """Each row's residuals, (its length, d_model), and the new memory. A row may be empty."""

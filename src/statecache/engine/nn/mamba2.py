@@ -95,7 +95,10 @@ class Block(nn.Module):
 class Backbone(nn.Module):
     def __init__(self, config: Mamba2Config) -> None:
         super().__init__()
-        self.embeddings = nn.Embedding(config.vocab_size, config.d_model)
+        table = torch.empty(config.vocab_size, config.d_model)
+        if not table.is_meta:  # drawing there would import torch's compiler, which takes seconds
+            table.normal_()
+        self.embeddings = nn.Embedding.from_pretrained(table, freeze=False)
         self.layers = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.norm_f = RMSNorm(config.d_model, config.norm_eps)
 

@@ -8,6 +8,8 @@ from torch import Tensor
 from statecache.codec.packing import FP16_PEAK
 from statecache.engine.nn.transfer import Tensors
 
+BYTES_PER_VALUE = {"fp32": 4, "fp16": 2, "int8": 1}
+
 
 def pack_part(part: str, values: Tensor, codec: str) -> dict[str, Tensor]:
     """One of a `Memory`'s fields, with any leading axes."""

@@ -1,6 +1,6 @@
 """Copies between numpy and the device. On a GPU they go through pinned memory and do not block."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -35,8 +35,10 @@ class Download:
             ]
         self._done = stream and stream.record_event()
 
-    def rows(self) -> Sequence[dict[str, NDArray[Any]]]:
+    def rows(self) -> Iterator[dict[str, NDArray[Any]]]:
+        """Waits for the copies, and lets go of each row as it hands it over."""
         if self._done:
             self._done.synchronize()
         self._source = {}
-        return [{name: t.contiguous().numpy() for name, t in row.items()} for row in self._rows]
+        while self._rows:
+            yield {name: t.contiguous().numpy() for name, t in self._rows.pop(0).items()}

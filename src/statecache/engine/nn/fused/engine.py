@@ -12,12 +12,14 @@ from statecache.engine.interface import Tokens
 from statecache.engine.nn import packing
 from statecache.engine.nn.engine import TorchEngine, TorchStream
 from statecache.engine.nn.fused import state_kernels
-from statecache.engine.nn.fused.layer_kernels import TILE_TOKENS, Layout
+from statecache.engine.nn.fused.layer_kernels import Layout
 from statecache.engine.nn.fused.model import FusedMamba2, Keep
 from statecache.engine.nn.fused.replay import WIDTHS, Replayer
 from statecache.engine.nn.mamba2 import Memory
 from statecache.engine.nn.transfer import Tensors, upload
 from statecache.model.state import Recurrent
+
+LENGTH_MULTIPLE = 16  # whole tiles; and Triton compiles anew for sizes that 16 does not divide
 
 
 class FusedEngine(TorchEngine):
@@ -69,6 +71,6 @@ class FusedEngine(TorchEngine):
         lengths = [len(row) for row in rows]
         tokens = upload(np.fromiter(chain(*rows), np.int32), self.device)
         bounds = upload(np.cumsum([0, *lengths], dtype=np.int32), self.device)
-        layout = Layout(bounds, max(lengths) + -max(lengths) % TILE_TOKENS)
+        layout = Layout(bounds, max(lengths) + -max(lengths) % LENGTH_MULTIPLE)
         residual, conv, log_decay = self.fused(tokens, layout, start, keep)
         return list(residual.split(lengths)), conv, log_decay

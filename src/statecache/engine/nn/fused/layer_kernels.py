@@ -14,8 +14,8 @@ from torch import Tensor
 
 from statecache.engine.nn.mamba2 import RMSNorm
 
-TILE_TOKENS = 16
-TILE_CHANNELS = 256
+TILE_TOKENS = 8
+TILE_CHANNELS = 512
 
 
 class Layout(NamedTuple):
@@ -114,7 +114,8 @@ def _convolve(
 ):  # fmt: skip
     tile, sequence = tl.program_id(1), tl.program_id(2)
     first, count = _extent(bounds, sequence)
-    channel = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    # Four channels a thread, as for the float32 weights, or the tile would have to be reshuffled.
+    channel = tl.max_contiguous(tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), 4)[None, :]
     token, inside = tile * TOKENS + tl.arange(0, TOKENS)[:, None], channel < CHANNELS
     xBC += first * ROW_STRIDE + channel
     # Both tails now point just past their newest input, where token 0 would be.
@@ -122,14 +123,15 @@ def _convolve(
     next_tail += (sequence * CHANNELS + channel + 1) * (TAPS - 1)
 
     total = tl.zeros((TOKENS, BLOCK), tl.float32) + tl.load(bias + channel, inside, 0)
+    if tile * TOKENS < TAPS - 1:
+        for back in tl.static_range(1, TAPS):
+            tap = tl.load(weight + back * CHANNELS + channel, inside, 0)
+            for reader in tl.static_range(back):  # the tokens whose tap falls in the tail
+                total += tl.where(token == reader, tap * tl.load(tail + (reader - back), inside), 0)
     for back in tl.static_range(TAPS):
         source = token - back
         values = tl.load(xBC + source * ROW_STRIDE, inside & (source >= 0) & (source < count), 0)
         total += values.to(tl.float32) * tl.load(weight + back * CHANNELS + channel, inside, 0)
-    if tile * TOKENS < TAPS - 1:
-        for back in tl.static_range(1, TAPS):
-            old = tl.load(tail + (token - back), inside & (token < back), 0)
-            total += old * tl.load(weight + back * CHANNELS + channel, inside, 0)
     row = sequence * tl.num_programs(1) * TOKENS + token
     tl.store(out + row * CHANNELS + channel, total * tl.sigmoid(total), inside)
 
