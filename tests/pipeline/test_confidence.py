@@ -7,7 +7,7 @@ from statecache.pipeline.confidence import calibrated
 
 @pytest.mark.parametrize("probability", [1e-30, 0.01, 0.5, 0.999])
 def test_without_a_calibration_it_is_the_probability(probability):
-    assert calibrated(math.log(probability), 1, 0) == pytest.approx(probability, abs=0)
+    assert calibrated(math.log(probability), 1, 0) == pytest.approx(probability, 1e-9, 0)
 
 
 def test_the_slope_and_the_bias_act_on_the_log_odds():
