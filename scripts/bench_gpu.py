@@ -43,7 +43,7 @@ from statecache.store.store import Store
 
 DEVICE = "cuda"
 CHUNK_TOKENS, QUESTION_TOKENS, DECODED_TOKENS = 256, 24, 128
-K, ENCODED_CHUNKS, STORED_CHUNKS = 10, 320, 32
+K, ENCODED_CHUNKS, STORED_CHUNKS = 10, 320, 16
 PEER_BATCH = 32
 WARM_UP_ROUNDS = 2
 
@@ -171,14 +171,19 @@ class StoreRace:
         encoded = encode(self.store, [self.corpus], self.choices, SILENT)
         self.engine.residents.release()
         with Store.reading(self.store, SILENT.warn) as store:
-            answerer = Answerer(Setup(store, self.choices), SILENT)
-            first, again = (answerer.answer(sample_questions()[0]) for _ in range(2))
-        assert [source.cached for source in first.sources] == [True] * K
+            first, again, quoting = (self._ask(store, way) for way in ("free", "free", "span"))
         return {
             "encode, into a store": encoded.tokens / encoded.seconds,
-            "first token of a query, states in the page cache": first.timing_ms.first_token,
-            "first token of a query, states on the GPU": again.timing_ms.first_token,
+            "first token of a query, states in the page cache": first,
+            "first token of a query, states on the GPU": again,
+            "first token of a query, states on the GPU, span decoding": quoting,
         }
+
+    def _ask(self, store, decode):
+        answerer = Answerer(Setup(store, self.choices.with_flags(decode=decode)), SILENT)
+        answer = answerer.answer(sample_questions()[0])
+        assert [source.cached for source in answer.sources] == [True] * K
+        return answer.timing_ms.first_token
 
 
 # Each of the peer's figures, with its unit, and how ours that compare with it begin.

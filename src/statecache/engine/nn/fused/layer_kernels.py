@@ -45,10 +45,8 @@ def convolve(
     `weight` is (taps, channels), the newest token's first. `tail` is (batch, channels, taps - 1).
     """
     (taps, channels), tile = weight.shape, min(TILE_TOKENS, layout.length)
-    out, next_tail = (
-        xBC.new_empty(layout.batch, layout.length, channels),
-        tail.new_empty(tail.shape),
-    )
+    out = xBC.new_empty(layout.batch, layout.length, channels)
+    next_tail = tail.new_empty(tail.shape)
     grid = (triton.cdiv(channels, TILE_CHANNELS), layout.length // tile, layout.batch)
     _convolve[grid](
         *(xBC, layout.bounds, weight, bias, tail, out, next_tail),
