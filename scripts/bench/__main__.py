@@ -149,8 +149,10 @@ def time_idle_commands(store: Path) -> None:
 
 def plot_first_tokens(ours: Statecache, most: int, path: Path, title: str) -> None:
     sizes = [2**power for power in range(most.bit_length())]
-    # Reading hundreds of chunks takes a minute, so it is timed once.
-    times = [(k, ours.first_tokens_ms(k), *ours.first_tokens_ms(k, "concat", 1)) for k in sizes]
+    times = []
+    for k in sizes:  # reading hundreds of chunks takes a minute, so it is timed once, in the middle
+        before, [read] = ours.first_tokens_ms(k), ours.first_tokens_ms(k, "concat", questions=1)
+        times.append((k, before + ours.first_tokens_ms(k), read))
     print_table(
         ["chunks", "from states, ms", "with `concat`, ms", "times sooner"],
         (

@@ -53,9 +53,9 @@ def unpack(packed: Packed) -> State:
     return Recurrent(*(unpack_part(packed, part) for part in Recurrent._fields))
 
 
-def unpack_part(packed: Packed, part: str) -> Floats:
-    """Always a new array: `packed` may be a view of a file."""
-    return _widened(packed[part]) * packed.get(f"{part}_scale", 1)
+def unpack_part(packed: Packed, part: str, weight: Floats | float = 1) -> Floats:
+    """Times `weight`. Always a new array: `packed` may be a view of a file."""
+    return _widened(packed[part]) * (weight * packed.get(f"{part}_scale", 1))
 
 
 def weighted_sum(weights: Floats, states: Sequence[Packed], threads: int = 1) -> Floats:
@@ -65,7 +65,7 @@ def weighted_sum(weights: Floats, states: Sequence[Packed], threads: int = 1) ->
         return kernels.mix(weights, values, scales, threads)
     total = np.zeros(states[0]["ssm"].shape, np.float32)
     for weight, state in zip(weights, states, strict=True):
-        total += _widened(state["ssm"]) * (weight[..., None, None] * state.get("ssm_scale", 1))
+        total += unpack_part(state, "ssm", weight[..., None, None])
     return total
 
 

@@ -69,5 +69,5 @@ def add_up(start: State | Mixture, threads: int = 1) -> State:
 def _completed(ssm: Floats, chunks: Sequence[Packed], tail_weights: Floats) -> State:
     conv = np.zeros(chunks[0]["conv"].shape, np.float32)
     for weight, chunk in zip(tail_weights, chunks, strict=True):
-        conv += weight * unpack_part(chunk, "conv")
+        conv += unpack_part(chunk, "conv", weight)
     return Recurrent(ssm, conv, np.sum([chunk["log_decay"] for chunk in chunks], axis=0))

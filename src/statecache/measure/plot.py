@@ -34,8 +34,7 @@ def draw_lines(
     from matplotlib.figure import Figure
 
     # Labels may hold a user's file names, and the same data must give the same file.
-    style = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "statecache"}
-    with rc_context(style):
+    with rc_context({"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "same"}):
         figure = Figure(figsize=(7, 4), layout="constrained")
         axes = figure.subplots()
         for label, points in lines.items():

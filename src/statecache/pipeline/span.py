@@ -2,14 +2,17 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
+from itertools import chain
 
 import numpy as np
 
 from statecache.model.state import Floats
 from statecache.model.tokenizer import Tokenizer
 from statecache.pipeline.generate import Place
+
+Start = tuple[int, int]  # a text, and a token in it
 
 
 def echo_penalties(tokenizer: Tokenizer, question: str, penalty: float) -> dict[int, float]:
@@ -34,17 +37,20 @@ class SpanDecoder:
         self._spans = cache(lambda text: tokenizer.encode_with_spans(texts[text])[1])
         self._endings = sorted({*tokenizer.control_ids, *tokenizer.encode(stop)[:1]})
         self._length = 0
-        self._live: list[tuple[int, int]] = []  # (text, first token) of each quotation that fits
+        # Each quotation that fits the tokens so far. Some may start inside a word: finding that out
+        # means tokenising a text again, so it waits until it matters.
+        self._live: list[Start] = []
 
     def choose(self, logprobs: Floats) -> tuple[int | None, float]:
-        followers = self._followers() if self._length else self._best_opening(logprobs)
-        token = max(followers, key=logprobs.__getitem__, default=None)
-        whole = [(t, at) for t, at in self._live if self._is_boundary(t, at + self._length)]
+        options = self._continuations(logprobs) if self._length else self._openings(logprobs)
+        token, live = next((o for o in options if any(self._sound(o[1]))), (None, []))
         ending = float(np.logaddexp.reduce(logprobs[self._endings], initial=-np.inf))
-        if token is None or (whole and ending >= logprobs[token]):
-            self._live = whole
-            return None, ending
-        self._live, self._length = followers[token], self._length + 1
+        if token is None or ending >= logprobs[token]:
+            whole = [s for s in self._sound(self._live) if self._is_boundary(*s, self._length)]
+            if whole or token is None:
+                self._live = whole
+                return None, ending
+        self._live, self._length = live, self._length + 1
         return token, float(logprobs[token])
 
     def foresee(self, most: int) -> list[int]:
@@ -57,38 +63,39 @@ class SpanDecoder:
         return ahead
 
     def answer(self) -> str:
-        if not self._live:
-            return ""
-        text, start, end = self._place(*self._live[0])
-        return self._texts[text][start:end]
+        places = (self._place(*start) for start in self._sound(self._live))
+        return next((self._texts[text][start:end] for text, start, end in places), "")
 
     def places(self) -> list[Place]:
-        return [self._place(text, first) for text, first in self._live]
+        return [self._place(*start) for start in self._sound(self._live)]
 
-    def _best_opening(self, logprobs: Floats) -> dict[int, list[tuple[int, int]]]:
-        """Tries the likeliest tokens first, as finding where every word starts is slow."""
+    def _openings(self, logprobs: Floats) -> Iterator[tuple[int, list[Start]]]:
+        """Each token of the texts with its places, the likeliest first."""
         scores = logprobs.copy()
         for token, penalty in self._first_token_penalties.items():
             scores[token] -= penalty
-        ids = np.array([token for tokens in self._tokens for token in tokens], np.intp)
-        for token in dict.fromkeys(ids[np.argsort(-scores[ids], kind="stable")].tolist()):
-            openings = [
-                (text, at)
-                for text, tokens in enumerate(self._tokens)
-                if token in tokens
-                for at, other in enumerate(tokens)
-                if other == token and self._can_open(text, at)
-            ]
-            if openings:
-                return {token: openings}
-        return {}
+        ids = np.fromiter(chain(*self._tokens), np.intp)
+        firsts = np.cumsum([0, *map(len, self._tokens)])
+        distinct = np.unique(ids)
+        for token in distinct[np.argsort(-scores[distinct], kind="stable")].tolist():
+            found = np.flatnonzero(ids == token)
+            texts = np.searchsorted(firsts, found, side="right") - 1
+            yield token, list(zip(texts.tolist(), (found - firsts[texts]).tolist(), strict=True))
 
-    def _followers(self) -> dict[int, list[tuple[int, int]]]:
-        followers: dict[int, list[tuple[int, int]]] = {}
+    def _continuations(self, logprobs: Floats) -> Iterator[tuple[int, list[Start]]]:
+        """The same for the tokens that follow a live quotation."""
+        followers: dict[int, list[Start]] = {}
         for text, first in self._live:
             if first + self._length < len(tokens := self._tokens[text]):
                 followers.setdefault(tokens[first + self._length], []).append((text, first))
-        return followers
+        return iter(sorted(followers.items(), key=lambda option: -logprobs[option[0]]))
+
+    def _sound(self, starts: list[Start]) -> Iterator[Start]:
+        """Those where a word begins."""
+        for text, first in starts:
+            start, end = self._spans(text)[first]
+            if self._texts[text][start:end].strip() and self._is_boundary(text, first):
+                yield text, first
 
     def _place(self, text: int, first: int) -> Place:
         spans = self._spans(text)
@@ -97,12 +104,9 @@ class SpanDecoder:
         start += len(quoted) - len(quoted.lstrip())
         return Place(text, start, start + len(quoted.strip()))
 
-    def _can_open(self, text: int, at: int) -> bool:
-        start, end = self._spans(text)[at]
-        return bool(self._texts[text][start:end].strip()) and self._is_boundary(text, at)
-
-    def _is_boundary(self, text: int, at: int) -> bool:
-        """Whether a quotation may start or end just before token `at`."""
+    def _is_boundary(self, text: int, first: int, length: int = 0) -> bool:
+        """Whether a quotation may start or end `length` tokens on from `first`."""
+        at = first + length
         spans, characters = self._spans(text), self._texts[text]
         if at in (0, len(spans)):
             return True
