@@ -8,6 +8,7 @@ class Exit(IntEnum):
     FAILED = 1
     USAGE = 2
     SOME_INPUT_BAD = 3
+    WORK_LEFT = 4
     DAMAGED = 5
     INCOMPATIBLE = 6
     NO_STORE = 10

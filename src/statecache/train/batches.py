@@ -1,10 +1,11 @@
-"""Chunks and questions. Batch n depends on the seed and n alone, so a run resumes exactly.
+"""Batches. Number n depends on the seed and n alone, so a run resumes exactly.
 
-Each chunk is read once and serves twice: as the gold chunk of its own questions, and as a
-distractor for the questions of the other chunks in its pool.
+A batch is a few neighbourhoods of chunks, which serve as a small store: every chunk is read once,
+and every question retrieves its pool from among them all.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from itertools import chain, cycle, islice
 from random import Random
 from typing import NamedTuple
@@ -14,37 +15,33 @@ import torch
 from torch import Tensor
 
 from statecache.config import Settings
-from statecache.corpus.chunker import Span
-from statecache.errors import ModelError
-from statecache.measure.datasets import Paragraph
+from statecache.errors import InputError
 from statecache.model.folder import Model
-from statecache.model.tokenizer import Prompts
-from statecache.train.cloze import Cloze
-from statecache.train.lookalikes import Lookalikes
+from statecache.train.bm25 import Bm25
+from statecache.train.decoys import Decoy, conflicting, perturbed
+from statecache.train.examples import Chunk, Example, ExampleMaker
+from statecache.train.pools import draw_pools
 from statecache.train.recipe import Recipe
-from statecache.train.sources import LoadedSource, draw_excerpt
+from statecache.train.sources import LoadedSource
 
-NEIGHBOURHOOD = 8  # a pool's paragraphs lie this close, which makes its distractors hard
-LANGUAGE_SHARE = 0.5  # of unlabelled tokens get a next-token loss; logits are dear
-CASUAL_SHARE = 0.15  # of questions are in lower case, with no question mark
+BACKGROUND_TEXTS = 2000  # stand in for the rest of a store, when a word's rarity is judged
+DRAWS = 50  # for chunks that give any question at all
+FIRST_TOKEN_WEIGHT = 2.0  # the start of a quotation is the hard part
+POSITIONS_A_QUESTION = 6  # scored positions are padded to a multiple, so that shapes recur
 
 
 class Batch(NamedTuple):
     chunk_tokens: Tensor  # (chunks, chunk_tokens)
     chunk_lengths: Tensor  # (chunks,)
-    language_positions: Tensor  # into the flattened chunk_tokens: where the next token is scored
+    language_positions: Tensor  # (chunks, some): where the next token is scored; -1 pads
     pools: Tensor  # (pool_size, questions): the chunks to compose, the most relevant last
     relevance: Tensor  # (pool_size, questions)
-    question_tokens: Tensor  # (questions, question_tokens): question, answer, end
-    answer_positions: Tensor  # into the flattened question_tokens, likewise
-    answer_weights: Tensor  # one for each of those
-    labelled: Tensor  # (questions,): written by a person, and answerable
-
-
-class _Asked(NamedTuple):
-    prompt: list[int]
-    answer: list[int]
-    labelled: bool
+    gold: Tensor  # (pool_size, questions)
+    question_tokens: Tensor  # (questions, question_tokens): the prompt, then the target
+    prompt_lengths: Tensor  # (questions,)
+    answer_positions: Tensor  # into the flattened question_tokens: where the next token is scored
+    answer_weights: Tensor  # one for each of those; 0 pads
+    labelled: Tensor  # (questions,)
 
 
 class Batches(torch.utils.data.Dataset[Batch]):
@@ -53,120 +50,151 @@ class Batches(torch.utils.data.Dataset[Batch]):
     ) -> None:
         self._recipe, self._shape, self._sources = recipe, recipe.batches, sources
         self._chunk_tokens = settings.chunk_tokens
-        self.prompts = Prompts(model.tokenizer, settings)
-        if not model.tokenizer.control_ids:
-            raise ModelError(f"{model.tokenizer.path} has no token to end an answer: add one")
-        self._end = (model.tokenizer.encode(settings.stop) or model.tokenizer.control_ids)[0]
-        self._cloze = Cloze(q for source in sources for p in source.paragraphs for q in p.qas)
-        swapping = self._shape.reword or any(source.recipe.disguise for source in sources)
-        self._lookalikes = Lookalikes(model) if swapping else None
+        self._maker = ExampleMaker(recipe.batches, model, settings, sources)
+        self.prompts = self._maker.prompts
+        weighed = settings.weighting == "retriever" and settings.compose != "max"
+        self._gammas = (recipe.batches.gammas or (settings.gamma,)) if weighed else (0.0,)
+        share = BACKGROUND_TEXTS // len(sources) + 1
+        records = (record for source in sources for record in source.sample(share))
+        self._background = Bm25(record.passages[0].text for record in records)
 
-    def __getitem__(self, step: int) -> Batch:
-        rng = Random(f"{self._recipe.seed}:{step}")
-        shape, pool_size = self._shape, rng.choice(self._shape.pool_sizes)
-        rows: list[list[int]] = []
-        answer_positions: list[int] = []
-        chunks, language_positions, answer_weights = [], [], []
-        pools, relevances, labelled = [], [], []
-        for index, (source, paragraph) in enumerate(self._draw_paragraphs(pool_size, rng)):
-            tokens, questions = self._example(paragraph, source.recipe.disguise, rng)
-            chunks.append(tokens)
-            if not paragraph.qas:
-                first = index * self._chunk_tokens
-                places = range(first, first + len(tokens) - 1)
-                language_positions += rng.sample(places, int(LANGUAGE_SHARE * len(places)))
-            for asked in questions:
-                answerable = pool_size == 1 or rng.random() >= shape.unanswerable
-                relevance = _draw_relevance(pool_size, index % pool_size, answerable, rng)
-                order = np.argsort(relevance)
-                pools.append(order + index - index % pool_size)
-                relevances.append(relevance[order])
-                labelled.append(asked.labelled and answerable)
+    def __getitem__(self, number: int) -> Batch:
+        rng, shape = Random(f"{self._recipe.seed}:{number}"), self._shape
+        mix = self._recipe.mix_at(number // self._recipe.accumulate)
+        pool_size = rng.choice(mix.pool_sizes)
+        rows = chunks_in_batch(self._recipe, pool_size)
+        chunks, examples = self._draw(rows - shape.conflicting - shape.perturbed, mix.weights, rng)
+        decoys = [
+            *islice(conflicting(examples, chunks, rng), shape.conflicting),
+            *islice(perturbed(examples, chunks, self._maker.lookalikes, rng), shape.perturbed),
+        ]
+        # A question keeps its neighbourhood's disguise when its gold chunks are taken away.
+        swaps = [chunks[(example.gold or example.barred)[0]].swaps for example in examples]
+        examples = self._bar_chunks(examples, chunks, pool_size, rng)
 
-                target = [*(asked.answer if answerable else []), self._end]
-                first = len(rows) * shape.question_tokens + len(asked.prompt) - 1
-                answer_positions += range(first, first + len(target))
-                answer_weights += [2.0] + [1.0] * (len(target) - 1)  # the start is the hard part
-                rows.append(asked.prompt + target)
+        index = Bm25((chunk.text for chunk in chunks), self._background)
+        pools = draw_pools(
+            examples,
+            np.stack([index.scores(example.terms) for example in examples], 1),
+            decoys,
+            pool_size,
+            np.array(rng.choices(self._gammas, k=len(examples)), np.float32),
+            shape.negatives == "retrieved",
+            np.random.default_rng(rng.getrandbits(64)),
+        )
         return Batch(
-            _padded(chunks, self._chunk_tokens),
-            torch.tensor([len(chunk) for chunk in chunks]),
-            torch.tensor(language_positions, dtype=torch.long),
-            torch.tensor(np.stack(pools, 1)),
-            torch.tensor(np.stack(relevances, 1), dtype=torch.float32),
-            _padded(rows, shape.question_tokens),
-            torch.tensor(answer_positions),
-            torch.tensor(answer_weights),
-            torch.tensor(labelled),
+            *self._chunk_tensors(chunks, decoys, swaps, rows, rng),
+            torch.from_numpy(pools.chunks),
+            torch.from_numpy(pools.relevance),
+            torch.from_numpy(pools.gold),
+            *self._question_tensors(examples, swaps, mix.made_weight),
         )
 
-    def _draw_paragraphs(self, pool_size: int, rng: Random) -> list[tuple[LoadedSource, Paragraph]]:
-        weights = [source.recipe.weight for source in self._sources]
-        drawn = []
-        for source in rng.choices(self._sources, weights, k=self._shape.chunks // pool_size):
-            first, count = rng.randrange(len(source.paragraphs)), len(source.paragraphs)
-            for offset in rng.sample(range(max(NEIGHBOURHOOD, pool_size)), pool_size):
-                drawn.append((source, source.paragraphs[(first + offset) % count]))
-        return drawn
+    def _draw(
+        self, count: int, weights: Sequence[float], rng: Random
+    ) -> tuple[list[Chunk], list[Example]]:
+        """`count` chunks, and their labelled questions filled up with made ones."""
+        wanted = self._shape.questions
+        for _ in range(DRAWS):
+            chunks: list[Chunk] = []
+            labelled: list[Example] = []
+            while len(chunks) < count:
+                [source] = rng.choices(self._sources, weights)
+                size = min(self._shape.neighbourhood, count - len(chunks))
+                labelled += self._maker.add_neighbourhood(chunks, source, size, rng)
+            del chunks[count:]
+            labelled = [example for example in labelled if max(example.gold) < count]
+            made = _in_turn([self._maker.make(chunk, at, rng) for at, chunk in enumerate(chunks)])
+            if examples := list(islice(chain(labelled, made), wanted)):
+                return chunks, list(islice(cycle(examples), wanted))
+        raise InputError(
+            "the sources give no question that fits batches.question_tokens: raise it, "
+            "or give text with longer English sentences"
+        )
 
-    def _example(
-        self, paragraph: Paragraph, disguise: float, rng: Random
-    ) -> tuple[list[int], list[_Asked]]:
-        """One chunk's tokens and its questions: the labelled ones, filled up with made ones."""
-        tokenizer, separator = self.prompts.tokenizer, self.prompts.separator
-        room = self._chunk_tokens - len(separator)
-        limit = room if rng.random() < 0.75 else rng.randint(room // 6, room)
-        excerpt = draw_excerpt(paragraph, limit, tokenizer.count, rng)
-        tokens, spans = tokenizer.encode_with_spans(excerpt.text)
-        tokens, spans = tokens[:room], spans[:room]
+    def _bar_chunks(
+        self, examples: Sequence[Example], chunks: Sequence[Chunk], pool_size: int, rng: Random
+    ) -> list[Example]:
+        """Make some questions unanswerable. A barred chunk's copies are barred with it."""
+        places = defaultdict(list)
+        for at, chunk in enumerate(chunks):
+            places[chunk.text].append(at)
 
-        written = rng.sample(excerpt.questions, len(excerpt.questions))
-        made = self._cloze.ask(excerpt.text, excerpt.sentences, rng)
-        candidates = chain(((*q, True) for q in written), ((*q, False) for q in made))
-        fitting = filter(None, (self._ask(*q, tokens, spans, rng) for q in candidates))
-        wanted = self._shape.questions_per_chunk
-        blank = _Asked(self.prompts.question("What?")[: self._shape.question_tokens - 1], [], False)
-        questions = list(islice(cycle(list(islice(fitting, wanted)) or [blank]), wanted))
+        def with_copies(numbers: Sequence[int]) -> list[int]:
+            return [copy for at in numbers for copy in places[chunks[at].text]]
 
-        swaps = self._lookalikes.disguise(tokens, disguise, rng) if self._lookalikes else {}
-        return _swapped(tokens, swaps) + separator, [
-            _Asked(_swapped(q.prompt, swaps), _swapped(q.answer, swaps), q.labelled)
-            for q in questions
-        ]
+        def barring(example: Example) -> Example:
+            gold = with_copies(example.gold)
+            if rng.random() < self._shape.unanswerable and 0 < len(gold) <= len(chunks) - pool_size:
+                return Example(example.prompt, [self._maker.end], example.terms, [], barred=gold)
+            return example._replace(barred=with_copies(example.barred))
 
-    def _ask(
+        return list(map(barring, examples))
+
+    def _chunk_tensors(
         self,
-        question: str,
-        answer_span: Span,
-        labelled: bool,
-        tokens: list[int],
-        spans: list[Span],
+        chunks: Sequence[Chunk],
+        decoys: Sequence[Decoy],
+        example_swaps: Sequence[Sequence[int]],
+        count: int,
         rng: Random,
-    ) -> _Asked | None:
-        """The answer is the chunk's own tokens, which is all that span decoding can produce."""
-        start, end = answer_span
-        answer = [
-            token for token, (a, b) in zip(tokens, spans, strict=True) if a < end and b > start
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        texts = [(chunk.tokens, chunk.swaps) for chunk in chunks]
+        texts += [(decoy.tokens, example_swaps[decoy.example]) for decoy in decoys]
+        rows = [
+            [swaps[token] for token in tokens[: self._maker.room]] + self.prompts.separator
+            for tokens, swaps in texts
         ]
-        if rng.random() < CASUAL_SHARE:
-            question = question.lower().rstrip("? ")
-        prompt = self.prompts.question(question)
-        if self._lookalikes and not labelled:
-            prompt = self._lookalikes.reword(prompt, self._shape.reword, rng)
-        fits = len(prompt) + len(answer) < self._shape.question_tokens
-        return _Asked(prompt, answer, labelled) if answer and fits and end <= spans[-1][1] else None
+        rows += [[0]] * (count - len(rows))  # for decoys that could not be made
+
+        scored = self._chunk_tokens // 2 if self._recipe.language_loss else 0  # logits are dear
+        positions = np.full((count, scored), -1)
+        for at, chunk in enumerate(chunks):
+            if chunk.is_prose:  # labelled text comes round so often that it would be memorised
+                places = range(len(chunk.tokens) - 1)
+                taken = min(scored, len(places))
+                positions[at, :taken] = rng.sample(places, taken)
+        lengths = torch.tensor([len(row) for row in rows])
+        return _padded(rows, self._chunk_tokens), lengths, torch.from_numpy(positions)
+
+    def _question_tensors(
+        self, examples: Sequence[Example], swaps: Sequence[Sequence[int]], made_weight: float
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        width = self._shape.question_tokens
+        rows, weights = [], []
+        positions: list[int] = []
+        for at, (example, table) in enumerate(zip(examples, swaps, strict=True)):
+            row = [table[token] for token in (example.prompt + example.target)[:width]]
+            scored = range(at * width + len(example.prompt) - 1, at * width + len(row) - 1)
+            rows.append(row)
+            positions += scored
+            weight = 1.0 if example.labelled else made_weight
+            first = weight * FIRST_TOKEN_WEIGHT if example.quoted else weight
+            weights += [first] + [weight] * (len(scored) - 1)
+        padding = [0] * (-len(positions) % (POSITIONS_A_QUESTION * len(rows)))
+        return (
+            _padded(rows, width),
+            torch.tensor([len(example.prompt) for example in examples]),
+            torch.tensor(positions + padding),
+            torch.tensor(weights + padding),
+            torch.tensor([example.labelled for example in examples]),
+        )
 
 
-def _swapped(tokens: list[int], swaps: dict[int, int]) -> list[int]:
-    return [swaps.get(token, token) for token in tokens]
+def chunks_in_batch(recipe: Recipe, pool_size: int) -> int:
+    """A batch grows to fill a pool, with a chunk to spare for a question that bars its own."""
+    shape = recipe.batches
+    return max(shape.chunks, pool_size + 1 + shape.conflicting + shape.perturbed)
 
 
-def _draw_relevance(pool_size: int, gold: int, answerable: bool, rng: Random) -> np.ndarray:
-    """Like a retriever's: from flat to sharp, with the gold chunk on top three times in four."""
-    scores = np.array([rng.gauss(1.5 * (k == gold), 1) for k in range(pool_size)])
-    relevance = np.exp(scores * max(0, rng.uniform(-0.2, 1.4)))
-    relevance[gold] *= answerable
-    return relevance / relevance.sum()
+def _in_turn(makers: list[Iterator[Example]]) -> Iterator[Example]:
+    """One from each, round after round, until all have run out."""
+    while makers:
+        for maker in makers.copy():
+            if example := next(maker, None):
+                yield example
+            else:
+                makers.remove(maker)
 
 
 def _padded(rows: list[list[int]], width: int) -> Tensor:

@@ -7,11 +7,15 @@ few to teach: finding a place in a state from a loose, reordered description of 
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 from random import Random
 from typing import NamedTuple
 
 from statecache.corpus.chunker import Span
-from statecache.measure.datasets import Question
+from statecache.train.records import Labelled
+
+GRAMMATICAL_SHARE = 0.4
+STRAY_SHARE = 0.2
 
 _AUXILIARIES = "is are was were did does do has have had can could will would may might must should"
 _PREPOSITIONS = (
@@ -24,7 +28,12 @@ _FUNCTION_WORDS = frozenset(
     while which who whom whose what why how be been being also however although though because such
     both each all any some many most more other only often very still now thus later""".split()
 )
-_NOT_FUNCTION = rf"(?!(?i:{'|'.join(sorted(_FUNCTION_WORDS))})\b)"
+# Grouped by first letter, which makes every pattern below several times faster.
+_BY_INITIAL = "|".join(
+    f"[{initial}{initial.upper()}](?:{'|'.join(word[1:] for word in words)})"
+    for initial, words in groupby(sorted(_FUNCTION_WORDS), key=lambda word: word[0])
+)
+_NOT_FUNCTION = rf"(?!(?:{_BY_INITIAL})\b)"
 _MONTH = "(?:January|February|March|April|May|June|July|August|September|October|November|December)"
 _NAME_WORD = rf"(?=[A-Z]){_NOT_FUNCTION}(?:[A-Z]\.)*[A-Z][\w-]*"
 _NOUNS = rf"{_NOT_FUNCTION}\w[\w-]+(?: {_NOT_FUNCTION}(?!\w+(?:ed|ly)\b)\w[\w-]+){{0,3}}"
@@ -89,6 +98,24 @@ _KINDS = {
     "predicate": _Kind(
         0.4, r"\b(?:is|are|was|were|to|that) (\w[^,.;:()]{8,50})(?=[,.;])", "What|What is|What did"
     ),
+    "modifier": _Kind(
+        0.4,
+        rf"\b(?:an?|the|of|and|with|for) ({_NOT_FUNCTION}\w[\w-]{{2,}})"
+        rf"(?= {_NOT_FUNCTION}(?!\w+(?:ed|ly)\b)[a-z]{{3,}})",
+        "What kind of|What type of|Which|What|What sort of",
+    ),
+    "aside": _Kind(
+        1.0,
+        r"(?:\(|\b(?:known as|called|named|termed|such as|including) )(\w[^.;:()\n]{1,50}?)"
+        r"(?=[.;)]|, [a-z]{5})",
+        "What is another name for|What is|What is an example of|What are|What is the term for",
+    ),
+    "subject": _Kind(
+        0.8,
+        r"^(?=[A-Z])(?!(?:It|He|She|They|Th[ie]s|These|There|We|I)\b)((?:[\w'-]+ ){0,5}?[\w'-]+) "
+        r"(?=(?:is|are|was|were|has|have|had|can|may|will|[a-z]{3,}ed)\b)",
+        "What|What|Who|Which",
+    ),
     "phrase": _Kind(
         0.8,
         rf"(?:^|\b(?:an?|the|its|their|his|her|is|are|and|{_PREPOSITIONS.replace(' ', '|')}) )"
@@ -106,11 +133,13 @@ _OPENER = re.compile(
 class Cloze:
     """Makes questions, borrowing openers ("Which river") from labelled ones with like answers."""
 
-    def __init__(self, labelled: Iterable[Question]) -> None:
+    def __init__(self, labelled: Iterable[Labelled]) -> None:
         self._openers_by_last_word: dict[str, list[str]] = defaultdict(list)
+        self._stray_words: list[str] = []  # people's questions have words that the text lacks
         for question in labelled:
+            self._stray_words += filter(_is_common_noun, question.question.split()[2:4])
             if opener := _OPENER.match(question.question):
-                self._openers_by_last_word[_last_word(question.accepted[0])].append(opener[0])
+                self._openers_by_last_word[_last_word(question.answer)].append(opener[0])
 
     def ask(self, text: str, sentences: Sequence[Span], rng: Random) -> Iterator[tuple[str, Span]]:
         """Questions about `text`, each with its answer's place, until the candidates run out."""
@@ -124,13 +153,21 @@ class Cloze:
         for kind, (start, end), (first, last) in candidates:
             before, after = _WORD.findall(text, first, start), _WORD.findall(text, end, last)
             opener = self._opener(kind, text[start:end], rng)
-            if kind == "count" and after:
+            if kind in ("count", "modifier") and after:
                 opener += " " + after.pop(0)
-            before, after = _blur(before[::-1], rng)[::-1], _blur(after, rng)
+            elif kind == "name" and before and _is_common_noun(before[-1]) and rng.random() < 0.6:
+                opener = f"{rng.choice(('What', 'Which'))} {before.pop()}"  # "the river Tweed"
+            if in_order := rng.random() < GRAMMATICAL_SHARE:
+                opener, before, after = _invert(opener, before, after, rng)
+            else:
+                before, after = _blur(before[::-1], rng)[::-1], _blur(after, rng)
             if sum(word.lower() not in _FUNCTION_WORDS for word in before + after) < 3:
                 continue
             topic = _topic(text[:first], rng) if rng.random() < 0.45 else []
-            question = _arrange(opener, before, after, topic, rng)
+            if self._stray_words and rng.random() < STRAY_SHARE:
+                side = rng.choice((before, after))
+                side.insert(rng.randint(0, len(side)), rng.choice(self._stray_words))
+            question = _arrange(opener, before, after, topic, in_order, rng)
             if f" {text[start:end]}" not in question:
                 yield question, (start, end)
 
@@ -143,6 +180,30 @@ class Cloze:
 
 def _last_word(answer: str) -> str:
     return answer.rpartition(" ")[2]
+
+
+def _is_common_noun(word: str) -> bool:
+    """A guess, which also passes adjectives and some verbs."""
+    is_plain = word.isalpha() and word.islower() and word not in _FUNCTION_WORDS
+    return is_plain and not word.endswith(("ed", "ly", "ing"))
+
+
+def _invert(
+    opener: str, before: list[str], after: list[str], rng: Random
+) -> tuple[str, list[str], list[str]]:
+    """Nearer to English: "the mill was built in" and "When did" give "When was the mill built"."""
+    following = (0, 0, 3, 5, 8) if len(before) > 3 else (5, 8, 11)
+    before, after = before[-rng.randint(5, 14) :], after[: rng.choice(following)]
+    if before and before[-1] in ("a", "an", "the"):
+        before.pop()
+    if before and before[-1] in ("in", "on", "at") and opener.startswith(("When", "Where", "In")):
+        before.pop()
+    verbs = [word for word in before[1:] if word in _AUXILIARIES.split()]
+    if verbs:
+        before.remove(verbs[-1])
+        head, _, last = opener.rpartition(" ")
+        opener = f"{head if last in _AUXILIARIES.split() else opener} {verbs[-1]}"
+    return opener, before, after
 
 
 def _blur(words: list[str], rng: Random) -> list[str]:
@@ -164,11 +225,13 @@ def _topic(earlier_text: str, rng: Random) -> list[str]:
 
 
 def _arrange(
-    opener: str, before: list[str], after: list[str], topic: list[str], rng: Random
+    opener: str, before: list[str], after: list[str], topic: list[str], in_order: bool, rng: Random
 ) -> str:
     if before and before[0].lower() in _FUNCTION_WORDS:
         before = [before[0].lower(), *before[1:]]
-    if rng.random() < 0.12:
+    if in_order:
+        parts = [[opener], before, after]
+    elif rng.random() < 0.15:
         parts = [before, [opener.lower()], after]
     else:
         cut = rng.randint(0, len(before)) if rng.random() < 0.3 else 0

@@ -1,123 +1,150 @@
 """The training loop."""
 
+import gc
+import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from datetime import timedelta
+from itertools import islice
 from pathlib import Path
 
 import msgspec
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader
 
 from statecache.config import Choices, Settings
 from statecache.engine.choose import torch_device
-from statecache.engine.nn.mamba2 import Mamba2
 from statecache.errors import StatecacheError
-from statecache.model.folder import CONFIG_FILE, Model, find_model, write_model
-from statecache.progress import Reporter
+from statecache.model.folder import CONFIG_FILE, Model, find_model
+from statecache.progress import Reporter, human_bytes
 from statecache.train.batches import Batch, Batches
-from statecache.train.objective import Losses, bptc
+from statecache.train.gradients import Plain, Replayed, can_replay
+from statecache.train.memory import device_memory, estimate_memory
+from statecache.train.objective import Objective, check_objective
 from statecache.train.optimiser import Optimiser
 from statecache.train.recipe import Recipe
 from statecache.train.run_folder import RunFolder
 from statecache.train.seed import write_seed
 from statecache.train.sources import LoadedSource, load_source
+from statecache.train.student import Student
+from statecache.train.validation import Validation, validate, validation_batches
 
-VALIDATION_BATCHES = 8
-
-
-class Validation(msgspec.Struct):
-    step: int
-    loss: float
-    exact: float | None  # share of labelled questions whose every token was the likeliest
+REPORT_EVERY_S = 30.0
 
 
 class Trained(msgspec.Struct):
-    model: str
+    model: str | None  # None while steps are left
     steps: int
+    steps_left: int
     resumed_from: int
     seconds: float
     validation: list[Validation]
 
 
 def train(
-    recipe: Recipe, data: Path, output: Path, machine: Settings, reporter: Reporter
+    recipe: Recipe,
+    data: Path,
+    output: Path,
+    machine: Settings,
+    reporter: Reporter,
+    max_time_s: float = math.inf,
 ) -> Trained:
     """Run `recipe`, or what its checkpoint in `output` leaves of it, and write the model there."""
-    started = time.perf_counter()
+    started = time.monotonic()
     run = RunFolder(output, recipe)
     device = torch_device(machine.device)
-    sources, held_out = zip(*(load_source(source, data) for source in recipe.sources), strict=True)
+    torch.set_num_threads(machine.threads)
+    torch.set_flush_denormal(True)  # faded states are full of them, and they slow a CPU tenfold
+
+    loaded = (load_source(source, data, reporter) for source in recipe.sources)
+    sources, held_out = zip(*loaded, strict=True)
     base = _base_model(recipe, run, list(sources))
     model_settings = {**base.settings, **recipe.settings}
     settings = Choices().resolve(model_settings)
+    check_objective(recipe, settings)
     batches = Batches(recipe, base, settings, sources)
-    validation_batches = _validation_batches(recipe, base, settings, list(held_out))
+    batches[0]  # sources that give no question fail here, and not in a worker
+    held_out_batches = validation_batches(recipe, base, settings, held_out)
 
-    torch.set_num_threads(machine.threads)
-    torch.set_flush_denormal(True)  # faded states are full of them, and they slow a CPU tenfold
-    model = Mamba2.load(base.weights, device)
+    student = Student(base, recipe, device)
+    objective = Objective(student.model, student.weighers, recipe, settings, batches.prompts.prefix)
+    needed, available = estimate_memory(student, recipe, settings), device_memory(device)
+    reporter.note(f"memory: {needed} of the {human_bytes(available)} on {device}")
+    if sum(needed) > available:
+        reporter.warn('that may not fit: set chunks_at_once or tune = "lora", or smaller batches')
+    optimiser = Optimiser(student.learning(), recipe.optimiser, recipe.steps)
     if recipe.compile:
-        for block in model.backbone.layers:
+        for block in student.model.backbone.layers:
             block.compile(dynamic=False)
-    optimiser = Optimiser(model, recipe.optimiser, recipe.steps)
-    objective = _Objective(model, batches.prompts.prefix, recipe.batches.compose, device)
+    add_gradients = (Replayed if recipe.compile and can_replay(objective) else Plain)(objective)
 
     run.claim()
-    resumed_from, saved = run.load_checkpoint()
+    done, saved = run.load_checkpoint()
     optimiser.restore(saved)
-    if resumed_from:
-        reporter.note(f"resuming after step {resumed_from}")
+    if resumed_from := done:
+        reporter.note(f"resuming after step {done}")
 
-    history, recent = [], []
-    remaining = range(resumed_from, recipe.steps)
-    with reporter.task("training", len(remaining), "steps") as advance:
-        for step, batch in zip(remaining, _load(batches, remaining, device, machine), strict=True):
-            losses = objective(batch)
-            (losses.answer + recipe.language_loss * losses.language).backward()
-            optimiser.step(step)
-            recent.append(losses.answer.detach())  # reading it now would stall a GPU
+    history, log = [], _Log(reporter, done, recipe.steps)
+    stream = _load(batches, recipe, done, device, machine.threads)
+    with reporter.task("training", recipe.steps - done, "steps") as advance:
+        while done < recipe.steps:
+            for batch in islice(stream, recipe.accumulate):
+                log.add(add_gradients(batch))
+            optimiser.step(done)
+            done += 1
             advance(1)
 
-            done = step + 1
-            if done % recipe.validate_every == 0 or done == recipe.steps:
-                line = f"step {done}, {time.perf_counter() - started:.0f} s: "
-                line += f"answer loss {torch.stack(recent).mean():.3f}"
-                if validation_batches:
-                    history.append(objective.validate(validation_batches, done))
-                    line += f", held out {history[-1].loss:.3f}, exact {history[-1].exact or 0:.1%}"
-                reporter.note(line)
-                recent.clear()
-            if done % recipe.checkpoint_every == 0 or done == recipe.steps:
-                _require_finite(model, done)
+            last = done == recipe.steps or time.monotonic() - started >= max_time_s
+            if held_out_batches and (last or done % recipe.validate_every == 0):
+                history.append(validate(objective, held_out_batches, done))
+                log.report(done, history[-1])
+            elif last or log.is_due():
+                log.report(done)
+            if last or done % recipe.checkpoint_every == 0:
+                log.require_finite(done, *(p.half() for p in student.learning().values()))
                 run.save_checkpoint(done, optimiser.tensors())
+            if last:
+                break
 
-    tensors = {name: tensor.half().cpu().numpy() for name, tensor in model.state_dict().items()}
-    write_model(output, model.config, tensors, base.tokenizer, model_settings)
-    return Trained(str(output), recipe.steps, resumed_from, time.perf_counter() - started, history)
+    if not (left := recipe.steps - done):
+        student.write(output, model_settings)
+    seconds = time.monotonic() - started
+    return Trained(None if left else str(output), done, left, resumed_from, seconds, history)
 
 
-@dataclass(frozen=True)
-class _Objective:
-    model: Mamba2
-    prefix: list[int]
-    method: str
-    device: str
+class _Log:
+    """Losses are read only now and then, as reading one stalls a GPU."""
 
-    def __call__(self, batch: Batch) -> Losses:
-        batch = Batch(*(tensor.to(self.device, non_blocking=True) for tensor in batch))
-        with torch.autocast("cuda", torch.bfloat16, enabled=self.device != "cpu"):
-            return bptc(self.model, batch, self.prefix, self.method)
+    def __init__(self, reporter: Reporter, done: int, steps: int) -> None:
+        self._reporter, self._steps = reporter, steps
+        self._losses: list[Tensor] = []
+        self._last_step, self._last_time = done, time.monotonic()
 
-    def validate(self, batches: list[Batch], step: int) -> Validation:
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            results = [self(batch) for batch in batches]
-        exact = torch.cat([result.exact for result in results]).cpu()
-        labelled = torch.cat([batch.labelled for batch in batches])
-        loss = sum(float(result.answer) for result in results) / len(results)
-        return Validation(
-            step, loss, float(exact[labelled].float().mean()) if labelled.any() else None
-        )
+    def add(self, loss: Tensor) -> None:
+        self._losses.append(loss)
+
+    def is_due(self) -> bool:
+        return time.monotonic() - self._last_time >= REPORT_EVERY_S
+
+    def report(self, done: int, validation: Validation | None = None) -> None:
+        self.require_finite(done)
+        line = f"step {done} of {self._steps}: loss {torch.stack(self._losses).mean():.3f}"
+        if validation:
+            line += f", held out {validation.loss:.3f}, exact {validation.exact:.1%}"
+        step_s = (time.monotonic() - self._last_time) / (done - self._last_step)
+        left = timedelta(seconds=round(step_s * (self._steps - done)))
+        self._reporter.note(f"{line}; {step_s:.3g} s a step, {left} left")
+        self._losses.clear()
+        self._last_step, self._last_time = done, time.monotonic()
+
+    def require_finite(self, done: int, *weights: Tensor) -> None:
+        losses = [torch.stack(self._losses)] if self._losses else []
+        if not all(tensor.isfinite().all() for tensor in (*losses, *weights)):
+            raise StatecacheError(
+                f"training diverged by step {done}: the loss or a weight is not finite. The last "
+                "good checkpoint is kept; lower the rates in [optimiser] and train into another -o"
+            )
 
 
 def _base_model(recipe: Recipe, run: RunFolder, sources: list[LoadedSource]) -> Model:
@@ -129,31 +156,12 @@ def _base_model(recipe: Recipe, run: RunFolder, sources: list[LoadedSource]) -> 
     return find_model(str(run.seed))
 
 
-def _validation_batches(
-    recipe: Recipe, base: Model, settings: Settings, held_out: list[LoadedSource]
-) -> list[Batch]:
-    """Each question with its gold chunk alone, and nothing swapped."""
-    replace = msgspec.structs.replace
-    plain = replace(recipe, batches=replace(recipe.batches, pool_sizes=(1,), reword=0.0))
-    sources = [
-        LoadedSource(replace(source.recipe, disguise=0.0), source.paragraphs)
-        for source in held_out
-        if source.paragraphs
-    ]
-    batches = Batches(plain, base, settings, sources)
-    return [batches[index] for index in range(VALIDATION_BATCHES)] if sources else []
-
-
-def _load(batches: Batches, steps: range, device: str, machine: Settings) -> Iterator[Batch]:
+def _load(
+    batches: Batches, recipe: Recipe, done: int, device: str, threads: int
+) -> Iterator[Batch]:
     """A GPU outruns one process that makes batches; a CPU has no cores to spare for more."""
+    numbers = range(done * recipe.accumulate, recipe.steps * recipe.accumulate)
     on_gpu = device != "cpu"
-    workers = machine.threads - 1 if on_gpu else 0
-    return iter(DataLoader(batches, None, sampler=steps, num_workers=workers, pin_memory=on_gpu))
-
-
-def _require_finite(model: Mamba2, step: int) -> None:
-    if not all(parameter.half().isfinite().all() for parameter in model.parameters()):
-        raise StatecacheError(
-            f"training diverged by step {step}; the last good checkpoint is kept. "
-            "Lower the rates in [optimiser] and train into another -o"
-        )
+    workers = threads - 1 if on_gpu else 0
+    gc.freeze()  # or every collection walks the sources, and a forked worker copies them
+    return iter(DataLoader(batches, None, sampler=numbers, num_workers=workers, pin_memory=on_gpu))

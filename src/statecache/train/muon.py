@@ -14,12 +14,12 @@ MOMENTUM = 0.9
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, matrices: Iterable[Tensor], weight_decay: float) -> None:
+    def __init__(self, matrices: Iterable[Tensor], rate: float, weight_decay: float) -> None:
         by_shape = defaultdict(list)
         for matrix in matrices:
             by_shape[matrix.shape].append(matrix)
         groups = [{"params": alike} for alike in by_shape.values()]
-        super().__init__(groups, {"lr": 0.0, "weight_decay": weight_decay})
+        super().__init__(groups, {"lr": rate, "weight_decay": weight_decay})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]

@@ -1,85 +1,116 @@
-"""BPTC, backpropagation through composition (PICASO, arXiv 2502.17605).
+"""The loss: an answer, read from the state that `query` would read it from.
 
-The answer is read from the composed state, exactly as `query` would read it, and its loss reaches
-back through the composition into the reading of every chunk.
+With BPTC it reaches back through the composition into the reading of every chunk, and with BP2C
+it stops at the composed state (PICASO, arXiv 2502.17605).
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from statecache.compose.weights import state_weights, tail_weights
+from statecache.compose.relevance import from_logits
+from statecache.config import Settings
 from statecache.engine.nn.mamba2 import Mamba2, Memory
-from statecache.model.state import Recurrent
+from statecache.errors import UsageError
 from statecache.train.batches import Batch
+from statecache.train.composition import Reading, last_residual
+from statecache.train.recipe import Recipe
+from statecache.train.weighers import Weighers
 
 
 class Losses(NamedTuple):
+    total: Tensor
     answer: Tensor
-    language: Tensor
-    exact: Tensor  # (questions,): whether every token of the answer was the likeliest
+    by_token: Tensor  # one for each of the batch's answer_positions
+    right: Tensor  # likewise: whether the wanted token was the likeliest
 
 
-def bptc(model: Mamba2, batch: Batch, prefix: list[int], method: str) -> Losses:
-    start = _after_prefix(model, prefix)
-    starts = Recurrent(*(t.expand(len(batch.chunk_tokens), *t.shape[1:]) for t in start))
-    read, chunks = model(batch.chunk_tokens, batch.chunk_lengths, starts)
-    composed = compose_pools(
-        method, chunks, batch.pools, batch.relevance, start if prefix else None
-    )
+@dataclass(frozen=True)
+class Objective:
+    model: Mamba2
+    weighers: Weighers
+    recipe: Recipe
+    settings: Settings
+    prefix: list[int]
 
-    questions, width = batch.question_tokens.shape
-    # No state is kept after an answer, so the padding behind it can be read like any token.
-    lengths = batch.pools.new_full((questions,), width)
-    answered, _ = model(batch.question_tokens, lengths, composed, remember=False)
+    @property
+    def device(self) -> torch.device:
+        return self.model.backbone.norm_f.weight.device
 
-    answer, right = _next_token_losses(
-        model, answered, batch.question_tokens, batch.answer_positions
-    )
-    language, _ = _next_token_losses(model, read, batch.chunk_tokens, batch.language_positions)
-    mistakes = lengths.new_zeros(questions)
-    mistakes.index_add_(0, batch.answer_positions // width, (~right).long())
-    return Losses(
-        (answer * batch.answer_weights).sum() / batch.answer_weights.sum(),
-        language.sum() / max(1, len(language)),
-        mistakes == 0,
-    )
+    def __call__(self, batch: Batch) -> Losses:
+        batch = Batch(*(tensor.to(self.device, non_blocking=True) for tensor in batch))
+        with autocast(self.device):
+            start, side_loss = self._context(batch)
+            residual = self._read_questions(batch, start).flatten(0, 1)
+            logits = self.model.logits(residual.index_select(0, batch.answer_positions))
+        targets = batch.question_tokens.flatten()[batch.answer_positions + 1]
+        by_token = F.cross_entropy(logits, targets, reduction="none")
+        answer = (by_token * batch.answer_weights).sum() / batch.answer_weights.sum()
+        return Losses(answer + side_loss, answer, by_token, logits.argmax(-1) == targets)
+
+    def _context(self, batch: Batch) -> tuple[Memory, Tensor | float]:
+        """Each question's state, and the losses that arise on the way to it."""
+        recipe, weighting = self.recipe, self.settings.weighting
+        reading = Reading(self.model, batch, self.prefix, recipe, self.settings)
+        if recipe.objective == "concat":
+            return reading.concatenate(batch.pools), 0.0
+
+        loss: Tensor | float = 0.0
+        if recipe.language_loss:
+            scored = (batch.language_positions >= 0).sum().clamp(1)
+            loss = recipe.language_loss * reading.notes.language_loss.sum() / scored
+
+        pools, relevance = batch.pools, batch.relevance
+        supervised = recipe.weighers.gold_loss and len(pools) >= recipe.weighers.least_pool
+        for kind in recipe.weighers.kinds:
+            if not supervised and kind != weighting:
+                continue
+            question = self._question_summaries(batch) if kind == "router" else None
+            logits = self.weighers(reading.notes.summary[batch.pools], question)
+            if supervised:
+                loss = loss + recipe.weighers.gold_loss * _gold_loss(logits, batch.gold)
+            if kind == weighting:
+                relevance, order = from_logits(logits).sort(dim=0, stable=True)
+                pools = pools.gather(0, order)
+        return reading.compose(pools, relevance), loss
+
+    def _question_summaries(self, batch: Batch) -> Tensor:
+        zero = self.model.zero_memory(len(batch.question_tokens))
+        return last_residual(self._read_questions(batch, zero), batch.prompt_lengths)
+
+    def _read_questions(self, batch: Batch, start: Memory) -> Tensor:
+        # No state is kept after an answer, so the padding behind it can be read like any token.
+        lengths = torch.full_like(batch.prompt_lengths, batch.question_tokens.shape[1])
+        return self.model(batch.question_tokens, lengths, start, remember=False)[0]
 
 
-def compose_pools(
-    method: str, chunks: Memory, pools: Tensor, relevance: Tensor, prefix: Memory | None
-) -> Memory:
-    """One state for each column of `pools`, which holds indices into `chunks`.
-
-    Spreading the weights over all chunks makes the sum one matrix product, and spares copying a
-    state for every question that uses it.
-    """
-
-    def spread(values: Tensor) -> Tensor:
-        index = pools.reshape(*pools.shape, *[1] * (values.ndim - 2)).expand_as(values)
-        return values.new_zeros(len(chunks.ssm), *values.shape[1:]).scatter(0, index, values)
-
-    weights = state_weights(method, chunks.log_decay[pools], relevance)
-    ssm = torch.einsum("cqlh,clhpn->qlhpn", spread(weights), chunks.ssm)
-    if prefix is not None:
-        ssm = ssm + (1 - weights.sum(0))[..., None, None] * prefix.ssm
-    conv = torch.einsum("cq,clwk->qlwk", spread(tail_weights(method, relevance)), chunks.conv)
-    return Recurrent(ssm, conv, torch.zeros_like(weights[0]))
+def autocast(device: torch.device) -> torch.autocast:
+    """bf16 products on a GPU. Neither checkpointing nor a CUDA graph can use cached casts."""
+    return torch.autocast("cuda", torch.bfloat16, device.type == "cuda", cache_enabled=False)
 
 
-def _after_prefix(model: Mamba2, prefix: list[int]) -> Memory:
-    memory = model.zero_memory(1)
-    if prefix:
-        tokens = torch.tensor([prefix], device=memory.ssm.device)
-        _, memory = model(tokens, tokens.new_tensor([len(prefix)]), memory)
-    return memory
+def check_objective(recipe: Recipe, settings: Settings) -> None:
+    """Refuse settings that leave the objective, or a weigher, with nothing to learn from."""
+    if recipe.objective == "concat":
+        return
+    method, weighting, weighers = settings.compose, settings.weighting, recipe.weighers
+    if method in ("concat", "piconcat-r", "none"):
+        raise UsageError(f'settings.compose = "{method}" has no states: use objective = "concat"')
+    if weighting not in ("uniform", "retriever", *weighers.kinds):
+        raise UsageError(f'settings.weighting = "{weighting}" must be among weighers.kinds: add it')
+    for kind in weighers.kinds:
+        weighs = kind == weighting and method != "max"
+        if not weighs and not (weighers.gold_loss and weighers.least_pool <= recipe.largest_pool):
+            raise UsageError(
+                f"the {kind} weigher would learn nothing: make it settings.weighting, "
+                "or set weighers.gold_loss and use pools of weighers.least_pool chunks"
+            )
 
 
-def _next_token_losses(
-    model: Mamba2, residual: Tensor, tokens: Tensor, positions: Tensor
-) -> tuple[Tensor, Tensor]:
-    logits = model.logits(residual.flatten(0, 1).index_select(0, positions))
-    targets = tokens.flatten()[positions + 1]
-    return F.cross_entropy(logits, targets, reduction="none"), logits.argmax(-1) == targets
+def _gold_loss(logits: Tensor, gold: Tensor) -> Tensor:
+    """The cross-entropy of relevance against the gold chunks, over the pools that have any."""
+    wanted = gold / gold.sum(0).clamp(1)
+    return -(wanted * logits.log_softmax(0)).sum() / gold.any(0).sum().clamp(1)

@@ -1,55 +1,79 @@
-"""Muon for the projections, AdamW for the rest, and the schedule of both."""
+"""Muon or AdamW for the projections, AdamW for the rest, and the schedule of all."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from statecache.engine.nn.mamba2 import Mamba2
 from statecache.train import recipe
 from statecache.train.muon import Muon
 
 
 class Optimiser:
-    def __init__(self, model: Mamba2, plan: recipe.Optimiser, steps: int) -> None:
-        self._plan, self._steps = plan, steps
-        self._named = dict(model.named_parameters())
-        matrices = [p for name, p in self._named.items() if "_proj." in name]
-        tables = [p for name, p in self._named.items() if p.ndim == 2 and "_proj." not in name]
-        vectors = [p for p in self._named.values() if p.ndim != 2]
-        self._muon = Muon(matrices, plan.weight_decay)
-        self._adam = torch.optim.AdamW(
-            [{"params": tables}, {"params": vectors}], betas=(0.9, 0.99), weight_decay=0, fused=True
-        )
+    def __init__(
+        self, parameters: Mapping[str, nn.Parameter], plan: recipe.Optimiser, steps: int
+    ) -> None:
+        self._named, self._plan, self._steps = parameters, plan, steps
+        by_kind = defaultdict(list)
+        for name, parameter in parameters.items():
+            by_kind[_kind(name, parameter)].append(parameter)
+            parameter.grad = torch.zeros_like(parameter)  # for good, as a CUDA graph needs
+
+        self._optimisers: list[torch.optim.Optimizer] = []
+        if plan.matrices == "muon" and "matrix" in by_kind:
+            muon = Muon(by_kind.pop("matrix"), plan.matrix_rate, plan.weight_decay)
+            self._optimisers.append(muon)
+        groups = [
+            {
+                "params": members,
+                "lr": getattr(plan, f"{kind}_rate"),
+                "weight_decay": plan.weight_decay if kind == "matrix" else 0.0,
+            }
+            for kind, members in by_kind.items()
+        ]
+        if groups:
+            self._optimisers.append(torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True))
+        self._peaks = [(group, group["lr"]) for o in self._optimisers for group in o.param_groups]
 
     def step(self, step: int) -> None:
-        plan = self._plan
-        warmup = (step + 1) / (plan.warmup_steps + 1)
-        cooldown = (self._steps - step) / max(1, plan.cooldown_share * self._steps)
-        groups = self._muon.param_groups + self._adam.param_groups
-        rates = [plan.matrix_rate] * (len(groups) - 2) + [plan.embedding_rate, plan.vector_rate]
-        for group, rate in zip(groups, rates, strict=True):
-            group["lr"] = rate * min(1, warmup, cooldown)
-        torch.nn.utils.clip_grad_norm_(self._named.values(), 1.0)
-        for optimiser in (self._muon, self._adam):
+        warmup = (step + 1) / (self._plan.warmup_steps + 1)
+        cooldown = (self._steps - step) / max(1, self._plan.cooldown_share * self._steps)
+        for group, peak in self._peaks:
+            group["lr"] = peak * min(1, warmup, cooldown)
+        nn.utils.clip_grad_norm_(self._named.values(), 1.0)
+        for optimiser in self._optimisers:
             optimiser.step()
-            optimiser.zero_grad()
+            optimiser.zero_grad(set_to_none=False)
 
     def tensors(self) -> dict[str, Tensor]:
         """All that a run needs to go on: the weights, and what the optimisers know of each."""
-        moments = self._muon.state | self._adam.state
         return {name: parameter.detach() for name, parameter in self._named.items()} | {
-            f"{name}:{kind}": tensor
+            f"{name}:{moment}": tensor
             for name, parameter in self._named.items()
-            for kind, tensor in moments.get(parameter, {}).items()
+            for moment, tensor in self._owner(parameter).state.get(parameter, {}).items()
         }
 
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
         for key, tensor in tensors.items():
-            name, _, kind = key.partition(":")
+            name, _, moment = key.partition(":")
             parameter = self._named[name]
-            if kind:
-                owner = self._muon if "_proj." in name else self._adam
-                owner.state[parameter][kind] = tensor.to(parameter.device)
+            if moment:
+                self._owner(parameter).state[parameter][moment] = tensor.to(parameter.device)
             else:
                 parameter.data.copy_(tensor)
+
+    def _owner(self, parameter: Tensor) -> torch.optim.Optimizer:
+        return next(
+            optimiser
+            for optimiser in self._optimisers
+            for group in optimiser.param_groups
+            if any(member is parameter for member in group["params"])
+        )
+
+
+def _kind(name: str, parameter: Tensor) -> str:
+    """Which of the recipe's rates it takes."""
+    if name.startswith("weighers."):
+        return "weigher"
+    return "matrix" if "_proj." in name else "embedding" if parameter.ndim == 2 else "vector"

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta
@@ -13,7 +13,9 @@ from statecache.errors import UsageError
 Count = Annotated[int, Meta(ge=1)]
 Natural = Annotated[int, Meta(ge=0)]
 Share = Annotated[float, Meta(ge=0, le=1)]
-Amount = Annotated[float, Meta(ge=0)]
+Amount = Annotated[float, Meta(ge=0, le=1e12)]
+Weight = Annotated[float, Meta(gt=0, le=1e12)]
+PoolSizes = Annotated[tuple[Annotated[int, Meta(ge=1, le=1024)], ...], Meta(min_length=1)]
 
 
 class _Table(msgspec.Struct, forbid_unknown_fields=True):
@@ -21,7 +23,7 @@ class _Table(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class NewModel(_Table):
-    d_model: Count
+    d_model: Annotated[int, Meta(ge=2)]
     layers: Count
     head_dim: Count
     d_state: Count
@@ -38,30 +40,69 @@ class NewModel(_Table):
 
 
 class Source(_Table):
-    files: str
-    weight: Annotated[float, Meta(gt=0)] = 1.0
+    files: str | None = None
+    documents: str | None = None
+    store: str | None = None
+    task: Literal["questions", "labelled", "continuation"] = "questions"
+    neighbours: Literal["adjacent", "retrieved"] = "adjacent"
+    weight: Amount = 1.0
+    restyle: Share = 0.0
     disguise: Share = 0.0
     validation_share: Annotated[float, Meta(ge=0, lt=1)] = 0.0
+
+    def __post_init__(self) -> None:
+        if sum(map(bool, (self.files, self.documents, self.store))) != 1:
+            raise ValueError("a source needs exactly one of files, documents and store")
 
 
 class Batches(_Table):
     chunks: Count = 12
-    questions_per_chunk: Count = 4
+    questions: Count = 48
     question_tokens: Annotated[int, Meta(ge=8)] = 48
-    pool_sizes: Annotated[tuple[Count, ...], Meta(min_length=1)] = (1, 2, 3, 4)
-    compose: Literal["picaso-r", "picaso-s", "caso", "soup", "sum"] = "picaso-r"
-    reword: Share = 0.0
+    neighbourhood: Count = 32
+    pool_sizes: PoolSizes = (1, 2, 3, 5)
+    negatives: Literal["retrieved", "random"] = "retrieved"
+    gammas: tuple[Amount, ...] = ()
     unanswerable: Share = 0.0
+    conflicting: Natural = 0
+    perturbed: Natural = 0
+    reword: Share = 0.0
+    casual: Share = 0.0
+    made_weight: Weight = 1.0
 
-    def __post_init__(self) -> None:
-        if any(self.chunks % size for size in self.pool_sizes):
-            raise ValueError("each of pool_sizes must divide chunks")
+
+class Phase(_Table):
+    start: Share
+    pool_sizes: PoolSizes | None = None
+    weights: tuple[Amount, ...] | None = None
+    made_weight: Weight | None = None
+
+
+class Mix(NamedTuple):
+    """What phases may change."""
+
+    pool_sizes: tuple[int, ...]
+    weights: tuple[float, ...]
+    made_weight: float
+
+
+class Lora(_Table):
+    rank: Count = 16
+    alpha: Amount = 32.0
+
+
+class Weighers(_Table):
+    kinds: tuple[Literal["static", "router"], ...] = ()
+    gold_loss: Amount = 0.0
+    least_pool: Annotated[int, Meta(ge=2)] = 2
 
 
 class Optimiser(_Table):
+    matrices: Literal["muon", "adamw"] = "muon"
     matrix_rate: Amount = 0.002
     embedding_rate: Amount = 0.0002
     vector_rate: Amount = 0.0002
+    weigher_rate: Amount = 0.002
     weight_decay: Amount = 0.0
     warmup_steps: Natural = 20
     cooldown_share: Share = 0.5
@@ -72,10 +113,17 @@ class Recipe(_Table):
     sources: Annotated[list[Source], Meta(min_length=1)]
     model: str | None = None
     new_model: NewModel | None = None
+    objective: Literal["bptc", "bp2c", "concat"] = "bptc"
+    tune: Literal["full", "lora", "weighers"] = "full"
+    language_loss: Amount = 0.0
+    accumulate: Count = 1
+    chunks_at_once: Count | None = None
     settings: dict[str, Any] = {}
     batches: Batches = msgspec.field(default_factory=Batches)
+    phases: list[Phase] = []
+    lora: Lora = msgspec.field(default_factory=Lora)
+    weighers: Weighers = msgspec.field(default_factory=Weighers)
     optimiser: Optimiser = msgspec.field(default_factory=Optimiser)
-    language_loss: Amount = 0.0
     validate_every: Count = 500
     checkpoint_every: Count = 100
     compile: bool = False
@@ -84,6 +132,39 @@ class Recipe(_Table):
     def __post_init__(self) -> None:
         if self.model is None and self.new_model is None:
             raise ValueError("it needs `model` (or --model), or a [new_model] table")
+        if self.tune == "weighers" and not self.weighers.kinds:
+            raise ValueError('tune = "weighers" needs weighers.kinds')
+        if self.objective == "concat" and self.weighers.kinds:
+            raise ValueError("concat has no weights for a weigher to learn")
+        if self.language_loss and (self.objective != "bptc" or self.tune == "weighers"):
+            raise ValueError("language_loss needs bptc, and a model that is not frozen")
+        starts = [phase.start for phase in self.phases]
+        if starts != sorted(starts):
+            raise ValueError("phases must be in the order of their start")
+        for weights in (self._own_weights, *(phase.weights for phase in self.phases)):
+            if weights is not None and (len(weights) != len(self.sources) or not any(weights)):
+                raise ValueError("each source needs a weight, and not all can be 0")
+
+    def mix_at(self, step: int) -> Mix:
+        mix = Mix(self.batches.pool_sizes, self._own_weights, self.batches.made_weight)
+        for phase in self.phases:
+            if step >= phase.start * self.steps:
+                mix = Mix(*(getattr(phase, key) or kept for key, kept in mix._asdict().items()))
+        return mix
+
+    @property
+    def learns_to_read(self) -> bool:
+        """Whether gradients reach the reading of the chunks."""
+        return self.objective != "bp2c" and self.tune != "weighers"
+
+    @property
+    def largest_pool(self) -> int:
+        later = (size for phase in self.phases for size in phase.pool_sizes or ())
+        return max([*self.batches.pool_sizes, *later])
+
+    @property
+    def _own_weights(self) -> tuple[float, ...]:
+        return tuple(source.weight for source in self.sources)
 
 
 def read_recipe(path: Path, overrides: Mapping[str, Any]) -> Recipe:

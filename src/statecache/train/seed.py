@@ -20,7 +20,7 @@ from statecache.train.recipe import NewModel
 from statecache.train.sources import LoadedSource
 from statecache.train.vocabulary import borrowed_meanings, initial_embeddings, train_tokenizer
 
-TOKENIZER_PARAGRAPHS = 30_000  # from each source
+TOKENIZER_RECORDS = 20_000  # from each source
 CONSTANT = 4.0  # every embedding's last coordinate: the bias that in_proj lacks
 CURRENT, PREVIOUS = -1, -2  # taps of the convolution
 
@@ -32,11 +32,9 @@ def write_seed(
 ) -> None:
     rng = np.random.default_rng(seed)
     folder.mkdir(parents=True, exist_ok=True)
-    texts = (
-        paragraph.context
-        for source in sources
-        for paragraph in source.paragraphs[:: len(source.paragraphs) // TOKENIZER_PARAGRAPHS + 1]
-    )
+    records = [record for source in sources for record in source.sample(TOKENIZER_RECORDS)]
+    texts = [passage.text for record in records for passage in record.passages]
+    texts += [asked.question for record in records for asked in record.questions[:2]]
     tokenizer = train_tokenizer(texts, shape.vocab_size, folder / TOKENIZER_FILE)
     config = Mamba2Config(
         shape.d_model,

@@ -1,105 +1,87 @@
-"""A recipe's data in memory, and random chunk-sized excerpts of it."""
+"""A recipe's sources in memory, and neighbourhoods drawn from them."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from random import Random
 
-from statecache.corpus.chunker import Span, sentence_spans
+import numpy as np
+
+from statecache.corpus.readers import Document, kind_of, read_file
+from statecache.corpus.walk import root_of, walk
 from statecache.errors import InputError
-from statecache.measure.datasets import Paragraph, read_paragraphs
+from statecache.progress import SILENT, Reporter
+from statecache.store.store import Store
+from statecache.train.bm25 import Bm25, terms
 from statecache.train.recipe import Source
-
-PROSE_PIECE_CHARS = 1000  # enough to fill a chunk
-CHARS_PER_TOKEN = 4.6  # a little high, as an excerpt is cut down but never extended
+from statecache.train.records import Passage, Record, prose_records, read_records
 
 
-@dataclass(frozen=True)
 class LoadedSource:
-    recipe: Source
-    paragraphs: list[Paragraph]  # in the files' order, so neighbours are about the same thing
+    def __init__(self, recipe: Source, records: Sequence[Record]) -> None:
+        self.recipe, self.records = recipe, records
+        texts = (" ".join(passage.text for passage in record.passages) for record in records)
+        self._index = Bm25(texts) if recipe.neighbours == "retrieved" else None
+
+    def neighbourhood(self, rng: Random) -> Iterator[Record]:
+        """A random record, then those most apt to be taken for it."""
+        first, count = rng.randrange(len(self.records)), len(self.records)
+        if self._index is None:  # in the files' order, which keeps to one subject for a while
+            return (self.records[(first + offset) % count] for offset in range(count))
+        passages, questions = self.records[first]
+        opening = passages[0].text[: len(passages[0].text) // 2]
+        scores = self._index.scores(terms(rng.choice(questions).question if questions else opening))
+        scores[first] = np.inf
+        return (self.records[at] for at in np.argsort(-scores, kind="stable"))
+
+    def sample(self, most: int) -> Sequence[Record]:
+        """Evenly spaced, so that every subject has its share."""
+        return self.records[:: len(self.records) // most + 1]
 
 
-@dataclass(frozen=True)
-class Excerpt:
-    text: str
-    sentences: list[Span]
-    questions: list[tuple[str, Span]]  # the labelled ones whose answers it holds
-
-
-def load_source(source: Source, data: Path) -> tuple[LoadedSource, LoadedSource]:
+def load_source(
+    source: Source, data: Path, reporter: Reporter = SILENT
+) -> tuple[LoadedSource, LoadedSource]:
     """The part to train on, and the tail that is held out for validation."""
-    paragraphs = [
-        piece
-        for path in sorted(data.glob(source.files))
-        for paragraph in read_paragraphs(path)
-        for piece in _pieces(paragraph)
-        if piece.context.strip()
-    ]
-    if not paragraphs:
-        raise InputError(f"no text matches {source.files} in {data}: check --data and the recipe")
-    kept = len(paragraphs) - int(len(paragraphs) * source.validation_share)
-    return LoadedSource(source, paragraphs[:kept]), LoadedSource(source, paragraphs[kept:])
+    records = list(_read(source, data, reporter))
+    name = source.files or source.documents or source.store
+    if not records:
+        raise InputError(f"no text matches {name} in {data}: check --data and the recipe")
+    if source.task == "labelled" and not any(record.questions for record in records):
+        raise InputError(f'{name} has no questions: leave out task = "labelled" to have them made')
+    kept = len(records) - int(len(records) * source.validation_share)
+    return LoadedSource(source, records[:kept]), LoadedSource(source, records[kept:])
 
 
-def _pieces(paragraph: Paragraph) -> Iterator[Paragraph]:
-    if paragraph.qas:
-        yield paragraph
-        return
-    piece = ""
-    for line in paragraph.context.splitlines():
-        piece += line + "\n\n"
-        if len(piece) >= PROSE_PIECE_CHARS:
-            yield Paragraph(piece, title=paragraph.title)
-            piece = ""
-    yield Paragraph(piece, title=paragraph.title)
+def _read(source: Source, data: Path, reporter: Reporter) -> Iterator[Record]:
+    if source.store:
+        return _from_store(data / source.store, reporter)
+    if source.documents:
+        return _from_documents(data / source.documents, reporter)
+    pattern = Path(str(source.files))
+    paths = sorted((data / pattern.anchor).glob(str(pattern.relative_to(pattern.anchor))))
+    return (record for path in paths for record in read_records(path))
 
 
-def draw_excerpt(
-    paragraph: Paragraph, limit: int, count_tokens: Callable[[str], int], rng: Random
-) -> Excerpt:
-    """Whole sentences around a random answer, in at most `limit` tokens unless one is longer."""
-    context = paragraph.context
-    sentences = sentence_spans(context)
-    questions = [(q.question.strip(), span) for q in paragraph.qas if (span := q.span(context))]
-    anchor = rng.choice(questions)[1][0] if questions else rng.randrange(len(context))
-    centre = max(0, sum(start <= anchor for start, _ in sentences) - 1)
-
-    first = last = centre
-    windows = [sentences[centre : centre + 1]]
-    while first > 0 or last < len(sentences) - 1:
-        if last == len(sentences) - 1 or (first > 0 and rng.random() < 0.6):
-            first -= 1
-        else:
-            last += 1
-        if sentences[last][1] - sentences[first][0] > limit * CHARS_PER_TOKEN:
-            break
-        windows.append(sentences[first : last + 1])
-
-    title = paragraph.title.replace("_", " ")
-    heading = f"{'#' * rng.randint(1, 3)} {title}\n\n" if title and rng.random() < 0.15 else ""
-    bullet = rng.choice(("\n- ", "\n* ", "\n\n")) if rng.random() < 0.1 else None
-    while True:
-        excerpt = _lay_out(context, windows.pop(), questions, heading, bullet)
-        if not windows or count_tokens(excerpt.text) <= limit:
-            return excerpt
+def _from_store(folder: Path, reporter: Reporter) -> Iterator[Record]:
+    with Store.reading(folder, reporter.warn) as store, store.transaction():
+        text_ids = sorted(store.chunks.text_ids_under("*"))
+        chunks = [store.chunks.by_text(text_id, None) for text_id in text_ids]
+    return (Record([Passage(chunk.text)]) for chunk in chunks if chunk)
 
 
-def _lay_out(
-    context: str,
-    sentences: list[Span],
-    questions: list[tuple[str, Span]],
-    heading: str,
-    bullet: str | None,
-) -> Excerpt:
-    """Set the sentences as they stood, or as a list, as people's notes have them."""
-    text, placed, kept = heading, [], []
-    previous_end = sentences[0][0]
-    for start, end in sentences:
-        text = (text + (bullet or context[previous_end:start])).lstrip()
-        shift = len(text) - start
-        placed.append((start + shift, end + shift))
-        kept += [(q, (a + shift, b + shift)) for q, (a, b) in questions if start <= a and b <= end]
-        text += context[start:end]
-        previous_end = end
-    return Excerpt(text, placed, kept)
+def _from_documents(source: Path, reporter: Reporter) -> Iterator[Record]:
+    """The prose among what `encode` would read there."""
+
+    def skip(name: str, reason: object) -> None:
+        reporter.warn(f"skipped {root_of(source) / name}: {reason}")
+
+    for name in walk(source, source, skip) if source.exists() else ():
+        path, kind = root_of(source) / name, kind_of(name)
+        try:
+            for item in read_file(path, kind) if kind and kind.prose and path.is_file() else ():
+                if isinstance(item, Document):
+                    yield from prose_records(item.text)
+                else:
+                    skip(name, item.reason)
+        except OSError as error:
+            skip(name, error.strerror)

@@ -23,7 +23,7 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, path: Path) -> Tokeni
     bpe.normalizer = normalizers.Sequence(
         [
             normalizers.NFC(),
-            normalizers.Replace(Regex(r"[^\S\n]+"), " "),
+            normalizers.Replace(Regex(r"[^\S\n]{2,}|[^\S\n ]"), " "),
             normalizers.Replace(Regex(r"(?<=\S) ?\n ?(?=[^\s*#|>-])"), " "),  # a wrapped line
             normalizers.Replace(Regex(r" ?\n\s*"), "\n "),
         ]

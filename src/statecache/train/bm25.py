@@ -1,0 +1,60 @@
+"""The retriever's BM25, in memory.
+
+Training ranks freshly cut chunks for thousands of questions a second, which is too many for a
+store. The formula is that of its FTS5 index; only the stemming is cruder.
+"""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+import numpy as np
+
+from statecache.model.state import Floats
+
+K1, B = 1.2, 0.75
+STEM_LETTERS = 6
+_WORD = re.compile(r"[^\W_]+")
+# Too common to count; or, like "which", common in questions alone.
+_IGNORED = re.compile(r"the|of|and|in|to|a|wh(?:at|ich|om?|ose|en|ere|y)|how|do|does|did")
+
+
+def terms(text: str) -> list[str]:
+    words = _WORD.findall(text.lower())
+    return [word.removesuffix("s")[:STEM_LETTERS] for word in words if not _IGNORED.fullmatch(word)]
+
+
+class Bm25:
+    def __init__(self, texts: Iterable[str], background: "Bm25 | None" = None) -> None:
+        """A term's rarity is judged as if the texts of `background` were in the index too."""
+        self._background = background
+        self._postings: dict[str, list[tuple[int, int]]] = defaultdict(list)
+        self._weighed: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        lengths = []
+        for at, text in enumerate(texts):
+            counts = Counter(terms(text))
+            lengths.append(counts.total())
+            for term, count in counts.items():
+                self._postings[term].append((at, count))
+        mean_length = max(1.0, sum(lengths) / max(1, len(lengths)))
+        self._damping = K1 * (1 - B + B * np.array(lengths) / mean_length)
+
+    def scores(self, asked: Iterable[str]) -> Floats:
+        """One for each text."""
+        scores = np.zeros(len(self._damping), np.float32)
+        for term in dict.fromkeys(asked):
+            if term in self._postings:
+                holders, weights = self._weighed.get(term) or self._weigh(term)
+                scores[holders] += weights
+        return scores
+
+    def _weigh(self, term: str) -> tuple[np.ndarray, np.ndarray]:
+        indexes = [self, self._background] if self._background else [self]
+        total = sum(len(index._damping) for index in indexes)
+        holding = sum(len(index._postings.get(term, ())) for index in indexes)
+        rarity = max(1e-6, math.log((total - holding + 0.5) / (holding + 0.5)))
+        holders, counts = np.array(self._postings[term]).T
+        weights = rarity * (K1 + 1) * counts / (counts + self._damping[holders])
+        self._weighed[term] = holders, weights.astype(np.float32)
+        return self._weighed[term]

@@ -1,0 +1,148 @@
+"""The state that each question starts from, made as `query` makes it, but differentiably."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import NamedTuple, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from statecache.compose.weights import state_weights, tail_weights
+from statecache.config import Settings
+from statecache.engine.nn.mamba2 import Mamba2, Memory
+from statecache.model.state import Recurrent
+from statecache.train.batches import Batch
+from statecache.train.recipe import Recipe
+
+Result = TypeVar("Result")
+
+
+class Notes(NamedTuple):
+    """What is small enough to keep of every chunk."""
+
+    log_decay: Tensor  # (chunks, layers, heads)
+    norm: Tensor  # likewise, of the state; 1 unless states are normalised
+    summary: Tensor  # (chunks, d_model)
+    language_loss: Tensor  # (chunks,), summed over its scored positions
+
+
+class Reading:
+    """A batch's chunks, read all together or, to bound memory, `chunks_at_once` at a time.
+
+    In the second case neither activations nor states are kept. The weights depend on every
+    chunk's decay, so each part is read once for its notes and once more for its share of the
+    sum, and the backward pass repeats both.
+    """
+
+    def __init__(
+        self, model: Mamba2, batch: Batch, prefix: list[int], recipe: Recipe, settings: Settings
+    ) -> None:
+        self._model, self._batch, self._settings = model, batch, settings
+        self._has_prefix, self._checkpointed = bool(prefix), recipe.chunks_at_once is not None
+        self._learn = recipe.learns_to_read and torch.is_grad_enabled()
+        count = len(batch.chunk_tokens)
+        at_once = recipe.chunks_at_once or count
+        self._parts = [slice(first, first + at_once) for first in range(0, count, at_once)]
+        self._start = model.zero_memory(1)
+        if prefix:
+            tokens = batch.chunk_tokens.new_tensor([prefix])
+            _, self._start = self._read(tokens, tokens.new_tensor([len(prefix)]), self._start)
+
+    @cached_property
+    def notes(self) -> Notes:
+        parts = [self._run(self._take_notes, part) for part in self._parts]
+        return Notes(*map(torch.cat, zip(*parts, strict=True)))
+
+    def compose(self, pools: Tensor, relevance: Tensor) -> Memory:
+        """One state for each column of `pools`, which holds the numbers of chunks."""
+        method = self._settings.compose
+        if method == "max":
+            parts = [self._run(lambda part: self._read_part(part)[1], part) for part in self._parts]
+            ssm, conv, log_decay = (torch.cat(t)[pools] for t in zip(*parts, strict=True))
+            ssm = ssm * self._scales(pools)[..., None, None]
+            return Recurrent(ssm.amax(0), conv.mean(0), log_decay.sum(0))
+
+        weights = state_weights(method, self.notes.log_decay[pools], relevance)
+        scaled, tails = weights * self._scales(pools), tail_weights(method, relevance)
+        spread = self._spread(scaled, pools), self._spread(tails, pools)
+        shares = (self._run(partial(self._share, *spread), part) for part in self._parts)
+        ssm, conv = next(shares)
+        for more_ssm, more_conv in shares:
+            ssm, conv = ssm + more_ssm, conv + more_conv
+        if self._has_prefix:  # every chunk's state holds the prefix, which must count once
+            ssm = ssm + (1 - weights.sum(0))[..., None, None] * self._start.ssm
+        return Recurrent(ssm, conv, torch.zeros_like(weights[0]))
+
+    def concatenate(self, pools: Tensor) -> Memory:
+        """The baseline: each pool's chunks, read one after another."""
+
+        def read_on(memory: Memory, chunks: Tensor) -> Memory:
+            tokens, lengths = self._batch.chunk_tokens[chunks], self._batch.chunk_lengths[chunks]
+            return self._read(tokens, lengths, memory)[1]
+
+        memory = self._start
+        for chunks in pools:
+            memory = self._run(read_on, memory, chunks)
+        return memory
+
+    def _scales(self, pools: Tensor) -> Tensor:
+        """With `normalise`, what gives every state of a pool their mean norm, head by head."""
+        norms = self.notes.norm[pools]
+        return norms.mean(0) / norms.clamp(min=1e-30)
+
+    def _run(self, function: Callable[..., Result], *arguments: object) -> Result:
+        if self._checkpointed and torch.is_grad_enabled():
+            return checkpoint(function, *arguments, use_reentrant=False)
+        return function(*arguments)
+
+    def _read(self, tokens: Tensor, lengths: Tensor, start: Memory) -> tuple[Tensor, Memory]:
+        starts = Recurrent(*(t.expand(len(tokens), *t.shape[1:]) for t in start))
+        with torch.set_grad_enabled(self._learn):
+            return self._model(tokens, lengths, starts)
+
+    def _read_part(self, part: slice) -> tuple[Tensor, Memory]:
+        if not self._checkpointed:
+            return self._all_chunks
+        return self._read(
+            self._batch.chunk_tokens[part], self._batch.chunk_lengths[part], self._start
+        )
+
+    @cached_property
+    def _all_chunks(self) -> tuple[Tensor, Memory]:
+        return self._read(self._batch.chunk_tokens, self._batch.chunk_lengths, self._start)
+
+    def _take_notes(self, part: slice) -> Notes:
+        residual, memory = self._read_part(part)
+        positions = self._batch.language_positions[part]
+        logits = self._model.logits(residual.take_along_dim(positions.clamp(0)[..., None], 1))
+        targets = self._batch.chunk_tokens[part].gather(1, positions + 1)
+        losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
+        language_loss = (losses.view_as(positions) * (positions >= 0)).sum(1)
+        summary = last_residual(residual, self._batch.chunk_lengths[part])
+        norm = torch.ones_like(memory.log_decay)
+        if self._settings.normalise:
+            norm = torch.linalg.matrix_norm(memory.ssm)
+        return Notes(memory.log_decay, norm, summary, language_loss)
+
+    def _spread(self, weights: Tensor, pools: Tensor) -> Tensor:
+        """From (pool_size, questions, ...) to (chunks, questions, ...), with zeros between.
+
+        That makes the sum one matrix product, with no copy of a state for each use of it.
+        """
+        index = pools.reshape(*pools.shape, *[1] * (weights.ndim - 2)).expand_as(weights)
+        zeros = weights.new_zeros(len(self._batch.chunk_tokens), *weights.shape[1:])
+        return zeros.scatter(0, index, weights)
+
+    def _share(self, weights: Tensor, tails: Tensor, part: slice) -> tuple[Tensor, Tensor]:
+        _, memory = self._read_part(part)
+        return (
+            torch.einsum("cqlh,clhpn->qlhpn", weights[part], memory.ssm),
+            torch.einsum("cq,clwk->qlwk", tails[part], memory.conv),
+        )
+
+
+def last_residual(residual: Tensor, lengths: Tensor) -> Tensor:
+    """The summary of each sequence, (batch, d_model)."""
+    return residual.take_along_dim(lengths[:, None, None] - 1, 1)[:, 0]

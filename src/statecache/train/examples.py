@@ -1,0 +1,159 @@
+"""Chunks, cut as `encode` cuts them, and what to ask about them."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from random import Random
+from typing import NamedTuple
+
+from statecache.config import Settings
+from statecache.corpus.chunker import Span, chunk_spans, sentence_spans
+from statecache.errors import ModelError
+from statecache.model.folder import Model
+from statecache.model.tokenizer import Prompts
+from statecache.train import recipe
+from statecache.train.bm25 import terms
+from statecache.train.cloze import Cloze
+from statecache.train.layout import Restyled, restyle
+from statecache.train.lookalikes import Lookalikes
+from statecache.train.records import Labelled, Record
+from statecache.train.sources import LoadedSource
+
+SHORTER_SHARE = 0.25  # of passages get a lower limit, so that their cuts differ between epochs
+SEARCHED_SHARE = 0.55  # of a made question's words find its chunk about as often as people's do
+
+
+class Chunk(NamedTuple):
+    text: str
+    tokens: list[int]  # without the separator
+    spans: list[Span]  # of each token in the text
+    task: str
+    is_prose: bool  # it came without questions
+    swaps: Sequence[int]  # the disguise of its neighbourhood: what each token id becomes
+
+
+class Example(NamedTuple):
+    prompt: list[int]
+    target: list[int]
+    terms: list[str]  # what the retriever is asked
+    gold: Sequence[int]  # the chunks that it needs; the first holds the answer
+    quoted: slice | None = None  # the answer, in that chunk's tokens
+    barred: Sequence[int] = ()  # chunks that must stay out of its pool
+    labelled: bool = False
+
+
+class ExampleMaker:
+    def __init__(
+        self,
+        shape: recipe.Batches,
+        model: Model,
+        settings: Settings,
+        sources: Sequence[LoadedSource],
+    ) -> None:
+        self._shape, self._tokenizer = shape, model.tokenizer
+        self.prompts = Prompts(model.tokenizer, settings)
+        self.room = settings.chunk_tokens - len(self.prompts.separator)
+        endings = model.tokenizer.encode(settings.stop) or model.tokenizer.control_ids
+        if not endings:
+            raise ModelError(f"{model.tokenizer.path} has no token to end an answer: add one")
+        self.end = endings[0]
+        self.lookalikes = Lookalikes(model)
+        self._cloze = Cloze(q for s in sources for record in s.records for q in record.questions)
+
+    def add_neighbourhood(
+        self, chunks: list[Chunk], source: LoadedSource, count: int, rng: Random
+    ) -> list[Example]:
+        """Append about `count` chunks, and return the labelled questions that they answer."""
+        swaps = self.lookalikes.disguise(rng.uniform(0, source.recipe.disguise), rng)
+        wanted, examples = len(chunks) + count, []
+        for record in source.neighbourhood(rng):
+            examples += self._add_record(chunks, record, source.recipe, swaps, rng)
+            if len(chunks) >= wanted:
+                break
+        return examples
+
+    def make(self, chunk: Chunk, at: int, rng: Random) -> Iterator[Example]:
+        """Examples that need no label, about the batch's chunk number `at`."""
+        if chunk.task == "continuation" and len(chunk.tokens) >= 2:
+            tokens = chunk.tokens[: self._shape.question_tokens]
+            half = len(tokens) // 2
+            opening = chunk.text[: chunk.spans[half][0]]
+            yield Example(tokens[:half], tokens[half:], terms(opening), gold=[], barred=[at])
+        elif chunk.task == "questions":
+            for question, span in self._cloze.ask(chunk.text, sentence_spans(chunk.text), rng):
+                if example := self._example(question, chunk, [at], span, rng):
+                    yield example._replace(
+                        prompt=self.lookalikes.reword(example.prompt, self._shape.reword, rng),
+                        terms=[term for term in example.terms if rng.random() < SEARCHED_SHARE],
+                    )
+
+    def _add_record(
+        self,
+        chunks: list[Chunk],
+        record: Record,
+        source: recipe.Source,
+        swaps: Sequence[int],
+        rng: Random,
+    ) -> list[Example]:
+        encode = cache(self._tokenizer.encode_with_spans)  # the chunker counts what is kept, too
+        needed = {at for q in record.questions for at in (q.holder, *q.support)}
+        laid_out: dict[int, tuple[Restyled, dict[int, Span]]] = {}
+        # The passages that are needed come first, as a full batch drops the last chunks.
+        for at, passage in sorted(enumerate(record.passages), key=lambda p: p[0] not in needed):
+            plain = rng.random() >= source.restyle
+            styled = Restyled(passage.text, []) if plain else restyle(passage, rng)
+            limit = self.room
+            if rng.random() < SHORTER_SHARE * (source.restyle > 0):
+                limit = rng.randint(limit // 2 + 1, limit)
+            cuts = list(chunk_spans(styled.text, limit, lambda text: len(encode(text)[0])))
+            laid_out[at] = styled, dict(enumerate(cuts, len(chunks)))
+            for text in (styled.text[start:end] for start, end in cuts):
+                tokens, spans = encode(text)
+                chunks.append(Chunk(text, tokens, spans, source.task, not record.questions, swaps))
+        if source.task == "continuation":
+            return []
+        examples = (self._labelled(asked, chunks, laid_out, rng) for asked in record.questions)
+        return [example._replace(labelled=True) for example in examples if example]
+
+    def _labelled(
+        self,
+        asked: Labelled,
+        chunks: Sequence[Chunk],
+        laid_out: dict[int, tuple[Restyled, dict[int, Span]]],
+        rng: Random,
+    ) -> Example | None:
+        """None if a cut runs through the answer."""
+        support = [chunk for passage in asked.support for chunk in laid_out[passage][1]]
+        if asked.holder is None:
+            answer = self._tokenizer.encode(f" {asked.answer}")
+            return self._ask(asked.question, answer, support, rng) if support else None
+        styled, cuts = laid_out[asked.holder]
+        start, end = styled.locate(asked.span)
+        for at, (first, last) in cuts.items():
+            if first <= start and end <= last:
+                gold = list(dict.fromkeys([at, *support]))
+                span = (start - first, end - first)
+                return self._example(asked.question, chunks[at], gold, span, rng)
+        return None
+
+    def _example(
+        self, question: str, chunk: Chunk, gold: list[int], span: Span, rng: Random
+    ) -> Example | None:
+        """The answer is the chunk's own tokens, which is all that span decoding can produce."""
+        start, end = span
+        inside = [at for at, (a, b) in enumerate(chunk.spans) if a < end and b > start]
+        if not inside:
+            return None
+        quoted = slice(inside[0], inside[-1] + 1)
+        example = self._ask(question, chunk.tokens[quoted], gold, rng)
+        return example._replace(quoted=quoted) if example else None
+
+    def _ask(
+        self, question: str, answer: list[int], gold: list[int], rng: Random
+    ) -> Example | None:
+        question = question.strip()
+        if rng.random() < self._shape.casual:
+            question = question.lower().rstrip("? ")
+        prompt = self.prompts.question(question)
+        if not 0 < len(prompt) < self._shape.question_tokens:
+            return None
+        return Example(prompt, [*answer, self.end], terms(question), gold)

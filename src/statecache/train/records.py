@@ -1,0 +1,126 @@
+"""Training data in one form, whichever form its files have."""
+
+import gzip
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from statecache.corpus.chunker import Span
+from statecache.errors import InputError
+from statecache.measure.datasets import Paragraph, read_paragraphs
+
+# A few chunks' worth of prose, ending with a paragraph or else with a sentence if it can.
+_PIECE = re.compile(r".{1000,3000}?(?:[.!?]\n|\n\n)|.{1,3000}(?:[.!?]\s|\Z)|.{1,3000}", re.DOTALL)
+
+
+class Passage(NamedTuple):
+    text: str
+    title: str = ""
+
+
+class Labelled(NamedTuple):
+    question: str
+    answer: str
+    holder: int | None  # the passage that the answer is quoted from, if it is a quotation
+    span: Span = (0, 0)
+    support: Sequence[int] = ()  # passages that are needed whole
+
+
+class Record(NamedTuple):
+    """Passages that are drawn together, and the questions that came with them."""
+
+    passages: Sequence[Passage]
+    questions: Sequence[Labelled] = ()
+
+
+def prose_records(text: str, title: str = "") -> Iterator[Record]:
+    pieces = (piece.strip() for piece in _PIECE.findall(text))
+    return (Record([Passage(piece, title)]) for piece in pieces if piece)
+
+
+def read_records(path: Path) -> Iterator[Record]:
+    """The first row says whether rows are questions, or paragraphs as SQuAD has them."""
+    try:
+        first = next(_rows(path), None)
+        if first is None or "question" not in _fields(first[1]):
+            yield from _paragraph_records(read_paragraphs(path))
+            return
+        for place, row in _rows(path):
+            try:
+                yield msgspec.json.decode(row, type=_QuestionRow).record()
+            except ValueError as error:
+                raise InputError(f"{place} is not a question row ({error}): mend it") from error
+    except (OSError, EOFError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"cannot read {path}: {reason}; check --data") from error
+
+
+def _paragraph_records(paragraphs: Iterable[Paragraph]) -> Iterator[Record]:
+    for paragraph in paragraphs:
+        text, title = paragraph.context, paragraph.title.replace("_", " ")
+        questions = [
+            Labelled(asked.question, asked.accepted[0], 0, span)
+            if (span := asked.span(text))
+            else Labelled(asked.question, asked.accepted[0], None, support=[0])
+            for asked in paragraph.qas
+        ]
+        if questions:
+            yield Record([Passage(text, title)], questions)
+        else:
+            yield from prose_records(text, title)
+
+
+def _rows(path: Path) -> Iterator[tuple[str, bytes]]:
+    """The lines of JSON Lines or the items of a JSON list, each with a name for its place."""
+    with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
+        if ".json" not in path.suffixes:
+            lines = (line.removeprefix(b"\xef\xbb\xbf") for line in file)
+            yield from ((f"{path}:{n}", line) for n, line in enumerate(lines, 1) if line.strip())
+        elif (content := file.read()).lstrip().startswith(b"["):
+            items = msgspec.json.decode(content, type=list[msgspec.Raw])
+            yield from ((f"item {n} of {path}", bytes(item)) for n, item in enumerate(items, 1))
+
+
+def _fields(row: bytes) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(row, type=dict[str, msgspec.Raw])
+    except ValueError:
+        return {}  # the reader of paragraphs names the line
+
+
+class _Marked(msgspec.Struct):
+    text: str
+    title: str = ""
+    gold: bool = False
+
+
+class _QuestionRow(msgspec.Struct):
+    question: str
+    answer: str = ""
+    answers: list[str] = []
+    context: str | list[str | tuple[str, list[str]]] = ""  # the last is HotpotQA's official form
+    supporting_facts: list[tuple[str, int]] = []
+    paragraphs: list[_Marked] = []
+
+    def record(self) -> Record:
+        paragraphs = [p for p in self.paragraphs or self._context() if p.text.strip()]
+        answer = (self.answer or next(iter(self.answers), "")).strip()
+        if not (self.question.strip() and answer and paragraphs):
+            raise ValueError("it needs a question, an answer, and a context or paragraphs")
+        passages = [Passage(paragraph.text, paragraph.title) for paragraph in paragraphs]
+        gold = [at for at, paragraph in enumerate(paragraphs) if paragraph.gold]
+        quotation = re.compile(rf"(?<!\w){re.escape(answer)}(?!\w)")
+        for at in gold or range(len(passages)):
+            if match := quotation.search(passages[at].text):
+                return Record(passages, [Labelled(self.question, answer, at, match.span(), gold)])
+        support = gold or range(len(passages))
+        return Record(passages, [Labelled(self.question, answer, None, support=support)])
+
+    def _context(self) -> Iterator[_Marked]:
+        gold_titles = {title for title, _ in self.supporting_facts}
+        for item in [self.context] if isinstance(self.context, str) else self.context:
+            title, sentences = ("", [item]) if isinstance(item, str) else item
+            yield _Marked("".join(sentences), title, title in gold_titles)

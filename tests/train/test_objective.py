@@ -1,0 +1,145 @@
+"""The loss is that of what `query` would compute, and its gradients go where they should."""
+
+from itertools import chain
+
+import numpy as np
+import pytest
+import torch
+from support import TINY, log_softmax
+
+from statecache.codec.packing import pack
+from statecache.compose.mixing import add_up, compose, equalised
+from statecache.compose.relevance import from_logits, router_logits
+from statecache.engine.nn.engine import TorchEngine
+from statecache.model.folder import find_model
+from statecache.model.state import zero_state
+from statecache.model.weigher import Weigher
+from statecache.train.gradients import Plain, Replayed, can_replay
+from statecache.train.muon import orthogonalise
+
+ROUTED = {"weighers__kinds": ["router"], "settings__weighting": "router"}
+
+
+def served_loss(workshop, objective, batch):
+    """Question by question, through the engine and the composition that `query` uses."""
+    engine = TorchEngine(find_model(str(workshop.model)).weights, "cpu", "fp32", 1)
+    settings, zero = objective.settings, zero_state(TINY)
+    [prefix] = engine.read([objective.prefix], [zero])
+    lengths = batch.chunk_lengths.tolist()
+    chunks = [row[:n] for row, n in zip(batch.chunk_tokens.tolist(), lengths, strict=True)]
+
+    def summary(tokens, start):
+        stream = engine.stream(start)
+        stream.feed(tokens)
+        return stream.summary()
+
+    logprobs = []
+    for at, row in enumerate(batch.question_tokens.tolist()):
+        pool, relevance = [chunks[c] for c in batch.pools[:, at]], batch.relevance[:, at].numpy()
+        if settings.weighting == "router":
+            summaries = np.stack([summary(chunk, prefix) for chunk in pool])
+            question = summary(row[: batch.prompt_lengths[at]], zero)
+            router = objective.weighers.export(Weigher()).router
+            relevance = from_logits(router_logits(router, summaries, question))
+            pool, relevance = [pool[k] for k in np.argsort(relevance)], np.sort(relevance)
+        if objective.recipe.objective == "concat":
+            [state] = engine.read([list(chain(*pool))], [prefix])
+        else:
+            packed = [pack(state, "fp32") for state in engine.read(pool, [prefix] * len(pool))]
+            packed = equalised(packed) if settings.normalise else packed
+            state = add_up(compose(settings.compose, packed, relevance, prefix))
+        logprobs.append(log_softmax(engine.stream(state).feed(row, len(row))))
+    targets = batch.question_tokens.flatten()[batch.answer_positions + 1]
+    return -np.concatenate(logprobs)[batch.answer_positions, targets]
+
+
+def gradients(objective):
+    learning = [*objective.model.parameters(), *objective.weighers.parameters()]
+    return torch.cat([p.grad.flatten() for p in learning if p.grad is not None])
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        *({"settings__compose": m} for m in ("picaso-r", "picaso-s", "caso", "soup", "sum", "max")),
+        {"settings__compose": "soup", "settings__normalise": True},
+        {"settings__compose": "caso", **ROUTED},
+        {"objective": "concat"},
+    ],
+    ids=str,
+)
+def test_training_reads_answers_as_query_does(workshop, overrides):
+    objective, batch = workshop.objective(**overrides)
+    trained = objective(batch).by_token.detach()
+    np.testing.assert_allclose(trained, served_loss(workshop, objective, batch), atol=2e-4)
+
+
+@pytest.mark.parametrize(("kind", "reaches"), [("bptc", True), ("concat", True), ("bp2c", False)])
+def test_only_bp2c_keeps_gradients_from_the_chunks(workshop, kind, reaches):
+    objective, batch = workshop.objective(objective=kind)
+    # With tied embeddings every row has a gradient, so look at where the chunks enter instead.
+    reached = []
+
+    def watch(module, tokens, embedded):
+        if embedded.requires_grad and embedded.shape[1] == batch.chunk_tokens.shape[1]:
+            embedded.register_hook(lambda gradient: reached.append(gradient[:, 0].any()))
+
+    objective.model.backbone.embeddings.register_forward_hook(watch)
+    objective(batch).total.backward()
+    assert any(reached) == reaches
+    assert gradients(objective).any()
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"language_loss": 0.5, "weighers__gold_loss": 1.0, **ROUTED},
+        {"settings__compose": "max"},
+        {"objective": "concat"},
+        {"objective": "bp2c", **ROUTED},
+    ],
+    ids=str,
+)
+def test_checkpointing_changes_no_gradient(workshop, overrides):
+    found = []
+    for at_once in (None, 4):
+        objective, batch = workshop.objective(chunks_at_once=at_once, **overrides)
+        Plain(objective)(batch)
+        found.append(gradients(objective))
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-5)
+
+
+def test_checkpointing_keeps_neither_activations_nor_states(workshop):
+    def bytes_kept(pool, at_once):
+        objective, batch = workshop.objective(chunks_at_once=at_once, batches__pool_sizes=[pool])
+        kept = {}
+
+        def note(tensor):
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            objective(batch)
+        return sum(kept.values())
+
+    assert bytes_kept(24, 1) < 1.2 * bytes_kept(4, 1) < 0.5 * bytes_kept(24, None)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+def test_a_replayed_graph_gives_the_plain_gradients(workshop):
+    objective, first = workshop.objective("cuda", settings__prefix="")
+    second = first._replace(chunk_tokens=first.chunk_tokens.flip(0))
+    assert can_replay(objective)
+    found = []
+    for add_gradients in (Plain(objective), Replayed(objective)):
+        objective.model.zero_grad(set_to_none=False)
+        add_gradients(first)
+        add_gradients(second)
+        found.append(gradients(objective))
+    assert (found[0] - found[1]).norm() < 0.02 * found[0].norm()
+
+
+def test_orthogonalising_nears_the_exact_polar_factor():
+    matrices = torch.randn(2, 40, 12, generator=torch.Generator().manual_seed(0))
+    u, _, v = torch.linalg.svd(matrices, full_matrices=False)
+    assert torch.linalg.matrix_norm(orthogonalise(matrices) - u @ v, 2).max() < 0.35
