@@ -30,8 +30,12 @@ public:
     Matrix matrix(Index panels, Index inputs, bool is_int8) {
         Index outputs = panels * panel_width;
         float size = 1 / std::sqrt(inputs);
-        if (!is_int8) return {inputs, floats(outputs * inputs, -size, size)};
-        return {inputs, nullptr, ints(outputs * round_up(inputs, 2)), floats(outputs, 0, size / 64),
+        if (!is_int8) return {inputs, panels, floats(outputs * inputs, -size, size)};
+        return {inputs,
+                panels,
+                nullptr,
+                ints(outputs * round_up(inputs, strands * line_inputs)),
+                floats(outputs, 0, size / 64),
                 floats(inputs, 0.5, 1)};
     }
 

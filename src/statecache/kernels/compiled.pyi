@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from statecache.kernels.plain import Bytes, Floats
 
 PANEL_WIDTH: int  # outputs in one panel of a packed matrix
+STRANDS: int  # among which an int8 panel is dealt out
 BLOCK_TOKENS: int  # tokens in one block of the scan
 PASS_TOKENS: int  # the most tokens that one call of `Mamba2.forward` reads
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from statecache.kernels.compiled import PANEL_WIDTH
+from statecache.kernels.compiled import PANEL_WIDTH, STRANDS
 from statecache.model.state import Floats
 from statecache.model.weights import Weights
 
-LAYOUT_VERSION = 1  # raise it whenever `pack` would give other bytes
+LAYOUT_VERSION = 2  # raise it whenever `pack` would give other bytes
 
 NamedArrays = Iterator[tuple[str, NDArray[Any]]]
 
@@ -53,8 +53,9 @@ def _matrix(name: str, matrix: Floats, precision: str) -> NamedArrays:
         yield name, _panels(matrix)
         return
     ints, output_scales, input_scales = _round_to_int8(matrix)
-    pairs = _padded(ints, 2, axis=1).reshape(len(ints), -1, 2)
-    yield name, _panels(pairs)
+    panels = _panels(_padded(ints, 4 * STRANDS, axis=1).reshape(len(ints), -1, 2))  # of pairs
+    lines = panels.reshape(len(panels), -1, STRANDS, 2, PANEL_WIDTH, 2)
+    yield name, np.ascontiguousarray(np.moveaxis(lines, 2, 0))
     yield f"{name}.output_scales", _padded(output_scales, PANEL_WIDTH)
     yield f"{name}.input_scales", input_scales
 

@@ -89,12 +89,13 @@ private:
     }
 
     Matrix matrix(const nb::dict& arrays, const std::string& name, Index panels, Index inputs) {
-        Matrix matrix{inputs};
+        Matrix matrix{inputs, panels};
         if (!arrays.contains((name + ".output_scales").c_str())) {
             matrix.floats = find<float>(arrays, name, {panels, inputs, panel_width});
             return matrix;
         }
-        matrix.ints = find<std::int8_t>(arrays, name, {panels, matrix.pairs(), panel_width, 2});
+        Shape shape{strands, panels, matrix.lines(), 2, panel_width, 2};
+        matrix.ints = find<std::int8_t>(arrays, name, shape);
         matrix.output_scales = find<float>(arrays, name + ".output_scales", {panels * panel_width});
         matrix.input_scales = find<float>(arrays, name + ".input_scales", {inputs});
         return matrix;
@@ -220,6 +221,7 @@ NB_MODULE(compiled, module) {
     using namespace statecache;
     nb::set_leak_warnings(false);  // a daemon thread may hold a model when the process ends
     module.attr("PANEL_WIDTH") = panel_width;
+    module.attr("STRANDS") = strands;
     module.attr("BLOCK_TOKENS") = block_tokens;
     module.attr("PASS_TOKENS") = pass_tokens;
     module.def("instruction_set", [] { return kernels.load()->instruction_set; });

@@ -12,6 +12,11 @@ constexpr Index panel_width = 16;
 
 constexpr Index panels_for(Index outputs) { return divide_up(outputs, panel_width); }
 
+// One core reads memory faster from several places than from one. So an int8 panel's cache lines,
+// which hold four inputs each, are dealt out in turn among this many distant strands.
+constexpr Index strands = 4;
+constexpr Index line_inputs = cache_line / panel_width;
+
 struct Config {
     Index d_model, layers, heads, head_dim, d_state, vocab_size, groups, d_conv;
     float norm_eps, dt_min, dt_max;
@@ -27,13 +32,14 @@ struct Config {
 // A linear map, cut into panels of `panel_width` outputs and padded with zeros. It is either
 // `floats`, or output_scales[i] * ints[i, k] * input_scales[k].
 struct Matrix {
-    Index inputs = 0;
+    Index inputs = 0, panels = 0;
     const float* floats = nullptr;         // (panels, inputs, panel_width)
-    const std::int8_t* ints = nullptr;     // (panels, pairs, panel_width, 2)
+    const std::int8_t* ints = nullptr;     // (strands, panels, lines, 2, panel_width, 2)
     const float* output_scales = nullptr;  // (panels, panel_width)
     const float* input_scales = nullptr;   // (inputs)
 
-    Index pairs() const { return divide_up(inputs, 2); }
+    Index lines() const { return divide_up(inputs, strands * line_inputs); }
+    Index strand_bytes() const { return panels * lines() * cache_line; }
 };
 
 struct Layer {

@@ -20,8 +20,10 @@ public:
     Prefetcher(const void* start, Index lead, Index bytes, Index steps)
         : start_(start), offset_(lead), step_(divide_up(bytes, steps)) {}
 
-    void operator()() {
-        prefetch(start_, offset_);
+    // The same may be done in several `places`, each `stride` bytes after the last.
+    void operator()(Index places = 1, Index stride = 0) {
+#pragma GCC unroll 4
+        for (Index place = 0; place < places; ++place) prefetch(start_, offset_ + place * stride);
         offset_ += step_;
     }
 

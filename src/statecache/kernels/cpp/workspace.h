@@ -15,7 +15,7 @@ constexpr Index pass_blocks = divide_up(pass_tokens, block_tokens);
 // The input of a product, a token a row: `floats`, or scales[t] * ints[t, k] for an int8 matrix.
 struct Operand {
     Buffer<float> floats;
-    Buffer<std::int16_t> ints;
+    Buffer<std::int16_t> ints;  // whole cache lines, which cover a matrix's padded inputs
     std::vector<float> scales;
 
     explicit Operand(Index inputs)

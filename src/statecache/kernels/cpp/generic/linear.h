@@ -21,10 +21,12 @@ inline void unpack_row(const Matrix& matrix, Index output, float* row) {
         for (Index k = 0; k < matrix.inputs; ++k) row[k] = weights[k * panel_width];
         return;
     }
-    const std::int8_t* weights = matrix.ints + (panel * matrix.pairs() * panel_width + lane) * 2;
-    for (Index k = 0; k < matrix.inputs; ++k) {
+    const std::int8_t* weights = matrix.ints + panel * matrix.lines() * cache_line + lane * 2;
+    for (Index k = 0, strand_bytes = matrix.strand_bytes(); k < matrix.inputs; ++k) {
+        Index line = k / line_inputs, pair = k % line_inputs / 2;
+        Index start = line % strands * strand_bytes + line / strands * cache_line;
         float scale = matrix.output_scales[output] * matrix.input_scales[k];
-        row[k] = scale * weights[k / 2 * 2 * panel_width + k % 2];
+        row[k] = scale * weights[start + pair * 2 * panel_width + k % 2];
     }
 }
 
@@ -80,7 +82,7 @@ ALWAYS_INLINE void put(float* to, Floats values, Write write) {
 // One tile reads a panel as fast as memory gives it. Several have time to fetch the next panel.
 inline Prefetcher weights_ahead(const void* panel, Index bytes, Span tokens, Index steps_per_tile) {
     Index tiles = tiles_for(tokens.size());
-    return {panel, tiles == 1 ? stream_lead : bytes, bytes, tiles * steps_per_tile};
+    return {panel, tiles == 1 ? stream_lead / 2 : bytes, bytes, tiles * steps_per_tile};
 }
 
 inline void multiply_floats(const Matrix& matrix, Index panel, const Operand& operand, Span tokens,
@@ -104,21 +106,22 @@ inline void multiply_floats(const Matrix& matrix, Index panel, const Operand& op
 
 inline void multiply_ints(const Matrix& matrix, Index panel, const Operand& operand, Span tokens,
                           Rows<float> out, Write write) {
-    Index depth = 2 * matrix.pairs(), size = depth * panel_width;
+    Index size = matrix.lines() * cache_line, strand_bytes = matrix.strand_bytes();
     const std::int8_t* weights = matrix.ints + panel * size;
     const float* output_scales = matrix.output_scales + panel * panel_width;
-    Prefetcher ahead = weights_ahead(weights, size, tokens, divide_up(depth, 4));
+    Prefetcher ahead = weights_ahead(weights, size, tokens, matrix.lines());
     for_tiles(tokens.size(), [&](Index offset, auto height) {
         Index first = tokens.first + offset;
         Rows<const std::int16_t> activations = operand.ints.from(first);
         Tile<Ints, height> tile;
-        Index k = 0;
-        for (; k + 4 <= depth; k += 4) {  // a cache line of weights
-            ahead();
-            tile.add(activations, k, weights + k * panel_width);
-            tile.add(activations, k + 2, weights + (k + 2) * panel_width);
+        for (Index line = 0, k = 0; line < size; line += cache_line) {
+            ahead(strands, strand_bytes);
+            UNROLLED for (Index strand = 0; strand < strands; ++strand, k += line_inputs) {
+                const std::int8_t* pairs = weights + strand * strand_bytes + line;
+                tile.add(activations, k, pairs);
+                tile.add(activations, k + 2, pairs + 2 * panel_width);
+            }
         }
-        if (k < depth) tile.add(activations, k, weights + k * panel_width);
         tile.each([&](Index row, Index column, Ints sum) {
             Floats scales = load(output_scales + column) * operand.scales[first + row];
             put(out[first + row] + column, to_floats(sum) * scales, write);
