@@ -18,6 +18,10 @@ from statecache.model.state import Floats, Recurrent, State
 Packed = Mapping[str, NDArray[Any]]
 
 FP16_PEAK = 2.0**15  # the largest value of each head is scaled to this, as fp16 ends at 65,504
+NOT_FINITE = (
+    "the model produced a state that is not finite, and it was not stored: "
+    "try --precision fp32, or check the model's weights"
+)
 
 
 def _fp32(state: State, threads: int) -> Packed:
@@ -42,10 +46,7 @@ def pack(state: State, codec: str, threads: int = 1) -> Packed:
         packed = {**CODECS[codec](state, threads), "log_decay": state.log_decay}
     # A value that is not finite spoils its scale, so the float32 parts tell for all.
     if not all(np.isfinite(part).all() for part in packed.values() if part.dtype == np.float32):
-        raise ModelError(
-            "the model produced a state that is not finite, and it was not stored: "
-            "try --precision fp32, or check the model's weights"
-        )
+        raise ModelError(NOT_FINITE)
     return {name: np.ascontiguousarray(part) for name, part in packed.items()}
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from statecache.codec.packing import Packed
+from statecache.codec.packing import NOT_FINITE, Packed
 from statecache.compose.mixing import Mixture
 from statecache.engine.interface import Reading, Tokens
 from statecache.engine.nn import packing
@@ -72,10 +72,7 @@ class TorchEngine:
             downloads = (this for this, _ in pairwise(chain(downloads, [None])) if this)
         for row in chain.from_iterable(download.rows() for download in downloads):
             if not row.pop("is_finite"):
-                raise ModelError(
-                    "the model produced a state that is not finite, and it was not stored: "
-                    "try --precision fp32, or check the model's weights"
-                )
+                raise ModelError(NOT_FINITE)
             summary = row.pop("summary")
             yield Reading(row, summary)
 
