@@ -1,70 +1,140 @@
-from itertools import product
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
-import msgspec
 import typer
 
-from statecache.cli import options
-from statecache.cli.options import ANSWERING, ENCODING, ENGINE, Assignments, Call, command
-from statecache.cli.terminal import print_table
-from statecache.config import check_settings
-from statecache.files import atomic_write
+from statecache.cli.options import ENGINE, Assignments, Call, command, parse_assignments
+from statecache.cli.terminal import print_table, say
+from statecache.config import flag_name
+from statecache.errors import UsageError
+from statecache.measure.tasks import TASKS
+from statecache.progress import counted, human_bytes
 
 if TYPE_CHECKING:
-    from statecache.measure.squad import Evaluation
+    from statecache.measure.evaluation.results import Estimate, Evaluation
+
+_HEADINGS = {
+    "f1": "F1",
+    "exact_match": "exact",
+    "log_perplexity": "log-perplexity",
+    "leave_one_in": "one in",
+    "leave_one_out": "one out",
+}
 
 
-@command(*ENCODING, "retriever", *ANSWERING, *ENGINE)
+def _rows_by(setting: str, values: str) -> Any:
+    return typer.Option(flag_name(setting), metavar="A,B", help=f"A row for each: {values}.")
+
+
+@command(
+    "embedder",
+    "path",
+    "reranker",
+    "candidates",
+    "normalise",
+    "decode",
+    "max_tokens",
+    "min_confidence",
+    *ENGINE,
+    "store",
+)
 def evaluate(
     call: Call,
-    task: Annotated[Literal["squad"], typer.Argument(metavar="TASK", help="squad")],
+    task: Annotated[str, typer.Argument(metavar="TASK", help="A task, or a .toml plan.")],
     data: Annotated[
         Path, typer.Option(metavar="PATH", help="The set's file, or a folder above it.")
     ],
-    methods: Annotated[
-        str | None, typer.Option("--compose", metavar="A,B", help="A row for each method.")
-    ] = None,
-    sizes: Annotated[
-        str | None, typer.Option("-k", metavar="N,M", help="A row for each k.")
-    ] = None,
-    limit: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Ask a random N of the questions.")
-    ] = None,
-    seed: Annotated[int, typer.Option(metavar="N", help="For drawing them.")] = 0,
-    output: Annotated[
-        Path | None, typer.Option("-o", metavar="DIR", help="Also write TASK.json there.")
-    ] = None,
+    model: Annotated[str | None, _rows_by("model", "builtin, a Hub id or a folder")] = None,
+    chunk_tokens: Annotated[str | None, _rows_by("chunk_tokens", "the most in a chunk")] = None,
+    codec: Annotated[str | None, _rows_by("codec", "fp32, fp16 or int8")] = None,
+    retriever: Annotated[str | None, _rows_by("retriever", "hybrid, dense or bm25")] = None,
+    compose: Annotated[str | None, _rows_by("compose", "a method of `query`")] = None,
+    weighting: Annotated[str | None, _rows_by("weighting", "a weighting of `query`")] = None,
+    reread: Annotated[str | None, _rows_by("reread", "chunks read as text")] = None,
+    k: Annotated[str | None, _rows_by("k", "chunks retrieved; 0 is no context")] = None,
     assignments: Assignments = None,
+    limit: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Take a random N of the examples.")
+    ] = None,
+    seed: Annotated[int, typer.Option(metavar="N", help="For all that is drawn.")] = 0,
+    cache_gb: Annotated[
+        float,
+        typer.Option(metavar="N", min=0, max=1e6, help="The memory for states made on demand."),
+    ] = 2,
+    output: Annotated[
+        Path | None, typer.Option("-o", metavar="DIR", help="Write JSON, CSV and a plot there.")
+    ] = None,
 ) -> None:
-    """Measure exact match and F1, with real retrieval."""
-    from statecache.measure import squad
+    """Measure the quality of answers, and their cost.
 
-    lists: list[list[dict[str, object]]] = [
-        [check_settings({name: value}, "the list") for value in given.split(",")] if given else [{}]
-        for name, given in (("compose", methods), ("k", sizes))
-    ]
-    variants = [method | size for method, size in product(*lists)]
-    overrides = check_settings(options.parse_assignments(assignments), "--set")
-    if output:
+    --set takes any setting, or a parameter of the task, with one value or several: --set
+    distractors=0,3,7. The tasks:
+    """
+    from statecache.measure.evaluation.export import export
+    from statecache.measure.evaluation.plan import make_plan
+    from statecache.measure.evaluation.runner import Runner
+
+    lists = {"model": model, "chunk_tokens": chunk_tokens, "codec": codec, "retriever": retriever}
+    lists |= {"compose": compose, "weighting": weighting, "reread": reread, "k": k}
+    flags = {name: values for name, values in lists.items() if values is not None}
+    flags |= {**call.choices.flags, **parse_assignments(assignments)}
+    plan = make_plan(task, flags, call.choices.standing)
+    if output:  # better to fail now than after hours
+        if data.resolve() == (output / f"{plan.name}.json").resolve():
+            raise UsageError(f"the results would replace {data}: give -o another folder")
         output.mkdir(parents=True, exist_ok=True)
-    choices = call.choices.with_flags(**overrides)
-    result = squad.evaluate(data, choices, variants, limit, seed, call.reporter)
+    table, outcomes = Runner(
+        plan=plan,
+        data=data,
+        store=call.store,
+        limit=limit,
+        seed=seed,
+        cache_bytes=int(cache_gb * 1e9),
+        reporter=call.reporter,
+    ).run()
     if output:
-        with atomic_write(output / f"{task}.json") as file:
-            file.write(msgspec.json.encode(result))
-    call.show(result, _print_evaluation)
+        export(output, plan.name, table, outcomes, call.reporter)
+    call.show(table, _print_evaluation)
 
 
-def _print_evaluation(result: "Evaluation") -> None:
-    header = ("compose", "k", "questions", "exact", "F1", "recall", "tokens read")
-    rows = (
-        (
-            r.compose,
-            r.k,
-            r.questions,
-            *(f"{x:.1f}" for x in (r.exact_match, r.f1, r.recall, r.tokens_read)),
-        )
-        for r in result.rows
-    )
-    print_table([header, *rows], header=True)
+# After \b, the help keeps its line breaks.
+evaluate.__doc__ = "\n    ".join(
+    [f"{evaluate.__doc__}\n    \b", *(f"{name:12} {about}" for name, (_, about) in TASKS.items())]
+)
+
+
+def _print_evaluation(table: "Evaluation") -> None:
+    """Quality, then cost: one table would be too wide."""
+    rows, digits = table.rows, 3 if "log_perplexity" in table.rows[0].scores else 1
+
+    def spread(estimate: "Estimate", sign: str = "") -> str:
+        return f"{estimate.mean:{sign}.{digits}f} ±{(estimate.high - estimate.low) / 2:.{digits}f}"
+
+    def column(field: str, show: Callable[[Any], str]) -> list[str]:
+        return ["" if (value := getattr(row, field)) is None else show(value) for row in rows]
+
+    names = table.varied or ["compose"]
+    settings = {name: [str(row.settings[name]) for row in rows] for name in names}
+    quality = {_HEADINGS.get(n, n): [spread(r.scores[n]) for r in rows] for n in rows[0].scores}
+    quality["vs first"] = column("difference", lambda estimate: spread(estimate, "+"))
+    for heading, field in (("chance", "chance"), ("recall", "recall"), ("gold", "gold_weight")):
+        quality[heading] = column(field, "{:.1f}".format)
+    cost = {
+        "read": column("tokens_read", "{:,.0f}".format),
+        "mix ms": column("compose_ms", "{:,.1f}".format),
+        "all ms": column("latency_ms", "{:,.0f}".format),
+        "tokens/s": column("encoded_tokens_per_s", "{:,.0f}".format),
+        "states": column("state_bytes", human_bytes),
+        "index": column("index_bytes", human_bytes),
+    }
+    sizes = " or ".join(dict.fromkeys(counted(row.examples, "example") for row in rows))
+    say(f"{table.task}: {sizes}; ± is half of a 95% bootstrap interval")
+    for columns in (quality, cost):
+        say()
+        _print_columns(settings | columns)
+
+
+def _print_columns(columns: Mapping[str, list[str]]) -> None:
+    filled = [[heading, *cells] for heading, cells in columns.items() if any(cells)]
+    print_table(zip(*filled, strict=True), header=True)

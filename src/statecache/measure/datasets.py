@@ -1,12 +1,11 @@
 """Paragraphs with questions about them, as SQuAD and its relatives give them, or without."""
 
-import gzip
 from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
-from statecache.errors import InputError
+from statecache.measure.records import Fields, Text, read_records
 
 
 class Answer(msgspec.Struct):
@@ -15,7 +14,7 @@ class Answer(msgspec.Struct):
 
 
 class Question(msgspec.Struct):
-    question: str
+    question: Text
     answers: list[str | Answer]  # the official files place each answer, the flat form the first
     answer_start: int = -1
 
@@ -53,7 +52,7 @@ def read_paragraphs(path: Path) -> Iterator[Paragraph]:
 
     Questions without an answer, as SQuAD 2.0 has them, are left out.
     """
-    for row in _read_rows(path):
+    for row in read_records(path, _parse):
         articles = row.data or [_Article([Paragraph(row.context or row.text, row.qas)], row.title)]
         for article in articles:
             for paragraph in article.paragraphs:
@@ -61,21 +60,8 @@ def read_paragraphs(path: Path) -> Iterator[Paragraph]:
                 yield Paragraph(paragraph.context, answerable, article.title)
 
 
-def _read_rows(path: Path) -> Iterator[_Row]:
-    one_object = ".json" in path.suffixes
-    number = 1
-    try:
-        with (gzip.open if path.suffix == ".gz" else open)(
-            path, "rt", encoding="utf-8-sig"
-        ) as file:
-            for number, line in enumerate([file.read()] if one_object else file, 1):  # noqa: B007
-                if line.strip():
-                    row = msgspec.json.decode(line, type=_Row)
-                    if not (row.context or row.text or row.data):
-                        raise ValueError("it has no context, text or data")
-                    yield row
-    except (OSError, EOFError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise InputError(f"cannot read {path}: {reason}; check --data") from error
-    except (ValueError, msgspec.DecodeError) as error:
-        raise InputError(f"{path}:{number} is not in SQuAD's form ({error}): mend it") from error
+def _parse(fields: Fields) -> _Row:
+    row = msgspec.convert(fields, _Row)
+    if not (row.context or row.text or row.data):
+        raise ValueError("it has no context, text or data")
+    return row

@@ -1,0 +1,1 @@
+"""`eval`: a plan of rows, the runner that measures them, and the files that it writes."""

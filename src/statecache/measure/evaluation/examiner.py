@@ -1,0 +1,158 @@
+"""Putting one example to the pipeline that `query` runs, and scoring what comes back."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from random import Random
+from typing import NamedTuple
+
+import numpy as np
+
+from statecache.engine.interface import Stream, Tokens
+from statecache.errors import ModelError
+from statecache.measure.evaluation.plan import Variant
+from statecache.measure.evaluation.results import Outcome
+from statecache.measure.evaluation.stores import MeteredStates, Shelf
+from statecache.measure.metrics import exact_match, f1
+from statecache.measure.tasks.task import Example, RetrievalTask
+from statecache.pipeline.attribute import attribute_answer
+from statecache.pipeline.context import TEXT_METHODS, Context
+from statecache.pipeline.query import Answerer
+from statecache.pipeline.select import Selected
+from statecache.pipeline.setup import Setup
+from statecache.pipeline.states import Tally
+from statecache.progress import SILENT
+
+
+class _Marks(NamedTuple):
+    scores: dict[str, float]
+    given: str | None = None
+    chance: float | None = None
+
+
+class _Sitting(NamedTuple):
+    marks: _Marks
+    selected: Sequence[Selected]
+    tokens_read: int
+    compose_ms: float
+
+
+class _TimedContext(Context):
+    compose_ms = 0.0  # of the first opening
+
+    def open(self, only: Sequence[int] | None = None) -> tuple[Stream, list[int]]:
+        started = time.perf_counter()
+        opened = super().open(only)
+        self.compose_ms = self.compose_ms or 1000 * (time.perf_counter() - started)
+        return opened
+
+
+class Examiner:
+    def __init__(
+        self, variant: Variant, setup: Setup, shelf: Shelf, states: MeteredStates, seed: int
+    ) -> None:
+        self._task, self._has_context = variant.task, variant.settings.get("k") != 0
+        self._reader, self._shelf, self._states = setup.reader, shelf, states
+        self._answerer = Answerer(setup, SILENT, many=True, states=states)
+        self._shuffler = Random(seed)
+
+    def examine(self, example: Example) -> Outcome:
+        started, encoding_s = time.perf_counter(), self._states.seconds
+        sit = self._generate if self._task.scoring == "answer" else self._weigh_likelihoods
+        marks, selected, tokens_read, compose_ms = sit(example)
+        latency_s = time.perf_counter() - started - (self._states.seconds - encoding_s)
+        if not all(map(math.isfinite, marks.scores.values())):
+            raise ModelError("the model's output is not finite: try --precision fp32")
+
+        gold = [each.relevance for each in selected if self._task.is_gold(example, each.hit.chunk)]
+        has_recall = example.gold and isinstance(self._task, RetrievalTask)
+        has_weight = example.gold and self._reader.settings.compose not in TEXT_METHODS
+        return Outcome(
+            question=example.question,
+            wanted=example.answers[0],
+            given=marks.given,
+            scores=marks.scores,
+            chance=marks.chance,
+            recall=100.0 * bool(gold) if has_recall else None,
+            gold_weight=100.0 * sum(gold) if has_weight else None,
+            chunks=len(selected),
+            tokens_read=tokens_read,
+            compose_ms=compose_ms,
+            latency_ms=1000 * latency_s,
+        )
+
+    def _select(self, example: Example, tally: Tally) -> list[Selected]:
+        selector, task = self._answerer.selector, self._task
+        if not isinstance(task, RetrievalTask):
+            if not (pool := self._shelf.texts(example.pool)):
+                return []
+            hits = selector.searcher.hits(example.question, len(pool), among=[*pool.values()])
+            by_digest = {hit.chunk.text_digest: hit for hit in hits}
+            return selector.weigh(example.question, [by_digest[digest] for digest in pool], tally)
+        if not self._has_context:
+            return []
+        selected = selector.retrieve(example.question, tally, self._shelf.texts(example.hidden))
+        if task.order == "shuffled":
+            self._shuffler.shuffle(selected)
+        return selected[::-1] if task.order == "best-first" else selected
+
+    def _generate(self, example: Example) -> _Sitting:
+        selected: list[Selected] = []
+
+        def select(question: str, tally: Tally) -> list[Selected]:
+            selected.extend(self._select(example, tally))
+            return selected
+
+        answer = self._answerer.answer(example.question, select=select)
+        scores = {m.__name__: 100 * m(answer.answer, example.answers) for m in (f1, exact_match)}
+        marks = _Marks(scores, answer.answer)
+        return _Sitting(marks, selected, answer.tokens.read, answer.timing_ms.compose)
+
+    def _weigh_likelihoods(self, example: Example) -> _Sitting:
+        selected = self._select(example, tally := Tally())
+        context = _TimedContext(self._reader, self._states, selected, tally)
+        markers: dict[str, Callable[[], _Marks]] = {
+            "perplexity": lambda: self._perplexity(example, context),
+            "choice": lambda: self._choice(example, context),
+            "attribution": lambda: self._attribution(example, context, selected),
+        }
+        marks = markers[self._task.scoring]()
+        tokens_read = context.read_tokens + len(self._prompt(example.question))
+        return _Sitting(marks, selected, tokens_read, context.compose_ms)
+
+    def _perplexity(self, example: Example, context: Context) -> _Marks:
+        continuation = self._continuation(example.answers[0])
+        likelihood = context.log_likelihood(self._prompt(example.question), continuation)
+        return _Marks({"log_perplexity": -likelihood / len(continuation)})
+
+    def _choice(self, example: Example, context: Context) -> _Marks:
+        """By likelihood per character, which no tokenizer affects."""
+        likelihoods = [
+            context.log_likelihood(self._prompt(example.question + lead), self._continuation(text))
+            / (len(text) or 1)
+            for text, lead in example.options
+        ]
+        best = int(np.argmax(likelihoods))
+        accuracy = 100.0 * (best == example.right) if math.isfinite(likelihoods[best]) else math.nan
+        text, lead = example.options[best]
+        return _Marks({"accuracy": accuracy}, lead.strip() or text, 100 / len(likelihoods))
+
+    def _attribution(
+        self, example: Example, context: Context, selected: Sequence[Selected]
+    ) -> _Marks:
+        """Precision at 1 for the reference answer, so that wrong answers do not blur it."""
+        prompt, answer = self._prompt(example.question), self._continuation(example.answers[0])
+        found = [each for each in attribute_answer(context, len(selected), prompt, answer) if each]
+        is_gold = [100.0 * self._task.is_gold(example, each.hit.chunk) for each in selected]
+        scores = {
+            kind: is_gold[np.argmax([getattr(each, kind) for each in found])]
+            for kind in ("leave_one_in", "leave_one_out")
+        }
+        return _Marks(scores, chance=sum(is_gold) / len(is_gold))
+
+    def _prompt(self, question: str) -> Tokens:
+        prompts = self._reader.prompts
+        return prompts.question(question) or prompts.tokenizer.encode("\n")
+
+    def _continuation(self, text: str) -> Tokens:
+        return self._reader.prompts.tokenizer.encode(f" {text}")

@@ -1,0 +1,115 @@
+"""Which rows a table has: every combination of the values that are listed.
+
+A flag comes first, then a plan file, then STATECACHE_* and the settings file, then the task's
+defaults, then the model's.
+"""
+
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
+
+import msgspec
+
+from statecache.config import SETTING_NAMES, Choices, Values, check_settings, read_toml
+from statecache.errors import UsageError
+from statecache.measure import tasks
+from statecache.measure.tasks.own import Own
+from statecache.measure.tasks.task import RetrievalTask, Task
+from statecache.pipeline.context import TEXT_METHODS
+
+OF_RETRIEVAL = ("k", "candidates")
+_FREE_TEXT = ("prefix", "separator", "template", "stop", "path")  # where a comma makes no list
+
+
+class Variant(NamedTuple):
+    """What one row measures."""
+
+    task: Task
+    settings: Values  # here k may be 0, for no context
+
+    def choices(self, standing: Values) -> Choices:
+        """As standing choices, settings that suit only some rows are no error in the others."""
+        valid = {name: value for name, value in self.settings.items() if (name, value) != ("k", 0)}
+        return Choices(standing={**standing, **valid})
+
+
+class Plan(NamedTuple):
+    name: str  # of the task, or of the plan's file
+    task: str
+    variants: list[Variant]
+    standing: Values
+
+
+def make_plan(task_or_file: str, flags: Values, standing: Values) -> Plan:
+    """A plan file names a `task`; its other keys hold for each of its `[[rows]]`, if it has any."""
+    name = task = task_or_file
+    blocks: list[Values] = [{}]
+    if task_or_file.endswith(".toml"):
+        name, (task, blocks) = Path(task_or_file).stem, _read_plan(Path(task_or_file))
+    if task not in tasks.TASKS:
+        raise UsageError(f"{task} is not a task: use a .toml plan, or {', '.join(tasks.TASKS)}")
+    kind: type[Task] = resolve_name(f"{tasks.__name__}.{tasks.TASKS[task][0]}")
+
+    defaults = {key: value for key, value in kind.defaults.items() if key not in standing}
+    variants: list[Variant] = []
+    for block in blocks:
+        grid = {**defaults, **block, **flags}
+        if kind is not Own:
+            Choices(grid).forbid("path", because=f"to {task}, whose documents have no paths")
+        if not issubclass(kind, RetrievalTask):
+            Choices(grid).forbid(*OF_RETRIEVAL, because=f"to {task}, which retrieves nothing")
+        for values in _combinations(grid):
+            if (variant := _variant(kind, values)) not in variants:
+                variants.append(variant)
+    return Plan(name, task, variants, standing if kind is Own else {**standing, "path": None})
+
+
+def _read_plan(path: Path) -> tuple[str, list[Values]]:
+    shared = read_toml(path)
+    try:
+        task = msgspec.convert(shared.pop("task", None), str)
+        blocks = msgspec.convert(shared.pop("rows", []), list[dict[str, Any]])
+    except msgspec.ValidationError as error:
+        raise UsageError(f'{path} needs task = "NAME", and any rows as [[rows]]') from error
+    return task, [shared | block for block in blocks] or [shared]
+
+
+def _combinations(grid: Values) -> Iterator[dict[str, Any]]:
+    def listed(name: str, value: object) -> list[Any]:
+        if value == []:
+            raise UsageError(f"{name} is an empty list: give it a value")
+        if isinstance(value, str) and name not in _FREE_TEXT:
+            return [part.strip() for part in value.split(",")]
+        return value if isinstance(value, list) else [value]
+
+    for values in product(*map(listed, grid, grid.values())):
+        yield dict(zip(grid, values, strict=True))
+
+
+def _variant(kind: type[Task], values: dict[str, Any]) -> Variant:
+    fields = kind.__struct_fields__
+    if unknown := [name for name in values if name not in (*SETTING_NAMES, *fields)]:
+        theirs = f"this task's are {', '.join(fields)}" if fields else "this task has none"
+        raise UsageError(f"{unknown[0]} is neither a setting nor a parameter: {theirs}")
+    parameters = {name: values.pop(name) for name in fields if name in values}
+    try:
+        task = msgspec.convert(parameters, kind, strict=False)
+    except msgspec.ValidationError as error:
+        reason = str(error).replace("`", "").replace("$.", "")
+        raise UsageError(f"a parameter is wrong ({reason}): see docs/evaluation.md") from error
+
+    no_context = {"compose": "none", "k": 0} if str(values.get("k")) == "0" else {}
+    settings = check_settings(values | {"k": 1} if no_context else values, "the table")
+    return Variant(task, _without_idle(settings | no_context))
+
+
+def _without_idle(settings: Values) -> Values:
+    """Rows that differ only in what their method ignores become equal, and are run once."""
+    neutral: dict[str, Any] = {}
+    if settings.get("compose") in (*TEXT_METHODS, "max"):
+        neutral["weighting"] = "uniform"
+    if settings.get("compose") in TEXT_METHODS:
+        neutral |= {"normalise": False, "reread": 0}
+    return {name: neutral.get(name, value) for name, value in settings.items()}

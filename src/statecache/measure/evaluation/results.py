@@ -1,0 +1,75 @@
+"""What `eval` returns. These are the fields of its JSON; one that does not apply is null."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+RESAMPLES, AT_ONCE = 2000, 100
+
+
+class Estimate(msgspec.Struct):
+    """A mean over examples, and its 95% percentile bootstrap interval."""
+
+    mean: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Estimate":
+        sample, rng = np.array(values), np.random.default_rng(0)
+        batches = (rng.choice(sample, (AT_ONCE, len(sample))) for _ in range(RESAMPLES // AT_ONCE))
+        means = [batch.mean(1) for batch in batches]
+        return cls(float(sample.mean()), *np.percentile(means, [2.5, 97.5]).tolist())
+
+
+class Row(msgspec.Struct):
+    """Scores and shares are in percent, except log-perplexity, which is in nats a token."""
+
+    settings: dict[str, Any]  # with the task's parameters
+    examples: int
+    scores: dict[str, Estimate]  # the main one first
+    difference: Estimate | None  # of the main score from the first row's, example by example
+    chance: float | None
+    recall: float | None  # of a gold chunk among those retrieved
+    gold_weight: float | None  # the gold chunks' share of the relevance
+    chunks: float
+    tokens_read: float
+    compose_ms: float
+    latency_ms: float
+    encoded_tokens_per_s: float | None
+    state_bytes: int  # that the states of the whole store take, or would
+    index_bytes: int
+
+
+class Evaluation(msgspec.Struct):
+    task: str
+    data: str
+    seed: int
+    varied: list[str]  # the settings that tell the rows apart
+    rows: list[Row]
+
+
+class Outcome(msgspec.Struct):
+    """Of one example in one row."""
+
+    question: str
+    wanted: str
+    given: str | None
+    scores: dict[str, float]
+    chance: float | None
+    recall: float | None
+    gold_weight: float | None
+    chunks: int
+    tokens_read: int
+    compose_ms: float
+    latency_ms: float
+
+    @property
+    def main_score(self) -> float:
+        return next(iter(self.scores.values()))
+
+
+def label(row: Row, names: Sequence[str]) -> str:
+    return ", ".join(f"{name}={row.settings[name]}" for name in names)

@@ -1,0 +1,164 @@
+"""The one runner: load every row's examples, then measure the rows that share a store together."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import msgspec
+
+from statecache.config import NO_EMBEDDER
+from statecache.errors import InputError
+from statecache.measure.evaluation.examiner import Examiner
+from statecache.measure.evaluation.plan import OF_RETRIEVAL, Plan, Variant
+from statecache.measure.evaluation.results import Estimate, Evaluation, Outcome, Row
+from statecache.measure.evaluation.stores import MeteredStates, Shelf, scratch_shelf, users_shelf
+from statecache.measure.tasks.own import Own
+from statecache.measure.tasks.task import Draw, Exam, RetrievalTask, Task
+from statecache.pipeline.fill import state_bytes
+from statecache.pipeline.select import Selector
+from statecache.pipeline.setup import Setup
+from statecache.progress import Reporter
+
+# Rows that agree in these, and in their documents, share a store, an engine and a cache of states.
+_SHARED = (
+    *("model", "embedder", "chunk_tokens", "codec", "prefix", "separator"),
+    *("threads", "device", "backend", "precision"),
+)
+
+
+class _Measured(NamedTuple):
+    settings: dict[str, Any]
+    outcomes: list[Outcome]
+    encoded_tokens_per_s: float | None
+    state_bytes: int
+    index_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Runner:
+    plan: Plan
+    data: Path
+    store: Path  # the user's, which only the task `own` reads
+    limit: int | None
+    seed: int
+    cache_bytes: int
+    reporter: Reporter
+
+    def run(self) -> tuple[Evaluation, list[list[Outcome]]]:
+        """The table, and each row's outcomes."""
+        variants = self.plan.variants
+        tasks = {repr(variant.task): variant.task for variant in variants}
+        loaded = {name: self._load(task) for name, task in tasks.items()}
+        exams = [loaded[repr(variant.task)] for variant in variants]
+        groups = defaultdict(list)
+        for at, (variant, exam) in enumerate(zip(variants, exams, strict=True)):
+            groups[_documents(exam), tuple(map(variant.settings.get, _SHARED))].append(at)
+
+        by_place: dict[int, _Measured] = {}
+        for (documents, _), places in groups.items():
+            first = variants[places[0]]
+            with (
+                users_shelf(self.store, self.reporter)
+                if isinstance(first.task, Own)
+                else scratch_shelf(documents, first.choices(self.plan.standing), self.reporter)
+            ) as shelf:
+                by_place |= self._measure(shelf, {at: exams[at] for at in places})
+
+        measured = [by_place[at] for at in range(len(variants))]
+        rows = [_summarise(each, measured[0]) for each in measured]
+        table = Evaluation(self.plan.task, str(self.data), self.seed, self._varied(rows), rows)
+        return table, [each.outcomes for each in measured]
+
+    def _load(self, task: Task) -> Exam:
+        exam = task.load(self.data, Draw(self.seed, self.limit))
+        if not exam.examples:
+            raise InputError(f"{self.data} holds no example for {self.plan.task}: check --data")
+        return exam
+
+    def _measure(self, shelf: Shelf, exams: dict[int, Exam]) -> Iterator[tuple[int, _Measured]]:
+        """`exams` are by their row's place in the plan."""
+        variants, store = self.plan.variants, shelf.store
+        setups = {at: Setup(store, variants[at].choices(self.plan.standing)) for at in exams}
+        first = next(iter(setups.values()))
+        states = MeteredStates(store, first.reader, self.cache_bytes)
+        for setup in setups.values():
+            setup.reader.engine = first.reader.engine  # a GPU has room for one copy of the weights
+            Selector(setup, states, self.reporter, many=True)  # a missing weigher shows at once
+
+        outcomes: dict[int, list[Outcome]] = {}
+        for at, exam in exams.items():
+            examiner = Examiner(variants[at], setups[at], shelf, states, self.seed)
+            title, outcomes[at] = f"row {at + 1} of {len(variants)}", []
+            with self.reporter.task(title, len(exam.examples), "examples") as advance:
+                for example in exam.examples:
+                    outcomes[at].append(examiner.examine(example))
+                    advance(1)
+
+        with store.transaction():
+            stored, (pending, _) = store.chunks.totals().state_bytes, store.shards.count_pending()
+        rate = states.tokens / states.seconds if states.tokens else None
+        sizes = stored + pending * state_bytes(first), store.disk_bytes()[0]
+        for at, setup in setups.items():
+            yield at, _Measured(_settings(variants[at], setup), outcomes[at], rate, *sizes)
+
+    def _varied(self, rows: Sequence[Row]) -> list[str]:
+        """Of what the plan sets: other settings differ between rows only as their models do."""
+        named = (
+            name for v in self.plan.variants for name in (*v.settings, *v.task.__struct_fields__)
+        )
+        return [name for name in dict.fromkeys(named) if len({r.settings[name] for r in rows}) > 1]
+
+
+def _documents(exam: Exam) -> tuple[str, ...]:
+    """Sorted, so that rows which only arrange them differently share a store."""
+    return tuple(sorted({*exam.corpus, *chain(*(example.pool for example in exam.examples))}))
+
+
+def _settings(variant: Variant, setup: Setup) -> dict[str, Any]:
+    """As they came out, whoever chose them."""
+    makeup, task = setup.makeup, variant.task
+    settings = msgspec.structs.asdict(setup.reader.settings) | {
+        "model": makeup.model.name,
+        "embedder": makeup.embedder.name if makeup.embedder else NO_EMBEDDER,
+        "backend": setup.reader.engine.backend,
+    }
+    settings |= {
+        name: variant.settings[name] for name in ("model", "k") if name in variant.settings
+    }
+    if not isinstance(task, RetrievalTask):
+        settings |= dict.fromkeys(OF_RETRIEVAL)
+    return settings | msgspec.structs.asdict(task)
+
+
+def _summarise(measured: _Measured, first: _Measured) -> Row:
+    outcomes = measured.outcomes
+
+    def mean(name: str) -> Any:
+        known = [value for each in outcomes if (value := getattr(each, name)) is not None]
+        return fmean(known) if known else None
+
+    difference = None
+    if measured is not first and _questions(measured) == _questions(first):
+        pairs = zip(outcomes, first.outcomes, strict=True)
+        difference = Estimate.of([ours.main_score - theirs.main_score for ours, theirs in pairs])
+    means = ("chance", "recall", "gold_weight", "chunks", "tokens_read", "compose_ms", "latency_ms")
+    return Row(
+        settings=measured.settings,
+        examples=len(outcomes),
+        scores={
+            name: Estimate.of([o.scores[name] for o in outcomes]) for name in outcomes[0].scores
+        },
+        difference=difference,
+        encoded_tokens_per_s=measured.encoded_tokens_per_s,
+        state_bytes=measured.state_bytes,
+        index_bytes=measured.index_bytes,
+        **{name: mean(name) for name in means},
+    )
+
+
+def _questions(measured: _Measured) -> list[str]:
+    return [outcome.question for outcome in measured.outcomes]

@@ -1,0 +1,23 @@
+"""The tasks of `eval`, each imported only when it runs."""
+
+# Name: the module and class that define it, and what it measures.
+TASKS = {
+    "own": ("own:Own", "your questions and answers, against your own store"),
+    "squad": ("squad:Squad", "answers, with retrieval over all paragraphs"),
+    "wikitext": ("wikitext:WikiText", "log-perplexity, by the number of chunks retrieved"),
+    "msmarco": ("msmarco:MsMarco", "log-perplexity of an answer, given its passages"),
+    "openbookqa": ("science:OpenBookQA", "multiple choice, with retrieved WikiText passages"),
+    "attribution": ("distractors:Attribution", "how often attribution names the gold chunk"),
+    "hellaswag": ("commonsense:HellaSwag", "multiple choice with no context"),
+    "piqa": ("commonsense:Piqa", "likewise"),
+    "winogrande": ("commonsense:WinoGrande", "likewise"),
+    "arc": ("science:Arc", "likewise"),
+    "hotpotqa": ("hotpotqa:HotpotQA", "two-hop answers, by the number of documents"),
+    "needle": ("needle:Needle", "a needle in a haystack, by the number of segments"),
+    "quality": ("reading:Quality", "multiple choice on a long text, by segments"),
+    "race": ("reading:Race", "likewise, on a short text"),
+    "distractors": ("distractors:Distractors", "weightings, by distractors and the gold's place"),
+    "squadshifts": ("distractors:SquadShifts", "the same in another domain"),
+    "bfcl": ("bfcl:Bfcl", "picking a tool from its cached definition"),
+    "conflict": ("conflict:Conflict", "a newer record that contradicts an older"),
+}

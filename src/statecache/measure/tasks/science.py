@@ -1,0 +1,70 @@
+"""OpenBookQA (Mihaylov et al., 2018) and ARC (Clark et al., 2018), whose files have one form."""
+
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from statecache.measure.records import Fields, Text, find, read_records
+from statecache.measure.tasks.task import (
+    GIVEN,
+    PICASO,
+    ChoiceRow,
+    Draw,
+    Exam,
+    Example,
+    RetrievalTask,
+    Task,
+    multiple_choice,
+)
+from statecache.measure.tasks.wikitext import read_passages
+
+
+class _Choice(msgspec.Struct):
+    text: Text
+    label: str
+
+
+class _Question(msgspec.Struct):
+    stem: Text
+    choices: list[_Choice]
+
+
+class _Official(msgspec.Struct, rename="camel"):
+    question: _Question
+    answer_key: str
+
+
+class OpenBookQA(RetrievalTask):
+    passages: str = ""  # WikiText's file or folder, if it is not with the questions
+
+    scoring = "choice"
+    defaults = PICASO | {"compose": ["none", "concat", "picaso-r", "caso", "soup"]}
+
+    def load(self, data: Path, draw: Draw) -> Exam:
+        path = find(data, "openbookqa", "test.jsonl", "test.jsonl.gz")
+        examples = draw.limited(read_records(path, _parse))
+        beside = data if data.is_dir() else data.parent
+        return Exam(examples, read_passages(Path(self.passages or beside)))
+
+
+class Arc(Task):
+    part: Literal["easy", "challenge"] = "easy"
+
+    scoring = "choice"
+    defaults = GIVEN | {"compose": "none"}
+
+    def load(self, data: Path, draw: Draw) -> Exam:
+        official = f"ARC-{self.part.title()}"
+        names = (f"{official}/{official}-Test.jsonl", f"{official}-Test.jsonl")
+        path = find(data, "arc", *names, f"{self.part}_test.jsonl.gz")
+        return Exam(draw.limited(read_records(path, _parse)))
+
+
+def _parse(fields: Fields) -> Example:
+    if "answerKey" not in fields:
+        return msgspec.convert(fields, ChoiceRow).example()
+    row = msgspec.convert(fields, _Official)
+    choices = row.question.choices
+    right = [choice.label for choice in choices].index(row.answer_key)
+    return multiple_choice(row.question.stem, [choice.text for choice in choices], right)

@@ -1,0 +1,93 @@
+"""`eval` on the command line."""
+
+import csv
+import gzip
+import json
+import shutil
+
+import pytest
+from support import contents, json_lines, write_files
+
+from statecache.measure.tasks import TASKS
+
+# With span decoding, a paragraph of one word forces the answer: right, half right, not found.
+PARAGRAPHS = [
+    ("Ferry", "=ferry?", ["ferry", "a boat"]),
+    ("Puffin", "puffin?", ["@puffin chick"]),
+    ("Granite", " +basalt?", ["Granite"]),
+]
+
+
+def scores(row):
+    return row["scores"]["f1"]["mean"], row["scores"]["exact_match"]["mean"], row["recall"]
+
+
+def read_csv(path):
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_eval_prints_a_table_and_writes_its_files(cli):
+    rows = ({"context": c, "qas": [{"question": q, "answers": a}]} for c, q, a in PARAGRAPHS)
+    write_files(cli.folder, {"squad/dev.jsonl.gz": gzip.compress(json_lines(*rows).encode())})
+    shutil.copytree(cli.model, cli.folder / "=model")
+    options = ("--model", "=model", "--embedder", "none", "--compose", "soup,concat", "-k", "1,2")
+    printed = cli("eval", "squad", "--data", ".", *options, "-o", "out").stdout.splitlines()
+    assert printed[3].split()[:3] == ["soup", "1", "55.6"]
+    assert max(map(len, printed)) <= 80
+    assert not cli.store.exists()
+
+    result = json.loads((cli.folder / "out/squad.json").read_text())
+    table = read_csv(cli.folder / "out/squad.csv")
+    assert result["varied"] == ["compose", "k"]
+    assert [row["compose"] + row["k"] for row in table] == ["soup1", "soup2", "concat1", "concat2"]
+    for row, flat in zip(result["rows"], table, strict=True):
+        assert scores(row) == pytest.approx(((100 + 200 / 3) / 3, 100 / 3, 200 / 3))
+        assert (flat["model"], float(flat["f1_high"])) == ("'=model", row["scores"]["f1"]["high"])
+    assert "compose=concat" in (cli.folder / "out/squad.svg").read_text()
+
+    examples = read_csv(cli.folder / "out/squad-examples.csv")[:3]
+    assert [(row["question"], row["wanted"], row["given"]) for row in examples] == [
+        ("'=ferry?", "ferry", "Ferry"),
+        ("puffin?", "'@puffin chick", "Puffin"),
+        ("' +basalt?", "Granite", ""),
+    ]
+
+
+def test_own_questions_are_put_to_the_users_store_which_stays_as_it_was(cli):
+    cli.encode({f"{text}.txt": text for text, _, _ in PARAGRAPHS})
+    rows = [
+        {"question": "ferry?", "answer": "ferry", "path": "F*"},
+        {"question": "puffin?", "answers": ["puffin chick"]},
+        {"question": "granite?", "answer": "granite", "path": "Ferry.txt"},
+    ]
+    write_files(cli.folder, {"own.json": json_lines(*rows)})
+    before = contents(cli.store)
+    [row] = cli.json("eval", "own", "--data", "own.json", "--store", cli.store)["rows"]
+    assert scores(row) == pytest.approx(((200 + 200 / 3) / 3, 200 / 3, 100 / 3))
+    assert row["encoded_tokens_per_s"] is None
+    assert row["state_bytes"] == cli.json("status")["bytes"]["states"]
+    assert contents(cli.store) == before
+    assert "would replace" in cli.fails("eval", "own", "--data", "own.json", "-o", ".", exit=2)
+
+
+def test_eval_names_what_is_wrong_with_its_data(cli):
+    rows = json_lines({"question": "a", "answer": "b"}, {"question": "c"})
+    write_files(cli.folder, {"bad.jsonl": rows, "empty.jsonl": ""})
+    assert "bad.jsonl:2" in cli.fails("eval", "own", "--data", "bad.jsonl", exit=1)
+    assert "no example" in cli.fails("eval", "own", "--data", "empty.jsonl", exit=1)
+    assert "dev-v1.1.json" in cli.fails("eval", "squad", "--data", ".", exit=1)
+
+
+def test_the_help_lists_the_tasks_and_imports_no_numpy(cli):
+    result = cli("eval", "--help", python=("-X", "importtime", "-m", "statecache"))
+    assert [task for task in TASKS if f"\n  {task} " not in result.stdout] == []
+    assert "numpy" not in result.stderr
+
+
+@pytest.mark.slow
+def test_the_builtin_model_answers_squad_from_its_states(cli, public_data, minilm):
+    options = ("--data", public_data, "--limit", "1000", "--compose", "picaso-r,none")
+    process = cli.start("eval", "squad", *options, "--json")
+    composed, without = (scores(row)[0] for row in json.loads(process.communicate()[0])["rows"])
+    assert composed > max(24, 2 * without)
