@@ -1,11 +1,12 @@
 """The loss is that of what `query` would compute, and its gradients go where they should."""
 
+import runpy
 from itertools import chain
 
 import numpy as np
 import pytest
 import torch
-from support import TINY, log_softmax
+from support import REPOSITORY, TINY, log_softmax
 
 from statecache.codec.packing import pack
 from statecache.compose.mixing import add_up, compose, equalised
@@ -109,20 +110,15 @@ def test_checkpointing_changes_no_gradient(workshop, overrides):
     torch.testing.assert_close(*found, rtol=1e-3, atol=1e-5)
 
 
-def test_checkpointing_keeps_neither_activations_nor_states(workshop):
-    def bytes_kept(pool, at_once):
-        objective, batch = workshop.objective(chunks_at_once=at_once, batches__pool_sizes=[pool])
-        kept = {}
+def test_checkpointing_keeps_memory_flat_in_the_number_of_chunks(workshop):
+    peak_bytes = runpy.run_path(str(REPOSITORY / "scripts/train_memory.py"))["peak_bytes"]
 
-        def note(tensor):
-            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor.detach()
+    def needed(pool, at_once):
+        shape = {"batches__pool_sizes": [pool], "batches__questions": 1}
+        objective, batch = workshop.objective(chunks_at_once=at_once, **shape)
+        return peak_bytes(lambda: Plain(objective)(batch))
 
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            objective(batch)
-        return sum(kept.values())
-
-    assert bytes_kept(24, 1) < 1.2 * bytes_kept(4, 1) < 0.5 * bytes_kept(24, None)
+    assert needed(24, 1) < 1.2 * needed(4, 1) < 0.5 * needed(24, None)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")

@@ -50,22 +50,23 @@ class Reading:
             tokens = batch.chunk_tokens.new_tensor([prefix])
             _, self._start = self._read(tokens, tokens.new_tensor([len(prefix)]), self._start)
 
-    @cached_property
-    def notes(self) -> Notes:
-        parts = [self._run(self._take_notes, part) for part in self._parts]
+    def take_notes(self) -> Notes:
+        """Not kept here: a note that no loss uses would hold its chunk's activations for good."""
+        parts = [self._run(self._notes_on, part) for part in self._parts]
         return Notes(*map(torch.cat, zip(*parts, strict=True)))
 
-    def compose(self, pools: Tensor, relevance: Tensor) -> Memory:
+    def compose(self, notes: Notes, pools: Tensor, relevance: Tensor) -> Memory:
         """One state for each column of `pools`, which holds the numbers of chunks."""
-        method = self._settings.compose
+        method, norms = self._settings.compose, notes.norm[pools]
+        scales = norms.mean(0) / norms.clamp(min=1e-30)
         if method == "max":
             parts = [self._run(lambda part: self._read_part(part)[1], part) for part in self._parts]
             ssm, conv, log_decay = (torch.cat(t)[pools] for t in zip(*parts, strict=True))
-            ssm = ssm * self._scales(pools)[..., None, None]
+            ssm = ssm * scales[..., None, None]
             return Recurrent(ssm.amax(0), conv.mean(0), log_decay.sum(0))
 
-        weights = state_weights(method, self.notes.log_decay[pools], relevance)
-        scaled, tails = weights * self._scales(pools), tail_weights(method, relevance)
+        weights = state_weights(method, notes.log_decay[pools], relevance)
+        scaled, tails = weights * scales, tail_weights(method, relevance)
         spread = self._spread(scaled, pools), self._spread(tails, pools)
         shares = (self._run(partial(self._share, *spread), part) for part in self._parts)
         ssm, conv = next(shares)
@@ -86,11 +87,6 @@ class Reading:
         for chunks in pools:
             memory = self._run(read_on, memory, chunks)
         return memory
-
-    def _scales(self, pools: Tensor) -> Tensor:
-        """With `normalise`, what gives every state of a pool their mean norm, head by head."""
-        norms = self.notes.norm[pools]
-        return norms.mean(0) / norms.clamp(min=1e-30)
 
     def _run(self, function: Callable[..., Result], *arguments: object) -> Result:
         if self._checkpointed and torch.is_grad_enabled():
@@ -113,7 +109,7 @@ class Reading:
     def _all_chunks(self) -> tuple[Tensor, Memory]:
         return self._read(self._batch.chunk_tokens, self._batch.chunk_lengths, self._start)
 
-    def _take_notes(self, part: slice) -> Notes:
+    def _notes_on(self, part: slice) -> Notes:
         residual, memory = self._read_part(part)
         positions = self._batch.language_positions[part]
         logits = self._model.logits(residual.take_along_dim(positions.clamp(0)[..., None], 1))

@@ -58,10 +58,11 @@ class Objective:
         if recipe.objective == "concat":
             return reading.concatenate(batch.pools), 0.0
 
+        notes = reading.take_notes()
         loss: Tensor | float = 0.0
         if recipe.language_loss:
             scored = (batch.language_positions >= 0).sum().clamp(1)
-            loss = recipe.language_loss * reading.notes.language_loss.sum() / scored
+            loss = recipe.language_loss * notes.language_loss.sum() / scored
 
         pools, relevance = batch.pools, batch.relevance
         supervised = recipe.weighers.gold_loss and len(pools) >= recipe.weighers.least_pool
@@ -69,13 +70,13 @@ class Objective:
             if not supervised and kind != weighting:
                 continue
             question = self._question_summaries(batch) if kind == "router" else None
-            logits = self.weighers(reading.notes.summary[batch.pools], question)
+            logits = self.weighers(notes.summary[batch.pools], question)
             if supervised:
                 loss = loss + recipe.weighers.gold_loss * _gold_loss(logits, batch.gold)
             if kind == weighting:
                 relevance, order = from_logits(logits).sort(dim=0, stable=True)
                 pools = pools.gather(0, order)
-        return reading.compose(pools, relevance), loss
+        return reading.compose(notes, pools, relevance), loss
 
     def _question_summaries(self, batch: Batch) -> Tensor:
         zero = self.model.zero_memory(len(batch.question_tokens))

@@ -1,0 +1,64 @@
+"""The memory that one training step adds as its pool grows, beside `train`'s own estimate.
+
+python scripts/train_memory.py [MODEL]
+"""
+
+import sys
+from collections.abc import Callable
+
+import torch
+
+from statecache.config import Choices
+from statecache.measure.sample import SAMPLE_CORPUS
+from statecache.model.folder import find_model
+from statecache.train import recipe
+from statecache.train.batches import Batches
+from statecache.train.gradients import Plain
+from statecache.train.memory import estimate_memory
+from statecache.train.objective import Objective
+from statecache.train.sources import load_source
+from statecache.train.student import Student
+
+POOLS = (4, 64)
+
+
+def peak_bytes(step: Callable[[], object]) -> int:
+    """The most that torch had allocated during `step`, beyond what it had before."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        step()
+    changes = (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]")
+    held = peak = 0
+    for change in sorted(changes, key=lambda event: event.start_ns()):
+        held += change.nbytes()
+        peak = max(peak, held)
+    return peak
+
+
+def megabytes(name: str, pool: int, chunks_at_once: int | None) -> tuple[float, float]:
+    source = recipe.Source(documents=str(SAMPLE_CORPUS))
+    shape = recipe.Batches(chunks=pool, questions=1, pool_sizes=(pool,))
+    plan = recipe.Recipe(1, [source], name, batches=shape, chunks_at_once=chunks_at_once)
+    model = find_model(name)
+    settings, student = Choices().resolve(model.settings), Student(model, plan, "cpu")
+    batches = Batches(plan, model, settings, load_source(source, SAMPLE_CORPUS)[:1])
+    step = Plain(Objective(student.model, student.weighers, plan, settings, batches.prompts.prefix))
+    for parameter in student.learning().values():
+        parameter.grad = torch.zeros_like(parameter)
+    batch = batches[0]
+    estimate = estimate_memory(student, plan, settings)
+    return peak_bytes(lambda: step(batch)) / 1e6, estimate.activations / 1e6
+
+
+def main() -> None:
+    name = sys.argv[1] if len(sys.argv) > 1 else "builtin"
+    print("| `chunks_at_once` | chunks | measured, MB | against 4 chunks | estimated, MB |")
+    print("|---|---|---|---|---|")
+    for at_once in (None, 1):
+        sizes = [megabytes(name, pool, at_once) for pool in POOLS]
+        for pool, (measured, estimated) in zip(POOLS, sizes, strict=True):
+            figures = f"{measured:,.0f} | {measured / sizes[0][0]:.2f} | {estimated:,.0f}"
+            print(f"| {at_once or 'unset'} | {pool} | {figures} |")
+
+
+if __name__ == "__main__":
+    main()
