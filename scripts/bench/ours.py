@@ -10,6 +10,7 @@ from timing import CHUNK_TOKENS, CHUNKS, Figures, peak_bytes, run
 
 from statecache.cache import cache_folder
 from statecache.config import Settings
+from statecache.engine.native.engine import packed_name
 from statecache.measure.bench import decode_rate, write_corpus
 from statecache.measure.sample import sample_questions
 from statecache.model.folder import Model
@@ -55,7 +56,7 @@ class Statecache:
     def memory(self) -> tuple[int, int, int]:
         """The peak of a query without the embedder; its packed weights; its states."""
         peak = peak_bytes(*self._query(CHUNKS), "--retriever", "bm25", sample_questions()[0])
-        [packed] = cache_folder().glob(f"packed/{self._model.weights.digest}-int8-*")
+        packed = cache_folder() / packed_name(self._model.weights, "int8")
         status = json.loads(run(STATECACHE, "status", "--store", self.store, "--json").stdout)
         return peak, packed.stat().st_size, CHUNKS * status["bytes"]["states"] // status["states"]
 

@@ -25,8 +25,7 @@ class NativeEngine:
     def __init__(self, weights: Weights, precision: str, threads: int) -> None:
         if precision not in PRECISIONS:
             raise ValueError(f"the native engine has no precision {precision}")
-        name = f"packed/{weights.digest}-{precision}-v{LAYOUT_VERSION}"
-        arrays = cached_arrays(name, partial(pack, weights, precision))
+        arrays = cached_arrays(packed_name(weights, precision), partial(pack, weights, precision))
         self.config, self._threads = weights.config, threads
         self._model = Mamba2(weights.config, arrays, threads)
 
@@ -92,6 +91,11 @@ class NativeStream:
 
     def summary(self) -> Floats:
         return self._summary
+
+
+def packed_name(weights: Weights, precision: str) -> str:
+    """In the user's cache folder."""
+    return f"packed/{weights.digest}-{precision}-v{LAYOUT_VERSION}"
 
 
 def _in_layout(state: State, flags: str) -> State:
