@@ -17,7 +17,7 @@ from statecache.model.folder import Model
 from statecache.pipeline.reader import Reader
 
 STATECACHE = Path(sys.executable).with_name("statecache")
-TIMED_CHUNKS = 12  # that each round encodes
+TIMED_CHUNKS = 24  # that each round encodes
 # Under uniform weights every chunk counts in full, and every one may be quoted.
 FIRST_TOKEN = ("--weighting", "uniform", "--max-tokens", 1)
 

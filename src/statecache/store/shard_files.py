@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors.numpy
 import xxhash
 from numpy.typing import NDArray
 
@@ -17,6 +16,7 @@ from statecache.files import atomic_write, sync_to_disk
 Arrays = Mapping[str, NDArray[Any]]
 
 _DTYPES = {"F32": np.float32, "F16": np.float16, "I8": np.int8}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 class Written(NamedTuple):
@@ -43,13 +43,27 @@ def write_shard(folder: Path, states: Mapping[str, Arrays], about: Mapping[str, 
     name = f"{secrets.token_hex(8)}.safetensors"
     sums = {key: checksum(key, arrays) for key, arrays in states.items()}
     tensors = {f"{key}/{part}": arrays[part] for key, arrays in states.items() for part in arrays}
-    data = safetensors.numpy.save(tensors, metadata={**about, "checksums": json.dumps(sums)})
+    pieces = _serialised(tensors, {**about, "checksums": json.dumps(sums)})
     if not folder.exists():
         folder.mkdir()
         sync_to_disk(folder.parent)
     with atomic_write(folder / name) as file:
-        file.write(data)
-    return Written(name, len(data), [(key, size_of(states[key]), sums[key]) for key in states])
+        size = sum(map(file.write, pieces))
+    return Written(name, size, [(key, size_of(states[key]), sums[key]) for key in states])
+
+
+def _serialised(tensors: Arrays, metadata: Mapping[str, str]) -> list[bytes | memoryview]:
+    """The pieces of a safetensors file. The library would copy them twice, holding the GIL."""
+    names = sorted(tensors, key=lambda name: -tensors[name].itemsize)  # so that all are aligned
+    header: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for name in names:
+        array, start, end = tensors[name], end, end + tensors[name].nbytes
+        dtype = _DTYPE_NAMES[array.dtype.type]
+        header[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    return [len(text).to_bytes(8, "little"), text, *(tensors[name].data for name in names)]
 
 
 def map_shard(path: Path, keys: Collection[str]) -> dict[str, Arrays]:

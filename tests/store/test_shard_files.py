@@ -1,0 +1,22 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from support import TINY, random_state
+
+from statecache.codec.packing import CODECS, pack
+from statecache.store.shard_files import map_shard, write_shard
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_a_shard_is_what_the_library_reads_and_its_views_are_aligned(tmp_path, codec):
+    odd = replace(TINY, layers=1, heads=3, head_dim=3, d_state=3)
+    states = {key: pack(random_state(odd, seed), codec) for seed, key in enumerate("ab")}
+    written = write_shard(tmp_path, states, {"codec": codec})
+    path = tmp_path / written.name
+    assert path.stat().st_size == written.bytes
+    flat = {f"{key}/{part}": states[key][part] for key in states for part in states[key]}
+    np.testing.assert_equal(safetensors.numpy.load_file(path), flat)
+    np.testing.assert_equal(mapped := map_shard(path, ["b"]), {"b": states["b"]})
+    assert all(view.flags.aligned for view in mapped["b"].values())
