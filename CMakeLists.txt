@@ -32,6 +32,7 @@ nanobind_add_module(compiled NOMINSIZE
     ${sources}/bindings.cpp
     ${sources}/pool.cpp
     ${sources}/avx2.cpp
+    ${sources}/avx512.cpp
     ${sources}/neon.cpp
     ${sources}/portable.cpp
 )

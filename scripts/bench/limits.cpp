@@ -15,7 +15,12 @@
 
 namespace {
 
-#if defined(__x86_64__)
+#if defined(__AVX512BW__)
+using Vector = __m512i;
+constexpr int products_per_step = 32;
+#define REGISTER "+v"
+Vector multiply_add(Vector sum, Vector a) { return _mm512_add_epi32(sum, _mm512_madd_epi16(a, a)); }
+#elif defined(__x86_64__)
 using Vector = __m256i;
 constexpr int products_per_step = 16;
 #define REGISTER "+x"

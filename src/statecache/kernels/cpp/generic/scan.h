@@ -92,7 +92,7 @@ class Block {
 public:
     Block(const Group& group, const Head& head, Index first, Index size)
         : group_(group), head_(head), first_(first), size_(size) {
-        static constexpr float positions[] = {0, 1, 2, 3, 4, 5, 6, 7};
+        static constexpr float positions[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
         static_assert(std::size(positions) >= lanes && block_tokens % panel_width == 0);
         // Running products need no exponentials, and stay exact where a decay is 0 or 1.
         Floats written[block_tokens / lanes] = {};

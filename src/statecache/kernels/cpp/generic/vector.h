@@ -74,10 +74,14 @@ ALWAYS_INLINE Floats larger_magnitude(Floats a, Floats b) {
     return Floats(Ints(a) > Ints(b) ? Ints(a) : Ints(b));
 }
 
+// Four lanes at a time, since the stepped scan needs such a sum for every row of the state.
 ALWAYS_INLINE float sum_lanes(Floats values) {
-    float sum = values[0];
-    UNROLLED for (Index lane = 1; lane < lanes; ++lane) sum += values[lane];
-    return sum;
+    using Four = float __attribute__((vector_size(16)));
+    Four sum{values[0], values[1], values[2], values[3]};
+    UNROLLED for (Index i = 4; i < lanes; i += 4) {
+        sum += Four{values[i], values[i + 1], values[i + 2], values[i + 3]};
+    }
+    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
 ALWAYS_INLINE float largest_lane(Floats values) {
