@@ -16,7 +16,7 @@ from statecache.train.bm25 import Bm25, terms
 from statecache.train.cloze import Cloze
 from statecache.train.layout import restyle
 from statecache.train.recipe import Source
-from statecache.train.records import Labelled, Passage, read_records
+from statecache.train.records import Labelled, Passage, read_data
 from statecache.train.sources import load_source
 
 ASKED = {"question": "Where is the mill?", "answer": "Wick"}
@@ -45,8 +45,8 @@ def test_hotpotqa_reads_alike_from_its_official_file_and_from_rows(tmp_path):
     paragraphs = [{"title": title, "text": text, "gold": gold} for title, text, gold in marked]
     row = {"question": ASKED["question"], "answers": ["Wick"], "paragraphs": paragraphs}
     write_files(tmp_path, {"a.json": json.dumps([official]), "b.jsonl": json_lines(row)})
-    [record] = read_records(tmp_path / "a.json")
-    assert [record] == list(read_records(tmp_path / "b.jsonl"))
+    [record] = read_data(tmp_path / "a.json")
+    assert [record] == list(read_data(tmp_path / "b.jsonl"))
     assert record.questions == [Labelled(*ASKED.values(), 1, (15, 19), [1, 2])]
 
 
@@ -64,14 +64,14 @@ def test_a_plain_row_quotes_its_answer_or_else_needs_all_of_its_context(workshop
         ("a.jsonl", json_lines(ASKED | {"context": MILL}, ASKED), r"a\.jsonl:2 .* a context"),
         ("a.jsonl", json_lines(ASKED | {"context": MILL}) + "\n{oops", r"a\.jsonl:3"),
         ("a.jsonl", json_lines({"text": MILL}, {"txet": MILL}), r"a\.jsonl:2"),
-        ("a.json", json.dumps([ASKED | {"context": MILL}, 7]), r"item 2 of"),
-        ("a.json", "[{", "cannot read"),
+        ("a.json", json.dumps([ASKED | {"context": MILL}, 7]), "item 2"),
+        ("a.json", "[{", r"a\.json:1"),
         ("a.jsonl.gz", "not gzip", "cannot read"),
     ],
 )
 def test_a_malformed_row_is_named(tmp_path, name, content, phrase):
     with pytest.raises(InputError, match=phrase):
-        list(read_records(write_files(tmp_path, {name: content}) / name))
+        list(read_data(write_files(tmp_path, {name: content}) / name))
 
 
 def test_a_store_and_its_documents_are_sources_and_bm25_scores_as_the_store_does(cli):

@@ -126,6 +126,11 @@ def test_weighers_learn_on_a_frozen_model_that_keeps_its_identity(workshop):
     assert gold_loss() < 0.9 * before
     assert read_weigher(workshop.model, TINY.d_model).static.any()
 
+    small_pools = {"batches__pool_sizes": [1, 1, 1, 2], "settings__weighting": "retriever"}
+    workshop.train("static", **frozen | small_pools | {"weighers__kinds": ["static"]})
+    first, second = (read_weigher(workshop.folder / run, TINY.d_model) for run in ("run", "static"))
+    np.testing.assert_equal(second.router, first.router)
+
     workshop.train("tuned", steps=1, settings__weighting="retriever")
     assert read_weigher(workshop.folder / "tuned", TINY.d_model).router is None
 
@@ -195,6 +200,14 @@ def test_the_output_is_never_a_folder_that_the_run_did_not_make(workshop):
     workshop.train(steps=0)
     with pytest.raises(StatecacheError, match="another recipe"):
         workshop.train(steps=0, seed=5)
+
+
+def test_a_run_does_not_go_on_from_a_model_that_has_changed(workshop):
+    workshop.model = write_tiny_model(workshop.folder / "base")
+    workshop.train(max_time_s=0)
+    write_tiny_model(workshop.model, seed=1)
+    with pytest.raises(StatecacheError, match="model has changed"):
+        workshop.train()
 
 
 def test_a_bad_time_limit_is_a_usage_error(cli, workshop):

@@ -49,7 +49,7 @@ def read_weigher(folder: Path, d_model: int) -> Weigher:
             f"question and gamma, or static, or all four: {_REMEDY}"
         )
     for name, tensor in tensors.items():
-        if (tensor.dtype, tensor.shape) != (np.float32, shapes[name]):
+        if tensor.dtype != np.float32 or tensor.shape != shapes[name]:
             raise ModelError(
                 f"{name} in {path} is {tensor.dtype} {tensor.shape}, but this model needs "
                 f"float32 {shapes[name]}: {_REMEDY}"

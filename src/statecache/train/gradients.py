@@ -16,7 +16,8 @@ class Plain:
     def __call__(self, batch: Batch) -> Tensor:
         """Returns the loss of the answers."""
         losses = self.objective(batch)
-        (losses.total / self.objective.recipe.accumulate).backward()
+        if losses.total.requires_grad:  # a small pool teaches a frozen model's weigher nothing
+            (losses.total / self.objective.recipe.accumulate).backward()
         return losses.answer.detach()
 
 

@@ -80,7 +80,7 @@ def train(
     add_gradients = (Replayed if recipe.compile and can_replay(objective) else Plain)(objective)
 
     run.claim()
-    done, saved = run.load_checkpoint()
+    done, saved = run.load_checkpoint(base.digest)
     optimiser.restore(saved)
     if resumed_from := done:
         reporter.note(f"resuming after step {done}")
@@ -103,7 +103,7 @@ def train(
                 log.report(done)
             if last or done % recipe.checkpoint_every == 0:
                 log.require_finite(done, *(p.half() for p in student.learning().values()))
-                run.save_checkpoint(done, optimiser.tensors())
+                run.save_checkpoint(base.digest, done, optimiser.tensors())
             if last:
                 break
 
@@ -163,5 +163,6 @@ def _load(
     numbers = range(done * recipe.accumulate, recipe.steps * recipe.accumulate)
     on_gpu = device != "cpu"
     workers = threads - 1 if on_gpu else 0
-    gc.freeze()  # or every collection walks the sources, and a forked worker copies them
+    if workers:
+        gc.freeze()  # or each worker's collector would touch the sources, and so copy them
     return iter(DataLoader(batches, None, sampler=numbers, num_workers=workers, pin_memory=on_gpu))

@@ -59,7 +59,9 @@ class Optimiser:
             name, _, moment = key.partition(":")
             parameter = self._named[name]
             if moment:
-                self._owner(parameter).state[parameter][moment] = tensor.to(parameter.device)
+                self._owner(parameter).state[parameter][moment] = tensor.to(
+                    parameter.device, copy=True
+                )
             else:
                 parameter.data.copy_(tensor)
 

@@ -1,16 +1,15 @@
 """Training data in one form, whichever form its files have."""
 
-import gzip
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
 from statecache.corpus.chunker import Span
-from statecache.errors import InputError
 from statecache.measure.datasets import Paragraph, read_paragraphs
+from statecache.measure.records import read_records
 
 # A few chunks' worth of prose, ending with a paragraph or else with a sentence if it can.
 _PIECE = re.compile(r".{1000,3000}?(?:[.!?]\n|\n\n)|.{1,3000}(?:[.!?]\s|\Z)|.{1,3000}", re.DOTALL)
@@ -41,21 +40,11 @@ def prose_records(text: str, title: str = "") -> Iterator[Record]:
     return (Record([Passage(piece, title)]) for piece in pieces if piece)
 
 
-def read_records(path: Path) -> Iterator[Record]:
+def read_data(path: Path) -> Iterator[Record]:
     """The first row says whether rows are questions, or paragraphs as SQuAD has them."""
-    try:
-        first = next(_rows(path), None)
-        if first is None or "question" not in _fields(first[1]):
-            yield from _paragraph_records(read_paragraphs(path))
-            return
-        for place, row in _rows(path):
-            try:
-                yield msgspec.json.decode(row, type=_QuestionRow).record()
-            except ValueError as error:
-                raise InputError(f"{place} is not a question row ({error}): mend it") from error
-    except (OSError, EOFError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise InputError(f"cannot read {path}: {reason}; check --data") from error
+    if "question" in next(read_records(path, dict), {}):
+        return read_records(path, lambda fields: msgspec.convert(fields, _QuestionRow).record())
+    return _paragraph_records(read_paragraphs(path))
 
 
 def _paragraph_records(paragraphs: Iterable[Paragraph]) -> Iterator[Record]:
@@ -71,24 +60,6 @@ def _paragraph_records(paragraphs: Iterable[Paragraph]) -> Iterator[Record]:
             yield Record([Passage(text, title)], questions)
         else:
             yield from prose_records(text, title)
-
-
-def _rows(path: Path) -> Iterator[tuple[str, bytes]]:
-    """The lines of JSON Lines or the items of a JSON list, each with a name for its place."""
-    with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
-        if ".json" not in path.suffixes:
-            lines = (line.removeprefix(b"\xef\xbb\xbf") for line in file)
-            yield from ((f"{path}:{n}", line) for n, line in enumerate(lines, 1) if line.strip())
-        elif (content := file.read()).lstrip().startswith(b"["):
-            items = msgspec.json.decode(content, type=list[msgspec.Raw])
-            yield from ((f"item {n} of {path}", bytes(item)) for n, item in enumerate(items, 1))
-
-
-def _fields(row: bytes) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(row, type=dict[str, msgspec.Raw])
-    except ValueError:
-        return {}  # the reader of paragraphs names the line
 
 
 class _Marked(msgspec.Struct):

@@ -4,8 +4,7 @@ from pathlib import Path
 
 import msgspec
 import safetensors.torch
-import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from statecache.errors import InputError, UsageError
@@ -32,17 +31,24 @@ class RunFolder:
         with atomic_write(self._marker) as file:
             file.write(self._recipe)
 
-    def save_checkpoint(self, steps_done: int, tensors: dict[str, Tensor]) -> None:
+    def save_checkpoint(
+        self, base_digest: str, steps_done: int, tensors: dict[str, Tensor]
+    ) -> None:
+        described = {"base": base_digest, "steps_done": str(steps_done)}
         with atomic_write(self._checkpoint) as file:
-            file.write(safetensors.torch.save(tensors | {"steps_done": torch.tensor(steps_done)}))
+            file.write(safetensors.torch.save(tensors, described))
 
-    def load_checkpoint(self) -> tuple[int, dict[str, Tensor]]:
+    def load_checkpoint(self, base_digest: str) -> tuple[int, dict[str, Tensor]]:
+        """It holds only what learns, so it needs the very model that the run began with."""
         if not self._checkpoint.exists():
             return 0, {}
         try:
-            tensors = safetensors.torch.load(self._checkpoint.read_bytes())
+            described = safe_open(self._checkpoint, "pt").metadata() or {}
+            tensors = safetensors.torch.load_file(self._checkpoint)
         except SafetensorError as error:
             raise InputError(
                 f"{self._checkpoint} is damaged ({error}): delete it to start again"
             ) from error
-        return int(tensors.pop("steps_done")), tensors
+        if described.get("base") != base_digest:
+            raise UsageError(f"the model has changed since {self.path} began: choose another -o")
+        return int(described["steps_done"]), tensors

@@ -13,7 +13,7 @@ from statecache.progress import SILENT, Reporter
 from statecache.store.store import Store
 from statecache.train.bm25 import Bm25, terms
 from statecache.train.recipe import Source
-from statecache.train.records import Passage, Record, prose_records, read_records
+from statecache.train.records import Passage, Record, prose_records, read_data
 
 
 class LoadedSource:
@@ -59,7 +59,7 @@ def _read(source: Source, data: Path, reporter: Reporter) -> Iterator[Record]:
         return _from_documents(data / source.documents, reporter)
     pattern = Path(str(source.files))
     paths = sorted((data / pattern.anchor).glob(str(pattern.relative_to(pattern.anchor))))
-    return (record for path in paths for record in read_records(path))
+    return (record for path in paths for record in read_data(path))
 
 
 def _from_store(folder: Path, reporter: Reporter) -> Iterator[Record]:
