@@ -3,7 +3,7 @@
 import io
 import json
 from collections.abc import Callable, Iterator
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import NamedTuple
 
 from statecache.corpus.rows import read_rows
@@ -18,6 +18,7 @@ class Document(NamedTuple):
     key: str = ""  # tells the documents of one file apart, from one run to the next
     row: int | None = None  # the line that holds all of it; None if it is the whole file
     metadata: str | None = None  # a JSON object
+    paged: bool = False  # if so, `text` is its pages joined by form feeds
 
 
 class Problem(NamedTuple):
@@ -30,11 +31,12 @@ Contents = Iterator[Document | Problem]
 
 
 class Kind(NamedTuple):
-    read: Callable[[Path], Contents]
+    read: Callable[[Path, str], Contents]
     prose: bool
+    lines: bool = True  # whether line numbers in the text are those of the file
 
 
-def read_text(path: Path) -> Contents:
+def read_text(path: Path, text_field: str) -> Contents:
     import chardet
 
     if path.stat().st_size > MAX_TEXT_BYTES:
@@ -48,25 +50,25 @@ def read_text(path: Path) -> Contents:
         yield Document(text)
 
 
-def read_if_text(path: Path) -> Contents:
+def read_if_text(path: Path, text_field: str) -> Contents:
     """A name with no suffix is as likely a program as a README, so being binary is no fault."""
-    return (item for item in read_text(path) if isinstance(item, Document))
+    return (item for item in read_text(path, text_field) if isinstance(item, Document))
 
 
-def read_json_lines(path: Path) -> Contents:
+def read_json_lines(path: Path, text_field: str) -> Contents:
     with path.open("rb") as stream:
-        for line, fields, problem in read_rows(stream, "text"):
+        for line, fields, problem in read_rows(stream, text_field):
             if problem:
                 yield Problem(f"line {line}: {problem}")
-            elif (text := fields.pop("text").replace("\r\n", "\n")).strip():
+            elif (text := fields.pop(text_field).replace("\r\n", "\n")).strip():
                 key = digest(fields["id"] if fields.get("id") is not None else text)
                 yield Document(text, key, line, json.dumps(fields) if fields else None)
 
 
-def read_file(path: Path, kind: Kind) -> Contents:
+def read_file(path: Path, kind: Kind, text_field: str = "text") -> Contents:
     """The documents of a file, none of them blank. May raise OSError."""
     try:
-        yield from kind.read(path)
+        yield from kind.read(path, text_field)
     except UnicodeDecodeError as error:
         yield Problem(f"it is not valid {error.encoding} ({error.reason}); save it as UTF-8")
 
@@ -85,4 +87,5 @@ KIND_BY_SUFFIX = {
 
 
 def kind_of(path: str) -> Kind | None:
-    return KIND_BY_SUFFIX.get(PurePath(path).suffix[1:].lower())
+    stem, _, suffix = path.rpartition("/")[2].lower().rpartition(".")
+    return KIND_BY_SUFFIX.get(suffix if stem else "")
