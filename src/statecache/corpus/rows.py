@@ -5,7 +5,9 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-MAX_ROW_CHARS = 16_000_000
+from statecache.corpus.contents import MAX_ROW_CHARS
+
+ROW_TOO_LONG = f"the row is over {MAX_ROW_CHARS:,} characters; split it"
 
 
 class Row(NamedTuple):
@@ -22,12 +24,21 @@ def read_rows(stream: io.BufferedReader, required: str) -> Iterator[Row]:
         if len(line) == MAX_ROW_CHARS and not line.endswith("\n"):
             while (rest := lines.readline(MAX_ROW_CHARS)) and not rest.endswith("\n"):
                 pass
-            yield Row(number, {}, f"the row is over {MAX_ROW_CHARS:,} characters; split it")
+            yield Row(number, {}, ROW_TOO_LONG)
         elif not line.isspace():
-            yield _parse(number, line, required)
+            yield parse_row(number, line, required)
 
 
-def _parse(number: int, line: str, required: str) -> Row:
+def field_named(fields: dict[str, Any], name: str) -> str:
+    """`name` as this row spells it: spreadsheets change the case of names, and pad them."""
+    if name in fields:
+        return name
+    return next((key for key in fields if key.strip().lower() == name.lower()), name)
+
+
+def parse_row(number: int, line: str, required: str) -> Row:
+    if len(line) > MAX_ROW_CHARS:
+        return Row(number, {}, ROW_TOO_LONG)
     try:
         # Python and pandas write NaN for a missing value; files joined by `cat` keep their marks.
         fields = json.loads(line.removeprefix("\ufeff"), parse_constant=lambda _: None)
@@ -39,6 +50,8 @@ def _parse(number: int, line: str, required: str) -> Row:
         return Row(number, {}, f"the row is not valid JSON ({reason}); put one object on each line")
     if not isinstance(fields, dict):
         return Row(number, {}, f'the row is not an object; write {{"{required}": "..."}}')
+    if (spelled := field_named(fields, required)) != required:
+        fields[required] = fields.pop(spelled)
     if not isinstance(fields.get(required), str):
         return Row(number, fields, f'the row has no "{required}" string; add one')
     return Row(number, fields)

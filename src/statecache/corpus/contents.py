@@ -1,0 +1,52 @@
+"""What reading a file gives, and how much of it there may be."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+MAX_FILE_BYTES = 2_000_000_000  # of the kinds that are mostly pictures, or read a row at a time
+MAX_TEXT_BYTES = 256_000_000  # of text or markup that is held in memory whole
+MAX_ROW_CHARS = 16_000_000
+
+
+class Document(NamedTuple):
+    text: str
+    key: str = ""  # tells the documents of one file apart, from one run to the next
+    row: int | None = None  # the line where it begins; None if it is the whole file
+    metadata: str | None = None  # a JSON object
+    paged: bool = False  # if so, `text` is its pages joined by form feeds
+
+
+class Problem(NamedTuple):
+    """A file, or a part of one, that could not be read."""
+
+    reason: str
+
+
+Contents = Iterator[Document | Problem]
+
+
+class Unreadable(Exception):
+    """Ends the reading of a file. The message becomes a `Problem`."""
+
+
+def require_within(size: int, limit: int, subject: str, remedy: str = "split it") -> None:
+    if size > limit:
+        raise Unreadable(f"{subject} over the limit of {limit / 10**6:,g} MB; {remedy}")
+
+
+@contextmanager
+def naming_damage(format_name: str) -> Iterator[None]:
+    """Parsers fail on a damaged file in more ways than they document."""
+    try:
+        yield
+    except (Unreadable, MemoryError):
+        raise
+    except Exception as error:
+        # A bad offset in an archive fails as a seek does. Other numbers speak of the disk.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise
+        detail = str(error)[:120] or type(error).__name__
+        reason = f"it is damaged, or is not {format_name} ({detail}); replace or move it"
+        raise Unreadable(reason) from error

@@ -1,0 +1,72 @@
+"""EPUB: one document, with its chapters in the order of the spine."""
+
+import json
+import posixpath
+from collections.abc import Iterator
+from typing import BinaryIO
+from urllib.parse import unquote
+from xml.etree.ElementTree import Element, fromstring
+from zipfile import ZipFile
+
+from statecache.corpus.contents import Contents, Document, Problem, Unreadable, naming_damage
+from statecache.corpus.formats.text import as_text
+from statecache.corpus.formats.webpage import parse, visible_text
+from statecache.corpus.unpack import open_zip, require_parsable
+
+_ENCRYPTION = "META-INF/encryption.xml"
+_METADATA_TAGS = {"title": "title", "author": "creator"}
+
+
+def read(stream: BinaryIO, text_field: str) -> Contents:
+    with naming_damage("EPUB"):
+        archive = open_zip(stream)
+        container = _xml(archive, "META-INF/container.xml")
+        package_path = next(container.iterfind(".//{*}rootfile")).attrib["full-path"]
+        package = _xml(archive, package_path)
+        spine = dict.fromkeys(_spine(package, posixpath.dirname(package_path)))
+        members = {member.filename: member for member in archive.infolist()}
+        if _ENCRYPTION in members and not spine.keys().isdisjoint(_encrypted(archive)):
+            raise Unreadable("it is locked by DRM; get an open copy")
+        chapters = [members[path] for path in spine if path in members]
+        require_parsable(chapters)
+        markups = (as_text(archive.read(chapter)).read() for chapter in chapters)
+        texts = (visible_text(parse(markup, xhtml=True)) for markup in markups)
+        text = "\n\n".join(filter(None, texts))
+
+    missing = [path for path in spine if path not in members]
+    yield from (Problem(f"it is damaged: {path} is missing; replace it") for path in missing)
+    if text:
+        yield Document(text, metadata=_metadata(package))
+    elif not missing:
+        yield Problem("its chapters hold no text; if they are pictures, read them with OCR")
+
+
+def _xml(archive: ZipFile, path: str) -> Element:
+    require_parsable([archive.getinfo(path)])
+    return fromstring(archive.read(path))
+
+
+def _spine(package: Element, folder: str) -> Iterator[str]:
+    """The paths of the chapters, without the table of contents."""
+    items = {item.get("id"): item for item in package.iterfind("{*}manifest/{*}item")}
+    for reference in package.iterfind("{*}spine/{*}itemref"):
+        item = items.get(reference.get("idref"))
+        if item is None or item.get("media-type", "").startswith("image/"):
+            continue
+        if "nav" not in item.get("properties", "").split():
+            yield posixpath.normpath(posixpath.join(folder, unquote(item.attrib["href"])))
+
+
+def _encrypted(archive: ZipFile) -> Iterator[str]:
+    """Open books have such files too: their fonts."""
+    references = _xml(archive, _ENCRYPTION).iterfind(".//{*}CipherReference")
+    return (unquote(reference.get("URI", "")) for reference in references)
+
+
+def _metadata(package: Element) -> str | None:
+    fields = {
+        name: value.strip()
+        for name, tag in _METADATA_TAGS.items()
+        if (value := package.findtext("{*}metadata//{*}" + tag))
+    }
+    return json.dumps(fields) if fields else None

@@ -1,0 +1,136 @@
+import json
+
+import pytest
+from corpus.samples import read
+
+TABLE = 'Boat,Fare,Note\nTern,"4,50",Café on board\nSkua,3,"Slow; says ""sorry""\nand sinks"\n'
+TABLE_TEXTS = [
+    "boat: Tern\nfare: 4,50\nnote: Café on board",
+    'boat: Skua\nfare: 3\nnote: Slow; says "sorry"\nand sinks',
+]
+
+
+def separated(by):
+    return TABLE.replace(",", by).replace(f'"4{by}50"', "4,50")
+
+
+def texts(tmp_path, name, content, **options):
+    documents, problems = read(tmp_path, name, content, **options)
+    assert not problems
+    return [document.text for document in documents]
+
+
+TABLE_VARIANTS = {
+    "clean": TABLE,
+    "crlf": TABLE.replace("\n", "\r\n"),
+    "cr": TABLE.replace("\n", "\r"),
+    "semicolons": separated(";"),
+    "tabs": separated("\t"),
+    "pipes": separated("|"),
+    "declared separator": "sep=;\n" + separated(";"),
+    "padded": separated(" ; "),
+    "trailing separators": separated(";").replace("e\n", "e;;\n").replace("d\n", "d;;\n"),
+    "upper case": TABLE.replace("Boat,Fare", "BOAT, fare "),
+    "empty rows": "\n,,\n" + TABLE.replace("Note\n", "Note\n\n,,\n") + " \n,,\n",
+    "title": "Boats of the sound\n\n" + TABLE,
+    "padded titles": "Boats,,\n,May 2024,\n,,\n" + TABLE,
+    "title with commas": "Boats, fares, notes\n" + separated(";"),
+    "repeated header": TABLE + "Boat,Fare,Note\n",
+    **{name: TABLE.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "cp1252")},
+}
+
+
+@pytest.mark.parametrize("variant", TABLE_VARIANTS)
+def test_a_table_gives_the_same_text_however_it_was_saved(tmp_path, variant):
+    assert texts(tmp_path, "a.csv", TABLE_VARIANTS[variant]) == TABLE_TEXTS
+
+
+def test_a_row_knows_its_first_line_and_the_title(tmp_path):
+    documents, _ = read(tmp_path, "a.csv", f"Boats\n\n{TABLE}\nAuk,1,\n")
+    assert [document.row for document in documents] == [4, 5, 8]
+    assert json.loads(documents[0].metadata) == {"title": "Boats"}
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("Note\nLate, again\nEarly\n", ["note: Late, again", "note: Early"]),
+        (",Boat\n0,Tern\n1,\n", ["column 1: 0\nboat: Tern", "column 1: 1"]),
+        ("a,b,c\n1\n2,3\n", ["a: 1", "a: 2\nb: 3"]),
+        ('a\tb, c\n5" nail\tx, y\n', ['a: 5" nail\nb, c: x, y']),
+        ("Boats\na,b\n1,2\n", ["a: 1\nb: 2"]),
+        ("Boat,,Fare,\na,b,c,d\n1,,,4\n", ["a: 1\nd: 4"]),
+        ("a,b\n", []),
+    ],
+    ids=["one column", "unnamed column", "short rows", "tsv", "title", "groups", "header alone"],
+)
+def test_tables_of_other_shapes(tmp_path, content, expected):
+    assert texts(tmp_path, "a.csv", content) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "kept", "cause"),
+    [
+        ("a;b,c\n1;2,3\n", 0, "sep=;"),
+        ("a,b\n1,2\n3,4,5\n6,7\n", 2, "line 3: the row has 3 cells"),
+        ('a,b\n1,2\n3,"4\n5,6\n', 1, "lines 3 to 4: a quote is left open"),
+    ],
+    ids=["two separators", "long row", "open quote"],
+)
+def test_an_ambiguous_table_names_the_cause(tmp_path, content, kept, cause):
+    documents, [problem] = read(tmp_path, "a.csv", content)
+    assert len(documents) == kept
+    assert cause in problem
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "after"),
+    [
+        ("a.csv", "ID,n\n7,Old\n", "ID,n\n8,Other\n7,New\n"),
+        ("a.json", '[{"ID": 7, "text": "Old"}]', '[{"text": "Other"}, {"ID": 7, "text": "New"}]'),
+    ],
+)
+def test_a_row_is_known_by_its_id(tmp_path, name, before, after):
+    [old], [other, new] = (read(tmp_path, name, content)[0] for content in (before, after))
+    assert old.key == new.key != other.key
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "lines"),
+    [
+        ("a.jsonl", '{"body": "Ebb", "n": 1}\n\n{"body": "Flood"}', [1, 3]),
+        ("a.jsonl", '{"Body": "Ebb", "n": 1}\r\n{" BODY ": "Flood"}\r\n', [1, 2]),
+        ("a.json", '{"body": "Ebb", "n": 1}\n{"body": "Flood"}\n', [1, 2]),
+        ("a.json", '\n[\n {"body": "Ebb",\n  "n": 1},\n {"body": "Flood"}\n]', [3, 5]),
+        ("a.json", '{"a": [1], "b":\n[{"body": "Ebb", "n": 1}, {"body": "Flood"}]}', [2, 2]),
+        ("a.json", '[{"body": "Ebb", "n": 1}, {"body": "Flood"}]'.encode("utf-16"), [1, 1]),
+    ],
+    ids=["lines", "other case", "lines named json", "list", "list in an object", "utf-16"],
+)
+def test_json_rows_take_their_text_from_the_chosen_field(tmp_path, name, content, lines):
+    documents, problems = read(tmp_path, name, content, text_field="body")
+    found = [(document.text, document.metadata) for document in documents]
+    assert (found, problems) == ([("Ebb", '{"n": 1}'), ("Flood", None)], [])
+    assert [document.row for document in documents] == lines
+
+
+def test_one_object_is_a_row_if_it_has_the_field_and_else_plain_text(tmp_path):
+    assert texts(tmp_path, "a.json", '{"text": "Ebb"}') == ["Ebb"]
+    assert texts(tmp_path, "package.json", '{"name": "tides"}') == ['{"name": "tides"}']
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.jsonl", '{"n": 1, "body": "Ebb"}', "choose among body with --text-field"),
+        ("a.json", '[{"n": 1, "body": "Ebb"}]', "choose among body with --text-field"),
+        ("a.json", '[\n{"text": "Ebb"},\n', "line 3"),
+        ("a.json", "[" * 5000, "not valid JSON"),
+        ("a.json", r'[{"text": "\ud800"}]', "not valid Unicode"),
+    ],
+    ids=["field in lines", "field in a list", "cut short", "too deep", "lone surrogate"],
+)
+def test_json_that_cannot_be_read_names_the_cause(tmp_path, name, content, cause):
+    documents, [problem] = read(tmp_path, name, content)
+    assert not documents
+    assert cause in problem
