@@ -114,6 +114,10 @@ def test_odd_html_keeps_its_text(tmp_path, page, text):
     assert read(tmp_path, "a.htm", page)[0][0].text == text
 
 
+def test_html_too_deep_to_parse_in_linear_time_is_refused(tmp_path):
+    assert "20,000 deep" in read(tmp_path, "a.html", "<div>" * 20_001)[1][0]
+
+
 def test_epub_follows_its_spine(tmp_path):
     [document], problems = read(tmp_path, "a.epub", epub("<h1>Ebb</h1>", "<p>Café</p>", "Flood"))
     assert (document.text, problems) == ("# Ebb\n\nCafé\n\nFlood", [])

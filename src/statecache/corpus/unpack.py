@@ -41,6 +41,9 @@ def open_zip(file: BinaryIO) -> zipfile.ZipFile:
     members = archive.infolist()
     if any(member.flag_bits & 1 for member in members):
         raise Unreadable(LOCKED)
+    if {member.compress_type for member in members} - {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}:
+        # DOCX and EPUB allow no others, and `zipfile` unpacks those without a bound.
+        raise zipfile.BadZipFile("it is not compressed with deflate")
     require_within(sum(member.file_size for member in members), MAX_FILE_BYTES, "unpacked, it is")
     return archive
 

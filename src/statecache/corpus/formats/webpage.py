@@ -3,12 +3,15 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import BinaryIO
 
 from selectolax.lexbor import LexborHTMLParser, LexborNode
 
-from statecache.corpus.contents import Contents, Document, naming_damage
+from statecache.corpus.contents import Contents, Document, Unreadable, naming_damage
 from statecache.corpus.formats.text import as_text
+
+MAX_DEPTH = 20_000  # each tag costs the parser time in proportion to its depth
 
 _UNSEEN_TAGS = "audio canvas head iframe nav noscript script select style svg template title video"
 _BLOCK_TAGS = """address article aside blockquote caption center details div dl fieldset figcaption
@@ -20,6 +23,7 @@ _BLOCKS = set(_BLOCK_TAGS.split())
 _NEWLINES = dict.fromkeys(_BLOCKS, 2) | dict.fromkeys(("li", "dt", "dd", "tr"), 1)
 _MARKS = {f"h{level}": "#" * level + " " for level in range(1, 7)} | {"li": "- "}
 _LAYOUT = {"table", "pre", "h1", "h2", "h3"}  # a row that holds these is no row of data
+_NESTING = re.compile(r"<(/?)(?:article|blockquote|center|div|dl|ol|section|ul)\b", re.IGNORECASE)
 _SELF_CLOSED = re.compile(r"<(?!br\b)([a-z][\w:-]*+)([^<>]*+)(?<=/)>")
 
 
@@ -34,8 +38,12 @@ def read(stream: BinaryIO, text_field: str) -> Contents:
 
 
 def parse(markup: str, *, xhtml: bool) -> LexborHTMLParser:
-    # To an HTML parser, XHTML's <title/> or <script/> opens an element that swallows the page.
-    return LexborHTMLParser(_SELF_CLOSED.sub(r"<\1\2></\1>", markup) if xhtml else markup)
+    if xhtml:  # to an HTML parser, <title/> or <script/> opens an element that swallows the page
+        markup = _SELF_CLOSED.sub(r"<\1\2></\1>", markup)
+    depths = accumulate(-1 if tag[1] else 1 for tag in _NESTING.finditer(markup))
+    if any(depth > MAX_DEPTH for depth in depths):
+        raise Unreadable(f"its elements nest over the limit of {MAX_DEPTH:,} deep; close them")
+    return LexborHTMLParser(markup)
 
 
 def visible_text(page: LexborHTMLParser) -> str:
