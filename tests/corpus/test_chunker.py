@@ -3,6 +3,7 @@ from random import Random
 
 import pytest
 
+from statecache.config import Settings
 from statecache.corpus.chunker import chunk_spans, sentence_spans
 
 LIMIT = 64
@@ -47,22 +48,35 @@ def test_hard_wrapped_prose_is_cut_where_unwrapped_prose_is():
     assert [chunk.split() for chunk in wrapped] == [chunk.split() for chunk in plain]
 
 
+def chunks_changed_by_edits(rng, joint, most_sentences, edits):
+    def cut(document):
+        return set(chunks(joint.join(map(" ".join, document)), Settings().chunk_tokens))
+
+    document = paragraphs(rng, 800 // (1 + most_sentences), most_sentences)
+    before = cut(document)
+    assert len(before) >= 25
+    for _ in range(edits):
+        edited = [list(paragraph) for paragraph in document]
+        paragraph = rng.choice(edited)
+        paragraph[rng.randrange(len(paragraph))] = sentence(rng)
+        yield len(cut(edited) - before)
+
+
+@pytest.mark.parametrize("files", [10, pytest.param(100, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("joint", "most_sentences"),
     [("\n\n", 2), ("\n\n", 12), ("\n- ", 1), (" ", 1)],
     ids=["short paragraphs", "long paragraphs", "a list", "one paragraph"],
 )
-def test_editing_a_sentence_changes_few_chunks(joint, most_sentences):
-    rng = Random(1)
-    document = paragraphs(rng, 300 // most_sentences, most_sentences)
-    before, changed = set(chunks(joint.join(map(" ".join, document)))), []
-    for _ in range(100):
-        edited = [list(paragraph) for paragraph in document]
-        paragraph = rng.choice(edited)
-        paragraph[rng.randrange(len(paragraph))] = sentence(rng)
-        changed.append(len(set(chunks(joint.join(map(" ".join, edited)))) - before))
+def test_99_in_100_edits_of_a_sentence_change_at_most_three_chunks(joint, most_sentences, files):
+    # Edits of one file meet the same few weak cuts, so the sample is spread over many.
+    changed = [
+        number
+        for seed in range(files)
+        for number in chunks_changed_by_edits(Random(seed), joint, most_sentences, edits=20)
+    ]
     assert min(changed) >= 1
-    assert sum(number <= 3 for number in changed) >= 97
+    assert 100 * sum(number <= 3 for number in changed) >= 99 * len(changed)
 
 
 def test_a_heading_stays_with_its_text():
