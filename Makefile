@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
-# The folder of public data sets, for `builtin` and `test-slow`: it holds squad/{train,dev}.jsonl.gz.
+# The folder of public data sets, for `builtin` and `test-slow`: see docs/evaluation.md.
 DATA ?= data
 
 .PHONY: bench bench-gpu demo test test-slow lint install builtin clean
@@ -33,8 +33,10 @@ lint: $(READY)
 install: $(READY)
 
 builtin: $(READY)
-	$(BIN)/statecache train configs/builtin.toml --data $(DATA) -o runs/builtin
-	cd runs/builtin && cp config.json model.safetensors statecache.toml tokenizer.json $(CURDIR)/src/statecache/assets/builtin
+	$(BIN)/statecache train configs/builtin/read.toml --data $(DATA) -o runs/read
+	$(BIN)/statecache train configs/builtin/choose.toml --data $(DATA) -o runs/choose
+	cd runs/choose && cp config.json model.safetensors weigher.safetensors statecache.toml \
+		tokenizer.json $(CURDIR)/src/statecache/assets/builtin
 
 clean:
 	rm -rf .venv build dist

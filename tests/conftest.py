@@ -1,12 +1,19 @@
 import os
+import shutil
+from contextlib import closing
 from pathlib import Path
 
 import pytest
-from support import REPOSITORY, Cli, write_model
+from forking import Forker
+from support import REPOSITORY, Cli, write_embedder, write_model
 
 from statecache.config import Settings
 from statecache.errors import DownloadError
 from statecache.retrieve.embedder import find_embedder
+
+# Triton reads this as it is imported, which torch may do while the tests are still being collected.
+if not shutil.which("nvidia-smi"):
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -28,9 +35,20 @@ def tiny_model(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("tiny"))
 
 
+@pytest.fixture(scope="session")
+def tiny_embedder(tmp_path_factory, tiny_model):
+    return write_embedder(tmp_path_factory.mktemp("embedder"), tiny_model)
+
+
+@pytest.fixture(scope="session")
+def forker():
+    with closing(Forker()) as started:
+        yield started
+
+
 @pytest.fixture
-def cli(tmp_path, tiny_model):
-    return Cli(tmp_path, tiny_model)
+def cli(tmp_path, tiny_model, forker):
+    return Cli(tmp_path, tiny_model, forker=forker)
 
 
 @pytest.fixture(scope="session")

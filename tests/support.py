@@ -2,8 +2,11 @@
 
 import json
 import os
+import sqlite3
 import subprocess
 import sys
+from collections import Counter
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,6 +14,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import tokenizers
+from forking import Forker
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from statecache import kernels
@@ -42,6 +46,24 @@ def write_model(folder, config=TINY, seed=0, bos=False):
     if bos:
         bpe.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     bpe.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def write_embedder(folder, model, seed=0):
+    """An ONNX table of random vectors, for the tokens of `model`."""
+    from onnx import TensorProto, helper, numpy_helper, save
+
+    table = np.random.default_rng(seed).standard_normal((TINY.vocab_size, 8), np.float32)
+    graph = helper.make_graph(
+        [helper.make_node("Gather", ["table", "input_ids"], ["vectors"])],
+        "embedder",
+        [helper.make_tensor_value_info("input_ids", TensorProto.INT64, [1, None])],
+        [helper.make_tensor_value_info("vectors", TensorProto.FLOAT, [1, None, 8])],
+        [numpy_helper.from_array(table + 1, "table")],  # off centre, so that no text is far away
+    )
+    write_files(folder, {"tokenizer.json": (model / "tokenizer.json").read_bytes()})
+    opsets = [helper.make_opsetid("", 17)]
+    save(helper.make_model(graph, opset_imports=opsets, ir_version=8), folder / "model.onnx")
     return folder
 
 
@@ -97,6 +119,36 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def flip_a_bit(path, at=-1):
+    data = bytearray(path.read_bytes())
+    data[at] ^= 1
+    path.write_bytes(data)
+
+
+def substance(store):
+    """All that a store holds, without the names and numbers that depend on its history."""
+    queries = {
+        "chunks": """
+            SELECT files.path, line + line_offset, page, name, metadata, text, tokens, state_key,
+                (SELECT checksum FROM vectors WHERE vectors.text_id = texts.id),
+                (SELECT count(*) FROM words WHERE words.rowid = texts.id)
+            FROM texts LEFT JOIN chunks ON text_id = texts.id
+            LEFT JOIN documents ON documents.id = document_id
+            LEFT JOIN files ON files.id = file_id""",
+        "states": """
+            SELECT key, states.checksum, summaries.checksum FROM states
+            LEFT JOIN summaries USING (key)""",
+        "words": "SELECT term, doc, cnt FROM temp.vocabulary",
+        "indexes": "SELECT count(*) FROM indexes",
+    }
+    with closing(sqlite3.connect(store / "catalog.sqlite")) as catalog:
+        catalog.execute("CREATE VIRTUAL TABLE temp.vocabulary USING fts5vocab(main, words, row)")
+        held = {name: Counter(catalog.execute(sql)) for name, sql in queries.items()}
+        listed = {path for (path,) in catalog.execute("SELECT path FROM listed_files")}
+    files = {str(path.relative_to(store)) for path in store.rglob("*") if path.is_file()}
+    return held | {"unlisted files": files - listed}
+
+
 @dataclass
 class Cli:
     """Runs `statecache` in a process of its own."""
@@ -105,6 +157,8 @@ class Cli:
     model: Path
     env: dict = field(default_factory=dict)
     wrapper: tuple = ()
+    embedder: Path | str = "none"
+    forker: Forker | None = None
 
     @property
     def store(self):
@@ -118,10 +172,16 @@ class Cli:
         return subprocess.Popen(command, cwd=self.folder, env=environment, **options)
 
     def __call__(self, *arguments, exit=0, stdin=None, **options):
-        process = self.start(*arguments, **options)
-        out, err = process.communicate(stdin, timeout=300)
-        assert process.returncode == exit, err
-        return subprocess.CompletedProcess(arguments, process.returncode, out, err)
+        """`exit=None` takes any exit code."""
+        read_late = all(name.startswith(("STATECACHE_", "FAULT_")) for name in self.env)
+        if self.forker and read_late and not (options or self.wrapper):
+            result = self.forker.run(arguments, self.folder, os.environ | self.env, stdin)
+        else:
+            process = self.start(*arguments, **options)
+            output = process.communicate(stdin, timeout=300)
+            result = subprocess.CompletedProcess(arguments, process.returncode, *output)
+        assert exit in (None, result.returncode), result.stderr
+        return result
 
     def json(self, *arguments, **options):
         return json.loads(self(*arguments, "--json", **options).stdout)
@@ -135,9 +195,9 @@ class Cli:
         return message
 
     def encode(self, files, *options, **expected):
-        """Write `files` under docs/, and encode them with the tiny model and BM25."""
+        """Write `files` under docs/, and encode them with the tiny model."""
         write_files(self.folder / "docs", files)
-        tiny = ("--model", self.model, "--embedder", "none")
+        tiny = ("--model", self.model, "--embedder", self.embedder)
         return self.json("encode", "docs", *tiny, *options, **expected)
 
     def paths(self, *arguments):

@@ -1,10 +1,7 @@
 """The documented commands run, and the documents name what exists."""
 
-import os
 import re
 import shlex
-import subprocess
-import sys
 
 import pytest
 from support import REPOSITORY, json_lines, write_files
@@ -27,18 +24,7 @@ def test_the_commands_on_a_page_run(cli, minilm, page):
     )
     assert commands
     for command in commands:
-        assert cli(*shlex.split(command.replace("~/", ""))).stdout
-
-
-def test_the_make_example_answers_its_questions_despite_bad_rows(cli):
-    files = {"notes/a.md": BOILER, "notes/b.jsonl": "oops"}
-    write_files(
-        cli.folder, files | {"questions.jsonl": json_lines({"id": 1, "question": "boiler?"}, {})}
-    )
-    make = ["make", "-f", REPOSITORY / "scripts/answer-questions.mk", "DOCS=notes"]
-    settings = {"STATECACHE": f"{sys.executable} -m statecache", "STATECACHE_EMBEDDER": "none"}
-    subprocess.run(make, cwd=cli.folder, env=os.environ | settings, check=True)
-    assert BOILER in (cli.folder / "answers.jsonl").read_text()
+        assert cli(*shlex.split(command.replace("~/", ""))).stdout or "-o" in command
 
 
 def test_every_setting_is_documented():

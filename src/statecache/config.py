@@ -4,13 +4,15 @@ A flag comes first, then STATECACHE_*, then the TOML file, then what the store r
 model's own statecache.toml, then the default.
 """
 
+import math
 import os
+import re
 import tomllib
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 import msgspec
 from msgspec import Meta
@@ -29,11 +31,33 @@ Decoding = Literal["span", "free"]
 Method = Literal[
     "picaso-r", "picaso-s", "caso", "soup", "sum", "max", "concat", "piconcat-r", "none"
 ]
+TEXT_METHODS = ("concat", "piconcat-r", "none")  # the baselines, which use no chunk's state
+OnMiss = Literal["encode", "skip", "fail"]
 Precision = Literal["fp32", "int8", "bf16"]
 RetrieverName = Literal["hybrid", "dense", "bm25"]
 Weighting = Literal["uniform", "retriever", "static", "router"]
 
 Values = Mapping[str, Any]
+
+
+class Units(NamedTuple):
+    kind: Callable[[float], float]
+    sizes: Mapping[str, int]
+    examples: str
+
+
+SECONDS = Units(float, {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}, "90s, 30m or 4h")
+BYTES = Units(
+    int,
+    {"": 1, "b": 1}
+    | {
+        prefix + suffix: base**power
+        for power, prefix in enumerate("kmgt", 1)
+        for suffix, base in (("", 1000), ("b", 1000), ("ib", 1024))
+    },
+    "500M, 20G or 1.5TiB",
+)
+_UNITS = {"max_state_size": BYTES, "max_time": SECONDS, "wait": SECONDS}
 
 
 def _usable_cores() -> int:
@@ -52,6 +76,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     prefix: str = ""
     separator: str = "\n\n"
 
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    text_field: Annotated[str, Meta(min_length=1)] = "text"
+    max_state_size: int | None = None  # in bytes
+    max_time: float = math.inf  # this and the next in seconds
+    wait: float = 0.0
+    strict: bool = False
+
     k: Annotated[int, Meta(ge=1, le=1024)] = 5
     retriever: RetrieverName = "hybrid"
     path: str | None = None
@@ -62,8 +94,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     gamma: Annotated[float, Meta(ge=0, le=1000)] = 0.5
     normalise: bool = False
     reread: Annotated[int, Meta(ge=0)] = 0
+    on_miss: OnMiss = "encode"
     template: Annotated[str, Meta(pattern=r"\{question\}")] = "Question: {question}\nAnswer:"
     decode: Decoding = "span"
+    temperature: Annotated[float, Meta(ge=0, le=100)] = 0.0
+    seed: Annotated[int, Meta(ge=0)] | None = None
     echo_penalty: Annotated[float, Meta(ge=0)] = 0.0
     stop: str = "\n"
     max_tokens: Annotated[int, Meta(ge=1, le=8192)] = 48
@@ -78,6 +113,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
 
 SETTING_NAMES = Settings.__struct_fields__
+# These steer a run that writes, and shape no answer.
+RUN_SETTINGS = SETTING_NAMES[SETTING_NAMES.index("include") : SETTING_NAMES.index("k")]
 
 
 @dataclass(frozen=True)
@@ -149,6 +186,13 @@ def _with_folders_beside(file: Path, values: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
+def in_units(value: object, units: Units, where: str) -> float:
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) ?([a-z]*)", str(value).lower())
+    if not match or match[2] not in units.sizes:
+        raise UsageError(f"{where} cannot be {value!r}: write it like {units.examples}")
+    return units.kind(float(match[1]) * units.sizes[match[2]])
+
+
 def _checked(name: str, value: object, where: str) -> Any:
     if name not in SETTING_NAMES:
         import difflib
@@ -156,6 +200,10 @@ def _checked(name: str, value: object, where: str) -> Any:
         close = difflib.get_close_matches(name, SETTING_NAMES, n=1)
         remedy = f"did you mean {close[0]}?" if close else f"use {', '.join(SETTING_NAMES)}"
         raise UsageError(f"{where} is not a setting: {remedy}")
+    if name in _UNITS:
+        return in_units(value, _UNITS[name], where)
+    if name in ("include", "exclude") and isinstance(value, str):
+        value = value.split(",")
     kind = Settings.__annotations__[name]
     try:
         return msgspec.convert(value, kind, strict=False)

@@ -22,6 +22,11 @@ class StatecacheError(Exception):
     code = "failed"
     exit_code = Exit.FAILED
 
+    def __init__(self, message: str, details: object = None) -> None:
+        """`details` are the fields of the JSON that stand beside the error."""
+        super().__init__(message)
+        self.details = details
+
 
 class UsageError(StatecacheError):
     code = "usage"
@@ -46,6 +51,12 @@ class ModelError(StatecacheError):
 
 class UnsupportedModelError(ModelError):
     code = "unsupported_model"
+
+
+class MissError(StatecacheError):
+    """A state is not in the store, and the user would rather fail than wait for it."""
+
+    code = "state_missing"
 
 
 class DamagedStoreError(StatecacheError):

@@ -3,12 +3,16 @@
 import hashlib
 import os
 import secrets
+import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 import xxhash
+
+FINE_TICK_NS, COARSE_TICK_NS = 10_000_000, 2_000_000_000  # Linux's own; FAT's
 
 
 @contextmanager
@@ -26,6 +30,20 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     sync_to_disk(path.parent)
 
 
+def copy_file(original: Path, path: Path) -> None:
+    make_folder(path.parent)
+    with original.open("rb") as source, atomic_write(path) as copy:
+        shutil.copyfileobj(source, copy)
+
+
+def make_folder(path: Path) -> None:
+    """With its parents, and so that it survives a power cut."""
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(exist_ok=True)
+        sync_to_disk(path.parent)
+
+
 def sync_to_disk(path: Path) -> None:
     """Make a file's contents, or a folder's names, survive a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
@@ -40,6 +58,13 @@ def signature(stat: os.stat_result) -> str:
     return f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}:{stat.st_ino}"
 
 
+def outwait_tick(stat: os.stat_result) -> None:
+    """Let the file system's clock move on, or an edit right now could keep the same signature."""
+    tick_ns = COARSE_TICK_NS if stat.st_ctime_ns % FINE_TICK_NS == 0 else FINE_TICK_NS
+    if 0 <= (age_ns := time.time_ns() - stat.st_ctime_ns) < tick_ns:
+        time.sleep((tick_ns - age_ns) / 1e9)
+
+
 def folder_signature(folder: Path) -> str:
     """The same for the files of a model's or an embedder's folder."""
     paths = sorted(path for pattern in ("*", "onnx/*") for path in folder.glob(pattern))
@@ -52,6 +77,11 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
+def bytes_digest(data: bytes | memoryview) -> str:
+    """Equal to the `file_digest` of a file that holds them."""
+    return xxhash.xxh3_128_hexdigest(data)
+
+
 def digest(*parts: object) -> str:
     """A 128-bit name for a few strings, numbers or tuples of them."""
-    return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
+    return bytes_digest(ascii(parts).encode())

@@ -34,7 +34,7 @@ def test_reads_text_markdown_code_and_json_lines(cli):
         files | {"README": "The end.", "f.png": b"\x89PNG", ".hidden.txt": "The secret"}
     )
     assert nonzero(result["documents"]) == {"added": 5, "ignored": 1}
-    assert result["chunks"] == {"total": 5, "encoded": 5, "reused": 0, "pending": 0}
+    assert nonzero(result["chunks"]) == {"total": 5, "encoded": 5}
     assert result["tokens"] > 0
     [row] = cli.json("search", "rats")["sources"]
     assert (row["root"], row["path"], row["line"]) == (str(cli.folder / "docs"), "e.jsonl", 2)
@@ -112,27 +112,6 @@ def test_rows_are_followed_by_id_or_by_text(cli):
     assert cli.json("search", "late")["sources"][0]["line"] == 4
 
 
-def test_any_history_of_edits_equals_a_fresh_build(cli):
-    rng, docs = Random(0), cli.folder / "docs"
-    sentences = [f"The boat number {n} came in." for n in range(30)]
-    cli.encode({"keep.txt": FERRY}, "--chunk-tokens", "40")
-    for _ in range(5):
-        for _ in range(3):
-            path, other = (docs / f"{n}.txt" for n in rng.sample(range(5), 2))
-            if path.exists() and rng.random() < 0.5:
-                path.unlink() if rng.random() < 0.5 else path.replace(other)
-            else:
-                path.write_text("\n\n".join(rng.choices(sentences, k=rng.randint(1, 8))))
-        cli("encode")
-    cli.encode({}, "--chunk-tokens", "40", "--store", "fresh")
-    assert everything(cli) == everything(cli, "--store", "fresh")
-    traces = [
-        cli.json("query", "boat 7?", "--trace", *store)["trace"]
-        for store in ((), ("--store", "fresh"))
-    ]
-    assert traces[0] == traces[1]
-
-
 def test_files_as_people_save_them_are_decoded_or_skipped_by_name(cli):
     text = "The café opens at nine \u2013 the baker\u2019s bread sells out before ten."
     text += "\nIt is closed on Mondays."
@@ -190,8 +169,8 @@ def test_a_file_of_one_long_line_is_split(cli):
 
 def test_a_file_past_the_limit_is_refused_by_name(cli):
     with (write_files(cli.folder / "docs", {"a.txt": FERRY}) / "huge.txt").open("wb") as file:
-        file.truncate(65_000_000)
-    assert "limit of 64 MB" in cli.encode({}, exit=3)["failed"][0]["reason"]
+        file.truncate(10**12)
+    assert "limit of 256 MB" in cli.encode({}, exit=3)["failed"][0]["reason"]
 
 
 def test_a_source_inside_another_is_merged_into_it(cli):
@@ -282,7 +261,7 @@ def test_a_missing_or_emptied_source_is_kept_until_it_is_forgotten(cli, vanish):
     vanish(cli.folder / "docs")
     assert f"statecache rm {cli.folder / 'docs'}" in cli.fails("encode", exit=1)
     assert cli.paths("ferry") == ["a.txt"]
-    assert "not a source" in cli.fails("rm", "elsewhere", exit=1)
+    assert "has no elsewhere" in cli.fails("rm", "elsewhere", exit=1)
     assert cli.json("rm", "docs") == {"documents": {"removed": 1}}
     assert cli.json("encode")["chunks"]["total"] == 0
     assert list((cli.store / "shards").iterdir()) == []

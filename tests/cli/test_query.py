@@ -22,14 +22,14 @@ EXACT = ("--precision", "fp32", "--trace")
 
 
 @pytest.fixture(scope="module")
-def stocked(tmp_path_factory):
+def stocked(tmp_path_factory, forker):
     """Exact states of the sample corpus, after a BOS token and a prefix. Tests only read it."""
     folder = tmp_path_factory.mktemp("stocked")
     model = write_files(
         write_model(folder / "model", bos=True), {"statecache.toml": 'prefix = "Notes:"'}
     )
     shutil.copytree(SAMPLE_CORPUS, folder / "docs")
-    cli = Cli(folder, model)
+    cli = Cli(folder, model, forker=forker)
     cli.encode({}, "--codec", "fp32", "--precision", "fp32", "--chunk-tokens", "64")
     return cli
 
@@ -224,3 +224,23 @@ def test_control_tokens_in_text_stay_text(cli):
 )
 def test_bad_input_gets_one_clear_line(stocked, arguments, exit, phrase):
     assert phrase in stocked.fails("query", *arguments, exit=exit)
+
+
+@pytest.mark.parametrize("decode", ["span", "free"])
+def test_sampling_varies_with_the_seed_and_repeats_with_it(stocked, decode):
+    def sampled(seed):
+        options = ("--decode", decode, "--max-tokens", "4", "--temperature", "5", "--seed", seed)
+        return stocked("query", "Who?", "-q", "--chunk", chunk, *options).stdout
+
+    chunk = stocked.json("search", "ferry")["sources"][0]["id"]
+    assert sampled("1") == sampled("1") != sampled("2")
+    assert "--temperature" in stocked.fails("query", "Who?", "--seed", "1", exit=2)
+
+
+def test_an_output_file_is_written_whole_or_left_alone(stocked, tmp_path):
+    file = tmp_path / "answer.txt"
+    assert stocked("query", "ferry?", "-q", "-o", file).stdout == ""
+    expected = stocked("query", "ferry?", "-q").stdout
+    assert file.read_text() == expected
+    stocked.fails("query", "ferry?", "--chunk", "nowhere", "-o", file, exit=1)
+    assert [path.read_text() for path in tmp_path.iterdir()] == [expected]

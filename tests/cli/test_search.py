@@ -18,8 +18,8 @@ FILES = {
 
 
 @pytest.fixture(scope="module")
-def stocked(tmp_path_factory, tiny_model, minilm):
-    cli = Cli(tmp_path_factory.mktemp("stocked"), tiny_model)
+def stocked(tmp_path_factory, tiny_model, minilm, forker):
+    cli = Cli(tmp_path_factory.mktemp("stocked"), tiny_model, forker=forker)
     cli.encode(FILES, "--embedder", minilm, "--chunk-tokens", "4000")
     return cli
 
@@ -134,7 +134,7 @@ def hook(event, arguments):
 sys.addaudithook(hook)
 import statecache.__main__
 """
-    assert stocked("query", "puffins?", python=("-c", watch)).stderr == "1\n"
+    assert stocked("query", "puffins?", "-q", python=("-c", watch)).stderr == "1\n"
 
 
 @pytest.mark.slow

@@ -21,11 +21,11 @@ STATIC = rng.standard_normal(TINY.d_model, np.float32)
 
 
 @pytest.fixture(scope="module")
-def stocked(tmp_path_factory):
+def stocked(tmp_path_factory, forker):
     """The weigher comes after the encoding, as one trained on a frozen model does."""
     folder = tmp_path_factory.mktemp("stocked")
     shutil.copytree(SAMPLE_CORPUS, folder / "docs")
-    cli = Cli(folder, write_model(folder / "model", bos=True))
+    cli = Cli(folder, write_model(folder / "model", bos=True), forker=forker)
     cli.encode({}, "--codec", "fp32", "--precision", "fp32", "--chunk-tokens", "64")
     assert "no router weigher" in cli.fails("query", QUESTION, "--weighting", "router", exit=1)
     write_weigher(cli.model, Weigher(ROUTER, STATIC))

@@ -11,6 +11,7 @@ from statecache.pipeline.generate import (
     FreeDecoder,
     generate,
     log_softmax,
+    sampler,
 )
 from statecache.pipeline.quote import quote
 from statecache.pipeline.span import SpanDecoder, echo_penalties
@@ -112,3 +113,9 @@ def test_reading_ahead_in_a_quotation_changes_nothing(tiny_model, max_tokens):
         plain, fast = decode(seed, lookahead=0), decode(seed, lookahead=3)
         assert fast.tokens == plain.tokens
         assert fast.logprob == pytest.approx(plain.logprob, abs=1e-3)
+
+
+def test_the_best_noisy_score_is_a_draw_at_that_temperature():
+    sample, logprobs = sampler(2.0, seed=0), np.log(np.array([0.64, 0.36], np.float32))
+    share = np.mean([sample(logprobs).argmax() == 0 for _ in range(4000)])
+    assert share == pytest.approx(0.8 / 1.4, abs=0.025)

@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+from statecache.pipeline.budget import Budget
+from statecache.pipeline.upkeep import write_indexes
 from statecache.store import nearest
 from statecache.store.store import Store
 from statecache.store.vectors import SEGMENT_TEXTS
@@ -14,7 +16,8 @@ def warnings():
 @pytest.fixture
 def store(tmp_path, warnings):
     with Store.writing(tmp_path, warnings.append) as store:
-        store.catalog.create({})
+        with store.catalog.creating():
+            pass
         yield store
 
 
@@ -38,7 +41,7 @@ def test_faiss_files_agree_with_exact_search_and_only_changed_ones_are_rewritten
             assert store.nearest.best(question, 10, None) == best
 
     assert_exact(set())
-    store.vectors.write_indexes()
+    write_indexes(store, Budget())
     assert_exact({0, 1, 2})
     before = set(store.folder.glob("index-*"))
 
@@ -46,14 +49,13 @@ def test_faiss_files_agree_with_exact_search_and_only_changed_ones_are_rewritten
     with store.transaction():
         store.catalog.execute("DELETE FROM texts WHERE id = 5")
     assert_exact({1, 2})
-    store.vectors.write_indexes()
+    write_indexes(store, Budget())
     assert_exact({0, 1, 2})
+    store.tidy()
     assert len(before ^ set(store.folder.glob("index-*"))) == 2
 
-    with store.transaction():
-        store.catalog.execute("DELETE FROM indexes WHERE segment = 0")
-    store.vectors.write_indexes()
     assert not warnings
     (store.folder / store.vectors.indexes()[0][1]).write_text("x")
+    del store.nearest  # which has loaded the file
     assert_exact({1, 2})
     assert ["missing or damaged" in warning for warning in warnings] == [True]

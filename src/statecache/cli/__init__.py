@@ -1,12 +1,14 @@
 """The command line: parse, call the library, print. Heavy imports wait until a command runs."""
 
-import gc
+import gc as collector  # `gc` is a command's module here
 import os
+import signal
 import sys
 from contextlib import suppress
 from importlib import import_module
 from typing import Annotated, NoReturn
 
+import msgspec
 import typer
 
 from statecache import __version__
@@ -15,7 +17,8 @@ from statecache.errors import Exit, StatecacheError, UsageError
 
 # Command: the module that defines it, in a function of the module's name.
 COMMANDS = {
-    **{name: name for name in ("encode", "query", "search", "status", "rm", "demo", "doctor")},
+    **{name: name for name in ("encode", "query", "search", "status", "ls", "show", "rm")},
+    **{name: name for name in ("check", "repair", "gc", "snapshot", "demo", "doctor")},
     "train": "train",
     "eval": "evaluate",
     "bench": "bench",
@@ -46,14 +49,15 @@ def _root(
 
 
 def main() -> NoReturn:
-    gc.set_threshold(100_000)  # imports make many objects and no garbage
+    collector.set_threshold(100_000)  # imports make many objects and no garbage
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it, too, commits
     try:
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
         app = build_app(*sys.argv[1:2])
         exit_code = app(prog_name="statecache", standalone_mode=False) or Exit.DONE
         if exit_code == Exit.INTERRUPTED:  # typer has caught the KeyboardInterrupt
-            raise _Interrupted("interrupted; what was finished is kept")
-    except Exception as error:
+            raise KeyboardInterrupt
+    except (Exception, KeyboardInterrupt) as error:
         if _was_given("--debug"):
             import traceback
 
@@ -62,10 +66,11 @@ def main() -> NoReturn:
         print_error(str(failure))
         if _was_given("--json"):
             with suppress(OSError):  # stdout may be what failed
-                print_json({"error": {"code": failure.code, "message": str(failure)}})
+                described = {"error": {"code": failure.code, "message": str(failure)}}
+                print_json(described | msgspec.to_builtins(failure.details or {}))
         exit_code = failure.exit_code
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try to flush it again
-    gc.freeze()  # spares the collections that Python makes as it ends
+    collector.freeze()  # spares the collections that Python makes as it ends
     sys.exit(int(exit_code))
 
 
@@ -74,7 +79,9 @@ class _Interrupted(StatecacheError):
     exit_code = Exit.INTERRUPTED
 
 
-def _explain(error: Exception) -> StatecacheError:
+def _explain(error: BaseException) -> StatecacheError:
+    if isinstance(error, KeyboardInterrupt):
+        return _Interrupted("interrupted; what was finished is kept")
     if isinstance(error, StatecacheError):
         return error
     if isinstance(error, typer.TyperException):

@@ -1,22 +1,45 @@
+import sys
+from contextlib import ExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from statecache.cli.options import ENCODING, ENGINE, Call, as_paths, command
 from statecache.cli.terminal import say
-from statecache.errors import Exit
+from statecache.config import Values
+from statecache.corpus.patterns import Rules
+from statecache.errors import Exit, UsageError
 from statecache.progress import counted
 
 if TYPE_CHECKING:
     from statecache.pipeline.encode import Encoded
 
+STDIN = "-"
 
-@command(*ENCODING, *ENGINE, "store")
+
+@command(
+    *(*ENCODING, "include", "exclude", "text_field"),
+    *("max_state_size", "max_time", "wait", "strict", *ENGINE, "store"),
+)
 def encode(
     call: Call,
     paths: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[PATH]...", help="Files or folders to add."),
+        typer.Argument(metavar="[PATH]...", help="Files or folders to add; - is stdin."),
+    ] = None,
+    name: Annotated[
+        str | None,
+        typer.Option("--name", metavar="FILE", help="What to call stdin; its suffix is its kind."),
+    ] = None,
+    rebuild: Annotated[
+        bool, typer.Option("--rebuild", help="Allow another model, embedder, codec or chunk size.")
+    ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Say what would be done, and change nothing.")
+    ] = False,
+    stamp: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Touch it when the contents change.")
     ] = None,
 ) -> None:
     """Read files once, and store each chunk's state.
@@ -24,19 +47,50 @@ def encode(
     Each PATH joins the store's sources. Then whatever has changed in any source is encoded.
     """
     from statecache.pipeline import encode as pipeline
+    from statecache.pipeline.piped import spooled
 
-    result = pipeline.encode(call.store, as_paths(paths), call.choices, call.reporter)
-    if call.json or not call.quiet:
-        call.show(result, print_encoded)
-    if any(failure.new for failure in result.failed):
+    settings, is_piped = call.choices.resolve(), STDIN in (paths or ())
+    if name is not None and not is_piped:
+        raise UsageError("--name applies only to stdin: give - as a path, or leave it out")
+    if is_piped and dry_run:
+        raise UsageError("--dry-run would use up stdin: save that to a file first")
+    named = as_paths([path for path in paths or () if path != STDIN])
+    with ExitStack() as stack:
+        spool = spooled(sys.stdin.buffer, name, settings.text_field) if is_piped else None
+        run = pipeline.Run(
+            rules=_rules(call.choices.flags),
+            standing_rules=_rules(call.choices.standing),
+            spool=stack.enter_context(spool) if spool else None,
+            max_state_bytes=settings.max_state_size,
+            max_time_s=settings.max_time,
+            wait_s=settings.wait,
+            rebuild=rebuild,
+            dry_run=dry_run,
+            stamp=stamp,
+        )
+        result = pipeline.encode(call.store, named, call.choices, call.reporter, run)
+    call.report(result, print_encoded)
+    call.exit_unless(result.finished)
+    if any(failure.new or settings.strict for failure in result.failed):
         raise typer.Exit(Exit.SOME_INPUT_BAD)
+
+
+def _rules(values: Values) -> Rules:
+    """An empty pattern matches nothing, so `--exclude ''` clears the remembered ones."""
+    include, exclude = (
+        tuple(filter(None, values[name])) if name in values else None
+        for name in ("include", "exclude")
+    )
+    return Rules(include, exclude, values.get("text_field"))
 
 
 def print_encoded(result: "Encoded") -> None:
     counts, chunks = result.documents, result.chunks
     outcomes = ((name, getattr(counts, name)) for name in counts.__struct_fields__)
     say("documents  " + (", ".join(f"{n:,} {name}" for name, n in outcomes if n) or "none"))
-    say(f"chunks     {chunks.encoded:,} encoded, {chunks.reused:,} reused")
+    rest = ((chunks.pending, "pending"), (chunks.capped, "past the size limit"))
+    without = "".join(f", {n:,} {why}" for n, why in rest if n)
+    say(f"chunks     {chunks.encoded:,} encoded, {chunks.reused:,} reused{without}")
     if result.tokens:
         rate = f"{result.tokens / result.seconds:,.0f} a second"
         say(f"read       {counted(result.tokens, 'token')} in {result.seconds:.1f} s, {rate}")

@@ -14,8 +14,8 @@ import typer
 from statecache import config
 from statecache.cli.terminal import TerminalReporter, print_json
 from statecache.config import ENVIRONMENT_PREFIX, SETTING_NAMES, SETTINGS_FILE, Choices, flag_name
-from statecache.errors import UsageError
-from statecache.store.store import default_store
+from statecache.errors import Exit, UsageError
+from statecache.store.location import default_store
 
 Result = TypeVar("Result")
 Command = Callable[..., None]
@@ -26,6 +26,13 @@ _VALUED: dict[str, tuple[Any, str | None, str]] = {
     "embedder": (str, "NAME", "A Hub id or a folder; none for BM25 alone."),
     "chunk_tokens": (int, "N", "The most tokens in a chunk."),
     "codec": (config.CodecName, None, "How states are stored; auto is int8."),
+    "include": (list[str], "GLOB", "Read only what matches; repeatable, and remembered."),
+    "exclude": (list[str], "GLOB", "Leave out what matches; repeatable, and remembered."),
+    "text_field": (str, "NAME", "The field of a JSON row that holds its text; remembered."),
+    "max_state_size": (str, "SIZE", "The most room for states, such as 20G; remembered."),
+    "max_time": (str, "TIME", "Stop after, say, 4h, and exit 4; the next run goes on."),
+    "wait": (str, "TIME", "Wait, say, 10m for another writer to finish."),
+    "strict": (bool, None, "Exit 3 also for files that an earlier run could not read."),
     "k": (int, "N", "How many chunks to retrieve."),
     "retriever": (config.RetrieverName, None, "By words and meaning, or by one alone."),
     "path": (str, "GLOB", "Only documents whose path matches."),
@@ -35,6 +42,9 @@ _VALUED: dict[str, tuple[Any, str | None, str]] = {
     "weighting": (config.Weighting, None, "How much each chunk counts."),
     "normalise": (bool, None, "Bring the states to one norm before composing them."),
     "reread": (int, "N", "Read the best N chunks as text, on top of the others' state."),
+    "on_miss": (config.OnMiss, None, "What to do about a chunk that has no sound state."),
+    "temperature": (float, "T", "Sample the answer; 0 is greedy."),
+    "seed": (int, "N", "Make the sampling repeatable."),
     "decode": (config.Decoding, None, "Quote the retrieved text, or generate freely."),
     "max_tokens": (int, "N", "The most tokens in an answer."),
     "min_confidence": (float, "P", "Give no answer whose confidence is below this."),
@@ -50,6 +60,8 @@ _SWITCHES = {
     "quiet": (["-q", "--quiet"], "Print only the result and warnings."),
     "debug": (["--debug"], "Show a traceback on failure."),
 }
+
+_UNSET: tuple[object, ...] = (None, [])
 
 ENCODING = ("model", "embedder", "chunk_tokens", "codec")
 RETRIEVAL = ("k", "retriever", "path", "reranker", "candidates")
@@ -74,6 +86,16 @@ class Call:
     def show(self, result: Result, for_people: Callable[[Result], None]) -> None:
         print_json(result) if self.json else for_people(result)
 
+    def report(self, result: Result, for_people: Callable[[Result], None]) -> None:
+        """The same for what a command has done, which `-q` leaves unsaid."""
+        if self.json or not self.quiet:
+            self.show(result, for_people)
+
+    def exit_unless(self, finished: bool) -> None:
+        if not finished:
+            self.reporter.note("--max-time is up: run it again to go on")
+            raise typer.Exit(Exit.WORK_LEFT)
+
 
 def command(*shared: str) -> Callable[[Command], Command]:
     """Give a command the `shared` options and those of every command; it receives a `Call`."""
@@ -82,7 +104,7 @@ def command(*shared: str) -> Callable[[Command], Command]:
         names = (*shared, "config", *_SWITCHES)
 
         def run(**arguments: Any) -> None:
-            given = {name: value for name in names if (value := arguments.pop(name)) is not None}
+            given = {name: value for name in names if (value := arguments.pop(name)) not in _UNSET}
             function(_make_call(given), **arguments)
 
         _, *own = inspect.signature(function).parameters.values()

@@ -11,14 +11,17 @@ import typer
 
 from statecache.cli.options import ANSWERING, ENGINE, RETRIEVAL, Call, command
 from statecache.cli.sources import AnswerPrinter
-from statecache.cli.terminal import print_json
-from statecache.errors import Exit, InputError, UsageError
+from statecache.cli.terminal import print_json, printing_to
+from statecache.errors import Exit, InputError, MissError, UsageError
 
 if TYPE_CHECKING:
     from statecache.pipeline.answer import Answer
 
 
-@command(*RETRIEVAL, "compose", *ANSWERING, "model", "embedder", *ENGINE, "store")
+@command(
+    *(*RETRIEVAL, "compose", *ANSWERING, "on_miss", "temperature", "seed"),
+    *("model", "embedder", *ENGINE, "store"),
+)
 def query(
     call: Call,
     question: Annotated[str | None, typer.Argument(metavar="[QUESTION]")] = None,
@@ -39,6 +42,9 @@ def query(
     attribute: Annotated[
         bool, typer.Option("--attribute", help="Measure how much the answer rests on each source.")
     ] = False,
+    output: Annotated[
+        Path | None, typer.Option("-o", metavar="FILE", help="Write there, whole or not at all.")
+    ] = None,
 ) -> None:
     """Answer a question from the stored states."""
     from statecache.pipeline.query import Answerer
@@ -50,7 +56,10 @@ def query(
         raise UsageError("give either a question or --batch FILE")
     if attribute and call.choices.resolve().compose == "none":
         raise UsageError("--compose none uses no chunk: leave out --attribute")
+    some_were_bad = False
     with ExitStack() as stack:
+        if output:
+            stack.enter_context(printing_to(output))
         if question is None:
             rows = (
                 sys.stdin.buffer
@@ -65,16 +74,18 @@ def query(
         )
         ask = partial(answerer.answer, trace=trace, attribute=attribute)
         if question is None:
-            _answer_batch(call, ask, cast(io.BufferedReader, rows))
+            some_were_bad = _answer_batch(call, ask, cast(io.BufferedReader, rows))
         elif call.json or trace:
             print_json(ask(question))
         else:
             printer = AnswerPrinter(answerer.settings, call.reporter, passage=sys.stdout.isatty())
             answer = ask(question, on_text=printer.grow if sys.stdout.isatty() else None)
             printer.finish(answer, alone=call.quiet)
+    if some_were_bad:
+        raise typer.Exit(Exit.SOME_INPUT_BAD)
 
 
-def _answer_batch(call: Call, ask: Callable[[str], "Answer"], rows: io.BufferedReader) -> None:
+def _answer_batch(call: Call, ask: Callable[[str], "Answer"], rows: io.BufferedReader) -> bool:
     """A line out for each row in, bad rows too, so that the two files stay side by side."""
     from statecache.corpus.rows import read_rows
 
@@ -85,9 +96,9 @@ def _answer_batch(call: Call, ask: Callable[[str], "Answer"], rows: io.BufferedR
             if problem:
                 raise UsageError(problem)
             print_json(row_id | msgspec.to_builtins(ask(fields["question"])))
-        except UsageError as error:
+        except (UsageError, MissError) as error:
+            code = error.code if isinstance(error, MissError) else InputError.code
             message, some_were_bad = f"line {line}: {error}", True
             call.reporter.warn(message)
-            print_json(row_id | {"error": {"code": InputError.code, "message": message}})
-    if some_were_bad:
-        raise typer.Exit(Exit.SOME_INPUT_BAD)
+            print_json(row_id | {"error": {"code": code, "message": message}})
+    return some_were_bad

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from typing import TYPE_CHECKING
 
-from statecache.cli.terminal import one_line, safe, say, styled
+from statecache.cli.terminal import one_line, position, safe, safe_name, say, styled
 from statecache.config import Settings
 from statecache.progress import Reporter, counted
 
@@ -77,10 +77,8 @@ def _attribution(source: "WeighedSource") -> str:
 def _places(sources: Sequence["Source"]) -> list[str]:
     one_root = len({source.root for source in sources}) == 1
     return [
-        safe(source.path if one_root else str(PurePath(source.root, source.path))).replace(
-            "\n", r"\n"
-        )
-        + f":{source.line}"
+        safe_name(source.path if one_root else str(PurePath(source.root, source.path)))
+        + position(source.line, source.page)
         + (" (changed since: run `statecache encode`)" if source.stale else "")
         for source in sources
     ]

@@ -26,7 +26,8 @@ def _print_status(status: pipeline.Status) -> None:
             (
                 "states",
                 f"{status.states:,} in {status.codec}, "
-                f"{status.pending:,} pending{hint * bool(status.pending)}",
+                f"{status.pending:,} pending{hint * bool(status.pending)}, "
+                f"{status.capped:,} past the limit of {human_bytes(status.max_state_bytes)}",
             ),
             (
                 "disk",

@@ -1,16 +1,19 @@
 """Printing. Text from documents, file names and models is shown, never obeyed."""
 
+import io
 import json
 import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 from typing import Any, TextIO
 
 import msgspec
 import typer
 
+from statecache.files import atomic_write
 from statecache.progress import Advance, Reporter
 
 # Control codes, the marks that reorder text, and the bytes of a name that is not UTF-8.
@@ -19,6 +22,15 @@ _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 
 def safe(text: str) -> str:
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def safe_name(name: str) -> str:
+    return safe(name).replace("\n", r"\n")
+
+
+def position(line: int | None, page: int | None) -> str:
+    """To follow a path."""
+    return f", page {page}" if page else f":{line}" if line else ""
 
 
 def one_line(text: str) -> str:
@@ -33,6 +45,17 @@ def styled(text: str, stream: TextIO | None = None, **style: Any) -> str:
 def say(line: str = "", end: str = "\n") -> None:
     sys.stdout.write(line + end)
     sys.stdout.flush()
+
+
+@contextmanager
+def printing_to(path: Path) -> Iterator[None]:
+    """The file appears whole or not at all, through any link. A device is simply written to."""
+    is_special = path.exists() and not path.is_file()
+    with path.open("wb") if is_special else atomic_write(path.resolve()) as file:
+        text = io.TextIOWrapper(file, "utf-8", "backslashreplace")
+        with redirect_stdout(text):
+            yield
+        text.detach()
 
 
 def print_json(value: object) -> None:
@@ -55,7 +78,7 @@ def print_table(rows: Iterable[Sequence[object]], *, header: bool = False) -> No
 
 
 def _to_stderr(message: str, label: str = "") -> None:
-    sys.stderr.write(label + safe(message).replace("\n", r"\n") + "\n")
+    sys.stderr.write(label + safe_name(message) + "\n")
 
 
 class TerminalReporter(Reporter):

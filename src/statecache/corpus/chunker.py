@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 Span = tuple[int, int]
 
-MARGIN = 0.35  # of the limit: the least that a cut should leave on either side
+MARGIN = 0.25  # of the limit: the least that a cut should leave on either side
 USUAL_CHARS_PER_TOKEN = 4
 MOST_CHARS_PER_TOKEN = 10  # a span longer than this allows is split without being tokenised
 HASHED_CHARS = 64

@@ -20,7 +20,8 @@ from statecache.pipeline.reader import Reader
 from statecache.pipeline.setup import Setup
 from statecache.progress import SILENT
 from statecache.retrieve.embedder import Embedder
-from statecache.store.store import Store, has_store
+from statecache.store.location import has_store
+from statecache.store.store import Store
 
 MOST_DISAGREEMENT = 0.25  # in total variation; rounding gives far less, a wrong state far more
 

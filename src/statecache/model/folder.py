@@ -15,6 +15,7 @@ from statecache.errors import ModelError, UnsupportedModelError
 from statecache.files import atomic_write, digest
 from statecache.model.config import Mamba2Config, parse_config, to_transformers
 from statecache.model.tokenizer import TOKENIZER_FILE, Tokenizer
+from statecache.model.weigher import WEIGHER_FILE
 from statecache.model.weights import SHARD_INDEX, SINGLE_FILE, Weights, serialise, weight_files
 
 BUILTIN_FOLDER = Path(__file__).parents[1] / "assets" / "builtin"
@@ -38,6 +39,13 @@ class Model:
     def digest(self) -> str:
         """The model's identity, wherever it lies."""
         return digest(self.weights.digest, self.tokenizer.digest)
+
+    def files(self) -> dict[str, Path]:
+        """All that a copy needs, by its name there."""
+        folder = self.weights.folder
+        names = (CONFIG_FILE, SETTINGS_FILE, WEIGHER_FILE, SHARD_INDEX, *weight_files(folder))
+        found = {name: folder / name for name in names if (folder / name).is_file()}
+        return found | {TOKENIZER_FILE: self.tokenizer.path}
 
 
 def find_model(name: str) -> Model:

@@ -6,6 +6,7 @@ from itertools import chain
 import numpy as np
 
 from statecache.compose.mixing import Mixture, compose, equalised
+from statecache.config import TEXT_METHODS
 from statecache.engine.interface import Stream, Tokens
 from statecache.model.state import Recurrent, State, zero_state
 from statecache.pipeline.generate import log_softmax
@@ -13,8 +14,6 @@ from statecache.pipeline.reader import Reader
 from statecache.pipeline.select import Selected
 from statecache.pipeline.states import States, Tally
 from statecache.store.shards import PREFIX_KEY
-
-TEXT_METHODS = ("concat", "piconcat-r", "none")  # the baselines, which use no chunk's state
 
 
 class Context:

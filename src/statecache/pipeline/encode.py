@@ -1,19 +1,46 @@
 """`encode`: text first, then vectors, then states, so that `query` works early and after Ctrl-C."""
 
+import math
 import shlex
+import time
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
 import msgspec
 
 from statecache.config import Choices
-from statecache.corpus.walk import absolute, is_covered, root_of
+from statecache.corpus.patterns import Rules
+from statecache.corpus.walk import absolute
 from statecache.errors import InputError
+from statecache.files import FINE_TICK_NS
+from statecache.pipeline import piped
+from statecache.pipeline.budget import Budget
+from statecache.pipeline.intake import DocumentCounts
+from statecache.pipeline.scope import Scope, require_text
 from statecache.pipeline.setup import Setup
-from statecache.pipeline.sync import DocumentCounts, Failure, Sync, require_text
-from statecache.progress import Reporter, counted, human_bytes
-from statecache.store.store import Makeup, Store, has_store, require_store
+from statecache.pipeline.sync import Failure, Sync
+from statecache.pipeline.upkeep import Work, catch_up, plan
+from statecache.progress import Reporter
+from statecache.store.location import has_store, require_store
+from statecache.store.makeup import Makeup
+from statecache.store.store import Originals, Store
+
+
+@dataclass(frozen=True)
+class Run:
+    """How one `encode` goes. docs/settings.md has the flags that these stand for."""
+
+    rules: Rules = field(default_factory=Rules)  # remembered with the sources that are named
+    standing_rules: Rules = field(default_factory=Rules)
+    spool: Path | None = None  # what came from stdin
+    max_state_bytes: int | None = None
+    max_time_s: float = math.inf
+    wait_s: float = 0.0
+    rebuild: bool = False
+    dry_run: bool = False
+    stamp: Path | None = None
 
 
 class ChunkCounts(msgspec.Struct):
@@ -21,6 +48,7 @@ class ChunkCounts(msgspec.Struct):
     encoded: int
     reused: int
     pending: int
+    capped: int
 
 
 class Encoded(msgspec.Struct):
@@ -29,6 +57,7 @@ class Encoded(msgspec.Struct):
     tokens: int
     seconds: float  # of forward passes, codec and shard writes
     failed: list[Failure]
+    finished: bool  # False if the time ran out
 
 
 def encode(
@@ -36,37 +65,40 @@ def encode(
     paths: Sequence[Path],
     choices: Choices,
     reporter: Reporter,
-    *,
-    with_states: bool = True,
+    run: Run | None = None,
 ) -> Encoded:
     """Add `paths` to the store's sources, then bring it up to date with all of them."""
-    # Whatever can be refused is refused before the store is made or changed.
-    sources = [absolute(path) for path in paths]
-    is_new = not has_store(folder)
-    if is_new or any(name in choices for name in ("backend", "device", "precision")):
-        from statecache.engine.choose import plan_engine
+    run, sources = run or Run(), [absolute(path) for path in paths]
+    budget = Budget(run.max_time_s)
+    will_read = _refuse_early(folder, sources, choices, reporter, run)
+    new = None if has_store(folder) else _choose_makeup(None, choices, run)
 
-        plan_engine(choices.resolve())
-    if not sources:
-        require_store(folder)
-    if adds_sources := is_new or not _are_sources(folder, sources, reporter):
-        require_text(sources, folder.resolve())
-    new = _new_store(choices) if is_new else None
-
-    with Store.writing(folder, reporter.warn) as store:
+    warn = reporter.warn
+    opened = (
+        Store.rehearsing(folder, warn) if run.dry_run else Store.writing(folder, warn, run.wait_s)
+    )
+    with opened as store:
         if not store.catalog.format:
-            store.create(*(new or _new_store(choices)))
+            store.create(*(new or _choose_makeup(None, choices, run)))
+        elif run.rebuild:
+            store.rebuild(*_choose_makeup(store, choices, run))
         setup = Setup(store, choices)
-        setup.check_and_remember(will_read=adds_sources)
-        _add_sources(store, sources, reporter)
+        setup.check_and_remember(will_read=will_read)
+        began_ns = _remember(store, sources, reporter, run)
 
-        sync = Sync(setup, reporter)
-        sync.run()
-        store.shards.tidy()
-        states, tokens, seconds = _fill(setup, reporter, with_states)
+        sync = Sync(setup, budget, reporter)
+        sync.run(run.standing_rules)
+        work = Work()
+        if run.dry_run:
+            plan(setup, reporter)
+        elif not budget.ran_out:
+            work = catch_up(setup, budget, reporter)
         with store.transaction():
-            store.catalog.set_fact("last_run", datetime.now(UTC).isoformat(timespec="seconds"))
-            totals = store.chunks.totals()
+            if not (budget.ran_out or sync.absent_sources):
+                store.catalog.set_fact("last_run", datetime.now(UTC).isoformat(timespec="seconds"))
+            chunks, changed_ns = _count_chunks(store, work), store.catalog.changed_ns()
+        if run.stamp and not run.dry_run:
+            _stamp(run.stamp, changed_ns, surely=changed_ns != began_ns)
 
     if sync.absent_sources:
         absent = sync.absent_sources[0]
@@ -74,51 +106,61 @@ def encode(
             f"the source {absent} is missing or empty, and its documents were kept: bring it back, "
             f"or forget it with `statecache rm {shlex.quote(str(absent))}`"
         )
-    reused = totals.chunks - totals.pending - states
-    chunks = ChunkCounts(totals.chunks, states, reused, totals.pending)
-    return Encoded(sync.counts, chunks, tokens, seconds, sync.failures)
+    return Encoded(
+        sync.counts, chunks, work.tokens, work.seconds, sync.failures, not budget.ran_out
+    )
 
 
-def _new_store(choices: Choices) -> tuple[Makeup, Path | None]:
-    from statecache.pipeline.makeup import new_makeup
+def _refuse_early(
+    folder: Path, sources: Sequence[Path], choices: Choices, reporter: Reporter, run: Run
+) -> bool:
+    """Before the store is made or changed. Returns whether there is a new source to read."""
+    run.rules.within(run.standing_rules).check()
+    if run.stamp and not run.stamp.parent.is_dir():
+        raise InputError(f"the folder of --stamp {run.stamp} does not exist: make it")
+    is_new = not has_store(folder)
+    if is_new or run.rebuild or any(name in choices for name in ("backend", "device", "precision")):
+        from statecache.engine.choose import plan_engine
 
-    return new_makeup(choices)
+        plan_engine(choices.resolve())
+    named = [*sources, *filter(None, [run.spool])]
+    if not named:
+        require_store(folder)
+    known: set[Path] = set()
+    if not is_new:
+        with Store.reading(folder, reporter.warn) as store, store.transaction():
+            known = {source.path for source in store.sources.all()}
+    if has_new := not known.issuperset(named):
+        require_text(named, run.rules.within(run.standing_rules))
+    return has_new
 
 
-def _fill(setup: Setup, reporter: Reporter, with_states: bool) -> tuple[int, int, float]:
-    """Do the model work. Returns the states made, their tokens, and the seconds that they took."""
-    store = setup.store
+def _choose_makeup(store: Store | None, choices: Choices, run: Run) -> tuple[Makeup, Originals]:
+    from statecache.pipeline.makeup import new_makeup, rebuilt_makeup
+
+    makeup, originals = rebuilt_makeup(store, choices) if store else new_makeup(choices)
+    return makeup, {} if run.dry_run else originals
+
+
+def _remember(store: Store, paths: Sequence[Path], reporter: Reporter, run: Run) -> int:
+    """Note the sources and the size limit. Returns when the contents last changed."""
+    named = [*paths, piped.keep(store, run.spool)] if run.spool else paths
     with store.transaction():
-        states, tokens = store.shards.count_pending() if with_states else (0, 0)
-        needs_states = with_states and (states or store.shards.lacks_prefix())
-        vectors = store.vectors.count_missing() if setup.makeup.embedder else 0
-    if not (needs_states or vectors):  # a run with nothing to do imports nothing heavy
-        store.vectors.write_indexes()
-        return 0, 0, 0.0
-
-    from statecache.pipeline import fill
-
-    needed_bytes = states * fill.state_bytes(setup) if states else 0
-    if states:
-        size = human_bytes(needed_bytes)
-        reporter.note(f"the states of {counted(states, 'chunk')} will take {size}")
-    if vectors:
-        fill.write_vectors(setup, vectors, reporter)
-    store.vectors.write_indexes()
-    seconds = fill.write_states(setup, needed_bytes, tokens, reporter) if needs_states else 0.0
-    return states, tokens, seconds
+        if run.max_state_bytes is not None:
+            store.set_state_limit(run.max_state_bytes)
+        for path in Scope(store.sources, run.standing_rules).name(named, run.rules):
+            verb = "would add" if run.dry_run else "adding"
+            reporter.note(f"{verb} {path} to the store {store.folder}")
+        return store.catalog.changed_ns()
 
 
-def _are_sources(folder: Path, paths: Sequence[Path], reporter: Reporter) -> bool:
-    with Store.reading(folder, reporter.warn) as store, store.transaction():
-        return set(paths) <= {source.path for source in store.documents.sources()}
+def _count_chunks(store: Store, work: Work) -> ChunkCounts:
+    total, pending, capped = store.counted_chunks()
+    return ChunkCounts(total, work.states, total - pending - capped - work.states, pending, capped)
 
 
-def _add_sources(store: Store, paths: Sequence[Path], reporter: Reporter) -> None:
-    with store.transaction():
-        known = {source.path for source in store.documents.sources()}
-        for path in sorted(set(paths) - known):  # a folder sorts before its contents
-            if not is_covered(path, known):
-                store.documents.add_source(path, root_of(path))
-                known.add(path)
-                reporter.note(f"adding {path} to the store {store.folder}")
+def _stamp(path: Path, changed_ns: int, *, surely: bool) -> None:
+    """Going by the store's own record also covers `rm`, and a run that was killed before this."""
+    if surely or not path.exists() or path.stat().st_mtime_ns < changed_ns:
+        time.sleep(FINE_TICK_NS / 1e9)  # file times lag the clock by up to a tick
+        path.touch()

@@ -1,26 +1,36 @@
-"""`rm`: forget sources. Their files are not touched."""
+"""`rm`: forget sources, folders or files until they are named again. None is touched on disk."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from statecache.corpus.walk import absolute
-from statecache.errors import InputError
+from statecache.pipeline.browse import files_under, locate
+from statecache.pipeline.budget import Budget
+from statecache.pipeline.upkeep import drop_unwanted, write_indexes
 from statecache.progress import Reporter
-from statecache.store.store import Store, require_store
+from statecache.store.location import require_store
+from statecache.store.store import Store
 
 
-def forget(folder: Path, paths: Sequence[Path], reporter: Reporter) -> int:
+def forget(folder: Path, names: Sequence[Path], reporter: Reporter, wait_s: float = 0) -> int:
     """Returns the number of documents that went."""
     require_store(folder)
-    with Store.writing(folder, reporter.warn) as store:
+    with Store.writing(folder, reporter.warn, wait_s) as store:
         with store.transaction():
-            source_by_path = {source.path: source for source in store.documents.sources()}
-            removed = 0
-            for path in map(absolute, paths):
-                if path not in source_by_path:
-                    raise InputError(f"{path} is not a source: `statecache status` lists them")
-                removed += store.documents.remove_source(source_by_path[path])
-            store.documents.remove_unused_texts()
-        store.shards.tidy()
-        store.vectors.write_indexes()
+            sources, files = store.sources.all(), store.chunks.files()
+            paths = {source.path for source in sources}
+            places = [absolute(n) if absolute(n) in paths else locate(files, n) for n in names]
+            gone = {file.id for place in places for file in files_under(files, place)}
+            removed = sum(map(store.documents.remove_file, gone))
+            for source in sources:
+                if any(map(source.path.is_relative_to, places)):
+                    store.sources.remove(source)
+                    continue
+                for place in places:
+                    if place.is_relative_to(source.path):
+                        store.sources.forget(source, str(place.relative_to(source.path)))
+        with store.transaction():
+            drop_unwanted(store)
+        write_indexes(store, Budget())
+        store.tidy()
     return removed

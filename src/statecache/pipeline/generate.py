@@ -1,7 +1,7 @@
-"""Greedy decoding."""
+"""Decoding, greedy or sampled."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -24,8 +24,8 @@ class Place(NamedTuple):
 
 
 class Decoder(Protocol):
-    def choose(self, logprobs: Floats) -> tuple[int | None, float]:
-        """The next token, or None to end the answer; and the log-probability of that choice."""
+    def choose(self, scores: Floats) -> tuple[int | None, Sequence[int]]:
+        """The best next token, or None to end the answer; and the tokens that stand for that."""
 
     def foresee(self, most: int) -> list[int]:
         """Tokens that must come next, unless the answer ends."""
@@ -47,6 +47,14 @@ def log_softmax(logits: Floats) -> Floats:
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
+def sampler(temperature: float, seed: int | None) -> Callable[[Floats], Floats] | None:
+    """With Gumbel noise added, the best of any tokens is a fair draw from among them."""
+    if not temperature:
+        return None
+    rng = np.random.default_rng(seed)
+    return lambda logprobs: logprobs + rng.gumbel(0, temperature, len(logprobs)).astype(np.float32)
+
+
 def generate(
     stream: Stream,
     logprobs: Floats,
@@ -54,6 +62,7 @@ def generate(
     max_tokens: int,
     show: Callable[[str], None],
     lookahead: int = LOOKAHEAD,
+    sample: Callable[[Floats], Floats] | None = None,
 ) -> Generated:
     """`logprobs` are those of the first token, which reading the question has given.
 
@@ -62,8 +71,8 @@ def generate(
     tokens: list[int] = []
     total, logits_ahead = 0.0, deque[Floats]()
     while True:
-        token, logprob = decoder.choose(logprobs)
-        total += logprob
+        token, meant = decoder.choose(sample(logprobs) if sample else logprobs)
+        total += float(np.logaddexp.reduce(logprobs[list(meant)])) if meant else 0.0
         show(decoder.answer())
         tokens += [] if token is None else [token]
         if token is None or len(tokens) == max_tokens:
@@ -82,14 +91,14 @@ class FreeDecoder:
     stop: str
     _tokens: list[int] = field(default_factory=list)
 
-    def choose(self, logprobs: Floats) -> tuple[int | None, float]:
+    def choose(self, scores: Floats) -> tuple[int | None, Sequence[int]]:
         if self.stop and self.stop in self._text():
-            return None, 0.0
-        token = int(logprobs[: self.tokenizer.size].argmax())  # rows past it are only padding
+            return None, ()
+        token = int(scores[: self.tokenizer.size].argmax())  # rows past it are only padding
         if token in self.tokenizer.control_ids:
-            return None, float(logprobs[token])
+            return None, [token]
         self._tokens.append(token)
-        return token, float(logprobs[token])
+        return token, [token]
 
     def foresee(self, most: int) -> list[int]:
         return []

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from statecache.config import NO_RERANKER
+from statecache.config import NO_RERANKER, TEXT_METHODS
 from statecache.engine.interface import Stream, Tokens
 from statecache.errors import ModelError, UsageError
 from statecache.model.state import Floats, zero_state
@@ -20,8 +20,8 @@ from statecache.pipeline.answer import (
 )
 from statecache.pipeline.attribute import attribute_answer
 from statecache.pipeline.confidence import calibrated
-from statecache.pipeline.context import TEXT_METHODS, Context
-from statecache.pipeline.generate import Decoder, FreeDecoder, generate, log_softmax
+from statecache.pipeline.context import Context
+from statecache.pipeline.generate import Decoder, FreeDecoder, generate, log_softmax, sampler
 from statecache.pipeline.quote import Quote, find_places, quote
 from statecache.pipeline.search import check_question, describe
 from statecache.pipeline.select import LEARNED, Selected, Selector
@@ -153,7 +153,8 @@ class Answerer:
         if settings.decode == "span":
             penalties = echo_penalties(tokenizer, question, settings.echo_penalty)
             decoder = SpanDecoder(tokenizer, settings.stop, texts, penalties)
-        generated, logprob = generate(stream, logprobs, decoder, settings.max_tokens, show)
+        sample, most = sampler(settings.temperature, settings.seed), settings.max_tokens
+        generated, logprob = generate(stream, logprobs, decoder, most, show, sample=sample)
         confidence = calibrated(logprob, settings.confidence_slope, settings.confidence_bias)
         if confidence < settings.min_confidence:
             return _Reply("", confidence, None, generated, logprobs)
@@ -183,9 +184,11 @@ def _refuse_idle_flags(setup: Setup, chunks_are_named: bool) -> None:
         choices.forbid("k", "retriever", "path", "reranker", "candidates", because="with --chunk")
     if settings.weighting not in LEARNED and settings.reranker == NO_RERANKER:
         choices.forbid("candidates", because="without --reranker or a learned --weighting")
-    for name in ("reread", "normalise"):
-        if choices.flags.get(name) and method in TEXT_METHODS:
-            raise UsageError(f"--{name} does not apply to --compose {method}: leave it out")
+    if not settings.temperature:
+        choices.forbid("seed", because="without --temperature")
+    if method in TEXT_METHODS:
+        given = (name for name in ("reread", "normalise") if choices.flags.get(name))
+        choices.forbid(*given, because=f"to --compose {method}")
     if choices.flags.get("weighting", "uniform") != "uniform":
         if chunks_are_named:
             raise UsageError("--chunk weighs its chunks alike: leave out --weighting")

@@ -26,10 +26,14 @@ class Reader:
     def engine(self) -> Engine:
         return open_engine(self.model.weights, self.settings)
 
-    def state_key(self, tokens: Tokens) -> str:
-        """Back end and precision are left out, so a store made on a GPU serves on a laptop."""
+    def measure(self, text: str) -> tuple[int, str]:
+        """A chunk's count of tokens, and its state's key.
+
+        Back end and precision are left out, so a store made on a GPU serves on a laptop.
+        """
+        tokens = self.prompts.chunk(text)
         shaped_by = (STATE_VERSION, self.model.digest, self.prompts.prefix, self.settings.codec)
-        return digest(*shaped_by, list(tokens))
+        return len(tokens), digest(*shaped_by, list(tokens))
 
     def read_prefix(self) -> State:
         zero = zero_state(self.model.config)

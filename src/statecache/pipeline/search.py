@@ -21,7 +21,7 @@ class Source(msgspec.Struct):
     id: str
     root: str
     path: str
-    line: int
+    line: int | None
     page: int | None
     metadata: dict[str, Any] | None
     score: float | None
@@ -54,7 +54,7 @@ def describe(hit: Hit) -> Source:
         root=origin.root,
         path=origin.path,
         line=chunk.line,
-        page=None,
+        page=chunk.page,
         metadata=chunk.metadata,
         score=hit.score,
         text=chunk.text,

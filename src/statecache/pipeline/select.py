@@ -6,11 +6,13 @@ best k have their states loaded.
 
 from collections.abc import Collection, Sequence
 from functools import cached_property
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 
 from statecache.compose import relevance
+from statecache.config import TEXT_METHODS
 from statecache.errors import InputError, ModelError
 from statecache.model.state import Floats, zero_state
 from statecache.model.weigher import WEIGHER_FILE, read_weigher
@@ -52,7 +54,7 @@ class Selector:
         k = self._settings.k
         wanted = max(k, self._settings.candidates) if self._kind in LEARNED else k
         hits = self.searcher.hits(question, wanted + len(but))
-        hits = [hit for hit in hits if hit.chunk.text_digest not in but][:wanted]
+        hits = self._usable([hit for hit in hits if hit.chunk.text_digest not in but][:wanted])
         logits = self._logits(question, hits, tally)
         best = np.argsort(-logits, kind="stable")[:k][::-1]
         return _weighed([hits[at] for at in best], logits[best])
@@ -64,7 +66,14 @@ class Selector:
     def named(self, chunk_ids: Sequence[str]) -> list[Selected]:
         """Equally relevant, in this order."""
         with self._setup.store.transaction():
-            return _weighed([*map(self._hit, chunk_ids)], np.zeros(len(chunk_ids), np.float32))
+            hits = [*map(self._hit, chunk_ids)]
+        hits = self._usable(hits)
+        return _weighed(hits, np.zeros(len(hits), np.float32))
+
+    def _usable(self, hits: list[Hit]) -> list[Hit]:
+        if self._settings.compose in TEXT_METHODS:
+            return hits
+        return list(compress(hits, self._states.usable([hit.chunk for hit in hits])))
 
     def _hit(self, chunk_id: str) -> Hit:
         chunk = self._setup.store.chunks.by_id(chunk_id) if chunk_id.isascii() else None

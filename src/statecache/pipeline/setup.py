@@ -14,13 +14,14 @@ import msgspec
 from statecache.config import BUILTIN, NO_EMBEDDER, Choices, Values, flag_name, own_settings
 from statecache.errors import DamagedStoreError, IncompatibleError, ModelError
 from statecache.files import folder_signature
-from statecache.store.store import Pinned, Store
+from statecache.store.makeup import Pinned
+from statecache.store.store import Store
 
 if TYPE_CHECKING:
     from statecache.model.folder import Model
     from statecache.pipeline.reader import Reader
 
-SECOND_STORE = "leave it out, or encode into a second --store"
+OTHER_WAYS = "encode into a second --store, or change this one with `encode --rebuild`"
 
 
 class Setup:
@@ -36,7 +37,7 @@ class Setup:
             for name in ("chunk_tokens", "codec", "prefix", "separator")
         }
         # All that `search` needs, with no need for the model to be there.
-        self.chosen = choices.resolve(self._fixed, own_settings(self._model_folder()))
+        self.chosen = choices.resolve(self._fixed, own_settings(self._folder(self.makeup.model)))
         for name, value in self._fixed.items():
             wanted = getattr(self.chosen, name)
             if wanted != value and (name, wanted) != ("codec", "auto"):
@@ -59,6 +60,11 @@ class Setup:
             return None
         from statecache.retrieve.embedder import find_embedder
 
+        if name is None and pinned.is_copy:
+            with suppress(ModelError):
+                if (found := find_embedder(str(self._folder(pinned)))).digest == pinned.digest:
+                    return found
+            raise self._damage(pinned)
         if name is None and os.path.isdir(pinned.folder):
             found = msgspec.structs.replace(pinned, digest=find_embedder(pinned.folder).digest)
         else:
@@ -75,22 +81,23 @@ class Setup:
             if not renamed and self.store.catalog.fact("verified") == self._signatures():
                 return
         # A store whose model has gone may still drop removed files, but is never called verified.
-        if is_checked := will_read or "model" in self.choices or self._model_folder().is_dir():
+        if is_checked := will_read or "model" in self.choices or self._folder(model).is_dir():
             found = self.reader.model
-            model = model if BUILTIN in (model.name, found.name) else pin(found)
-        self.makeup = msgspec.structs.replace(self.makeup, model=model, embedder=self.embedder)
+            model = model if model.is_copy or found.name == BUILTIN else pin(found)
+        if (located := self.embedder) and embedder and not embedder.is_copy:
+            embedder = located
+        self.makeup = msgspec.structs.replace(self.makeup, model=model, embedder=embedder)
         with self.store.transaction():
             self.store.set_makeup(self.makeup)
             self.store.catalog.set_fact("verified", self._signatures() if is_checked else None)
 
     def _signatures(self) -> list[str]:
         """While these stay the same, so do the model and the embedder."""
-        embedder = [Path(self.makeup.embedder.folder)] if self.makeup.embedder else []
-        return [folder_signature(folder) for folder in (self._model_folder(), *embedder)]
+        both = filter(None, (self.makeup.model, self.makeup.embedder))
+        return [folder_signature(self._folder(pinned)) for pinned in both]
 
-    def _model_folder(self) -> Path:
-        pinned = self.makeup.model
-        return self.store.model_copy if pinned.name == BUILTIN else Path(pinned.folder)
+    def _folder(self, pinned: Pinned) -> Path:
+        return self.store.folder / pinned.folder
 
     def _open_model(self) -> "Model":
         from statecache.model.folder import find_model, open_model
@@ -98,14 +105,11 @@ class Setup:
         pinned = self.makeup.model
         if name := self._other_name("model", pinned):
             model = find_model(name)
-        elif pinned.name == BUILTIN:  # means the store's own copy, which an upgrade leaves alone
+        elif pinned.is_copy:
             with suppress(ModelError):
-                if (model := open_model(self.store.model_copy, BUILTIN)).digest == pinned.digest:
+                if (model := open_model(self._folder(pinned), pinned.name)).digest == pinned.digest:
                     return model
-            raise DamagedStoreError(
-                f"{self.store.model_copy} is damaged: "
-                "restore it, or delete the store and encode again"
-            )
+            raise self._damage(pinned)
         elif os.path.isdir(pinned.folder):
             model = open_model(Path(pinned.folder), pinned.name)
         elif pinned.name == pinned.folder:
@@ -125,15 +129,19 @@ class Setup:
         )
         return name if setting in self.choices and not is_own else None
 
+    def _damage(self, copy: Pinned) -> DamagedStoreError:
+        return DamagedStoreError(f"{self._folder(copy)} is damaged: run `statecache repair`")
+
     def _refusal(self, setting: str, own: object, wanted: object) -> IncompatibleError:
         if own == wanted:
             return IncompatibleError(
                 f"the {setting} {own} has changed since {self.store.folder} was made: "
-                "put the old one back, or encode into a second --store"
+                f"put the old one back, {OTHER_WAYS}"
             )
         given = flag_name(setting) if setting in self.choices.flags else f"the setting {setting}"
         return IncompatibleError(
-            f"{given} is {wanted!r}, but {self.store.folder} was made with {own!r}: {SECOND_STORE}"
+            f"{given} is {wanted!r}, but {self.store.folder} was made with {own!r}: "
+            f"leave it out, {OTHER_WAYS}"
         )
 
 

@@ -41,17 +41,17 @@ class SpanDecoder:
         # means tokenising a text again, so it waits until it matters.
         self._live: list[Start] = []
 
-    def choose(self, logprobs: Floats) -> tuple[int | None, float]:
-        options = self._continuations(logprobs) if self._length else self._openings(logprobs)
+    def choose(self, scores: Floats) -> tuple[int | None, Sequence[int]]:
+        options = self._continuations(scores) if self._length else self._openings(scores)
         token, live = next((o for o in options if any(self._sound(o[1]))), (None, []))
-        ending = float(np.logaddexp.reduce(logprobs[self._endings], initial=-np.inf))
-        if token is None or ending >= logprobs[token]:
+        ending = float(np.logaddexp.reduce(scores[self._endings], initial=-np.inf))
+        if token is None or ending >= scores[token]:
             whole = [s for s in self._sound(self._live) if self._is_boundary(*s, self._length)]
             if whole or token is None:
                 self._live = whole
-                return None, ending
+                return None, self._endings
         self._live, self._length = live, self._length + 1
-        return token, float(logprobs[token])
+        return token, [token]
 
     def foresee(self, most: int) -> list[int]:
         rests = (self._tokens[text][first + self._length :][:most] for text, first in self._live)
@@ -69,9 +69,9 @@ class SpanDecoder:
     def places(self) -> list[Place]:
         return [self._place(*start) for start in self._sound(self._live)]
 
-    def _openings(self, logprobs: Floats) -> Iterator[tuple[int, list[Start]]]:
+    def _openings(self, scores: Floats) -> Iterator[tuple[int, list[Start]]]:
         """Each token of the texts with its places, the likeliest first."""
-        scores = logprobs.copy()
+        scores = scores.copy()
         for token, penalty in self._first_token_penalties.items():
             scores[token] -= penalty
         ids = np.fromiter(chain(*self._tokens), np.intp)
@@ -82,13 +82,13 @@ class SpanDecoder:
             texts = np.searchsorted(firsts, found, side="right") - 1
             yield token, list(zip(texts.tolist(), (found - firsts[texts]).tolist(), strict=True))
 
-    def _continuations(self, logprobs: Floats) -> Iterator[tuple[int, list[Start]]]:
+    def _continuations(self, scores: Floats) -> Iterator[tuple[int, list[Start]]]:
         """The same for the tokens that follow a live quotation."""
         followers: dict[int, list[Start]] = {}
         for text, first in self._live:
             if first + self._length < len(tokens := self._tokens[text]):
                 followers.setdefault(tokens[first + self._length], []).append((text, first))
-        return iter(sorted(followers.items(), key=lambda option: -logprobs[option[0]]))
+        return iter(sorted(followers.items(), key=lambda option: -scores[option[0]]))
 
     def _sound(self, starts: list[Start]) -> Iterator[Start]:
         """Those where a word begins."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from statecache.codec.packing import Packed
 from statecache.engine.interface import Reading
+from statecache.errors import DamagedStoreError, MissError
 from statecache.model.state import Floats, Recurrent, State, zero_state
 from statecache.pipeline.reader import Reader
 from statecache.progress import Reporter, counted
@@ -18,6 +19,7 @@ from statecache.store.shards import PREFIX_KEY
 from statecache.store.store import Store
 
 KEPT_BYTES = 256 * 2**20
+REPAIR = "check the store's permissions, or run `statecache repair`"
 
 
 @dataclass
@@ -55,6 +57,22 @@ class States:
                 array.flags.writeable = False
         return self._prefix
 
+    def usable(self, chunks: Sequence[Chunk]) -> list[bool]:
+        """Which of them `on_miss` lets a query use."""
+        if (policy := self._reader.settings.on_miss) == "encode":
+            return [True] * len(chunks)
+        sound = self._sound(chunk.state_key for chunk in chunks)
+        missing = [chunk for chunk in chunks if chunk.state_key not in sound]
+        if missing and policy == "fail":
+            first = missing[0]
+            remedy = "raise --max-state-size" if first.capped else "run `statecache encode`"
+            if first.cached:
+                raise DamagedStoreError(f"the state of chunk {first.id} is damaged: {REPAIR}")
+            raise MissError(f"chunk {first.id} of {first.origin.path} has no state: {remedy}")
+        if missing:
+            self._reporter.warn(f"skipped {counted(len(missing), 'chunk')} with no state")
+        return [chunk.state_key in sound for chunk in chunks]
+
     def packed(self, chunks: Sequence[Chunk], tally: Tally, *, on_host: bool) -> list[Packed]:
         """Unless they are wanted `on_host`, some may be states that the engine has kept."""
         keys, engine = dict.fromkeys(chunk.state_key for chunk in chunks), self._reader.engine
@@ -82,17 +100,14 @@ class States:
             if is_sound:
                 sound[state.key] = state.arrays
             else:
-                self._reporter.warn(
-                    f"a state in {state.path} is unreadable or damaged, so its text was read: "
-                    "check that file's permissions, or delete it and run `statecache encode`"
-                )
+                self._reporter.warn(f"a state in {state.path} is unreadable or damaged: {REPAIR}")
         return sound
 
     def _read(self, chunks: Sequence[Chunk], tally: Tally) -> dict[str, Reading]:
         by_key = {chunk.state_key: chunk for chunk in chunks}
         readings = {key: self._kept.pop(key) for key in by_key if key in self._kept}
         if unread := [chunk for key, chunk in by_key.items() if key not in readings]:
-            if pending := sum(not chunk.cached for chunk in unread):
+            if pending := sum(not (chunk.cached or chunk.capped) for chunk in unread):
                 self._reporter.warn(
                     f"{counted(pending, 'chunk')} had no state yet and had to be read: "
                     "run `statecache encode`"

@@ -28,6 +28,8 @@ class Status(msgspec.Struct):
     chunks: int
     states: int
     pending: int
+    capped: int  # chunks whose state the size limit leaves out
+    max_state_bytes: int
     stale: int  # documents whose file has changed or gone
     last_run: str | None
     bytes: Sizes
@@ -37,8 +39,10 @@ def status(folder: Path, reporter: Reporter) -> Status:
     with Store.reading(folder, reporter.warn) as store:
         makeup = store.makeup()
         with store.transaction():
-            sources, totals = store.documents.sources(), store.chunks.totals()
-            origins, last_run = store.chunks.origins(), store.catalog.fact("last_run")
+            sources, files = store.sources.all(), store.chunks.files()
+            chunks, states = store.counted_chunks(), store.shards.count()
+            usage, limit = store.shards.usage(), store.state_limit()
+            last_run = store.catalog.fact("last_run")
         return Status(
             store=str(store.folder),
             format=store.catalog.format,
@@ -47,11 +51,13 @@ def status(folder: Path, reporter: Reporter) -> Status:
             codec=makeup.codec,
             chunk_tokens=makeup.chunk_tokens,
             sources=[str(source.path) for source in sources],
-            documents=totals.documents,
-            chunks=totals.chunks,
-            states=totals.states,
-            pending=totals.pending,
-            stale=sum(documents for origin, documents in origins if origin.is_stale()),
+            documents=sum(file.documents for file in files),
+            chunks=chunks.total,
+            states=states,
+            pending=chunks.pending,
+            capped=chunks.capped,
+            max_state_bytes=limit,
+            stale=sum(file.documents for file in files if file.origin.is_stale()),
             last_run=last_run,
-            bytes=Sizes(totals.state_bytes, totals.dead_bytes, *store.disk_bytes()),
+            bytes=Sizes(*usage, *store.disk_bytes()),
         )

@@ -1,38 +1,21 @@
 """Bring the catalog's text up to date with the sources. No model work happens here."""
 
 import os
-from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
 
-from statecache.corpus.readers import (
-    KINDS_READ,
-    Contents,
-    Document,
-    Kind,
-    Problem,
-    kind_of,
-    read_file,
-)
-from statecache.corpus.walk import is_covered, may_be_file, root_of, walk
-from statecache.errors import InputError
-from statecache.files import digest, file_digest, signature
+from statecache.corpus.patterns import Rules, Sieve
+from statecache.corpus.readers import KINDS_READ, kind_of
+from statecache.corpus.walk import Listing, may_be_file, root_of, walk
+from statecache.files import digest
+from statecache.pipeline.budget import Budget
+from statecache.pipeline.intake import DocumentCounts, Intake, Target
+from statecache.pipeline.scope import DEFAULT_TEXT_FIELD, Scope, unreadable
 from statecache.pipeline.setup import Setup
-from statecache.progress import Reporter
-from statecache.store.documents import File, Source
-
-PROBLEMS_NAMED = 3  # for each file; the rest are counted
-CHUNK_ID_CHARS = 16
-
-
-class DocumentCounts(msgspec.Struct):
-    added: int = 0
-    changed: int = 0
-    removed: int = 0
-    unchanged: int = 0
-    ignored: int = 0  # files that are empty, or of a kind that is not read
-    failed: int = 0  # files that could not be read, wholly or in part
+from statecache.progress import Advance, Reporter
+from statecache.store.documents import File
+from statecache.store.sources import Folder, Source
 
 
 class Failure(msgspec.Struct):
@@ -42,164 +25,119 @@ class Failure(msgspec.Struct):
     new: bool  # False if an earlier run has reported it
 
 
-def require_text(paths: Sequence[Path], store: Path) -> None:
-    """Refuse paths that are missing, or hold nothing to read, before the store is touched."""
-    for path in paths:
-        if not path.exists():
-            raise InputError(f"{path} does not exist: check the path")
-    first_problem = None
-    for item in (item for source in paths for item in _contents(source, store)):
-        if isinstance(item, Document):
-            return
-        first_problem = first_problem or item.reason
-    where = paths[0] if len(paths) == 1 else "any of the paths"
-    remedy = first_problem or f"give it some {KINDS_READ}"
-    raise InputError(f"nothing to read in {where}: {remedy}")
-
-
-def _contents(source: Path, store: Path) -> Contents:
-    unlisted: list[OSError] = []
-    for name in walk(source, store, lambda _, error: unlisted.append(error)):
-        path, kind = root_of(source) / name, kind_of(name)
-        try:
-            for item in read_file(path, kind) if kind and path.is_file() else ():
-                yield item if isinstance(item, Document) else Problem(f"{name}: {item.reason}")
-        except OSError as error:
-            yield Problem(f"{name}: {_unreadable(error)}")
-    yield from (Problem(f"{error.filename}: {_unreadable(error)}") for error in unlisted)
-
-
-def _unreadable(error: OSError) -> str:
-    return f"it cannot be read ({error.strerror}); check its permissions"
-
-
 class Sync:
-    def __init__(self, setup: Setup, reporter: Reporter) -> None:
-        self._setup, self._reporter = setup, reporter
-        self._store, self._documents = setup.store, setup.store.documents
+    def __init__(self, setup: Setup, budget: Budget, reporter: Reporter) -> None:
+        self._store, self._budget, self._reporter = setup.store, budget, reporter
+        self._sources, self._documents = setup.store.sources, setup.store.documents
         self.counts = DocumentCounts()
         self.failures: list[Failure] = []
         self.absent_sources: list[Path] = []
+        self._intake = Intake(setup, budget, self.counts)
 
-    def run(self) -> None:
+    def run(self, standing: Rules) -> None:
         with self._store.transaction(), self._reporter.task("reading", None, "files") as advance:
-            sources = self._documents.sources()
-            paths = {source.path for source in sources}
-            inner = {source for source in sources if is_covered(source.path, paths)}
-            for source in sources:
-                if source not in inner:
-                    self._sync_source(source, advance)
-            for source in inner:  # its files now belong to the folder around it
-                self.counts.removed += self._documents.remove_source(source)
-            self._documents.remove_unused_texts()
+            scope = Scope(self._sources, standing)
+            skipped_by_source, merged = scope.divide()
+            for source, skipped in skipped_by_source.items():
+                self._sync_source(source, scope.rules(source), skipped, advance)
+                if self._budget.ran_out:
+                    return
+            for source in merged:  # its files now belong to the folder around it
+                self.counts.removed += self._sources.remove(source)
 
-    def _sync_source(self, source: Source, advance: Callable[[int], None]) -> None:
+    def _sync_source(
+        self, source: Source, rules: Rules, skipped: list[str], advance: Advance
+    ) -> None:
+        text_field = rules.text_field or DEFAULT_TEXT_FIELD
         met: set[int] = set()
         unlisted: list[str] = []
-
-        def note_unlisted(folder: str, error: OSError) -> None:
-            unlisted.append(folder)
-            self._fail_to_open(source, folder or ".", error)
-            met.add(self._documents.file(source, folder or ".").id)
-
         is_absent = True
-        usable = os.path.exists(source.path) and root_of(source.path) == source.root
-        for path in walk(source.path, self._store.folder, note_unlisted) if usable else ():
-            is_absent = False
-            if (kind := kind_of(path)) and may_be_file(source.root / path):
-                file = self._documents.file(source, path)
-                met.add(file.id)
-                self._sync_file(source, path, file, kind)
+        is_there = os.path.exists(source.path) and root_of(source.path) == source.root
+        self._sources.read_with(source, text_field)
+        for listing in walk(source.path, Sieve.of(source.path, rules, skipped)) if is_there else ():
+            is_absent &= not (listing.names or listing.error or listing.has_sifted)
+            if not (listing.names or listing.error):
+                continue
+            folder = self._sources.folder(source, listing.folder)
+            met.add(folder.id)
+            if listing.error:
+                unlisted.append(listing.folder)
+                problem = unreadable(listing.error)
+                self._fail(source, listing.folder or ".", problem, new=problem != folder.problem)
+                self._sources.save_folder(folder._replace(fingerprint=None, problem=problem))
             else:
-                self.counts.ignored += 1
-            self._store.catalog.commit_if_due()
-            advance(1)
+                self._sync_folder(source, folder, listing, text_field, advance)
+            if self._budget.ran_out:
+                return
 
         # An absent mount looks like an emptied folder, and must not cost a store its states.
-        if is_absent and not unlisted and self._documents.count_in_source(source):
+        if is_absent and self._sources.count_documents(source):
             self.absent_sources.append(source.path)
             return
-        kept = tuple(unlisted)
-        listed = self._documents.file_paths(source)
-        for file_id in [id for id, path in listed if id not in met and not path.startswith(kept)]:
-            self.counts.removed += self._documents.remove_file(file_id)
-            self._store.catalog.commit_if_due()
+        for folder, path in self._sources.folders_but(source, met):
+            if not path.startswith(tuple(unlisted)):
+                self._sources.save_folder(folder._replace(fingerprint=None))
+                self._remove_files_but(folder, set())
+                self._sources.remove_folder(folder)
 
-    def _sync_file(self, source: Source, path: str, known: File, kind: Kind) -> None:
-        location = source.root / path
-        try:
-            # Taken before reading, so that an edit made meanwhile shows in the next run.
-            file = known._replace(signature=signature(location.stat()))
-            if file.signature != known.signature:
-                file = file._replace(digest=file_digest(location))
-            changed = file.digest != known.digest
-            if changed:
-                file = self._read(source, path, file, kind)
-        except OSError as error:  # perhaps only for now, so its documents stay
-            self._fail_to_open(source, path, error)
+    def _sync_folder(
+        self, source: Source, folder: Folder, listing: Listing, text_field: str, advance: Advance
+    ) -> None:
+        fingerprint = listing.fingerprint and digest(listing.fingerprint, text_field, KINDS_READ)
+        if fingerprint == folder.fingerprint:
+            self.counts.unchanged += folder.documents
+            self.counts.ignored += folder.ignored
+            advance(len(listing.names))
             return
-        if file != known:
-            self._documents.save_file(file)
 
-        count = self._documents.count_in_file(file.id)
-        self.counts.unchanged += 0 if changed else count
+        self._sources.save_folder(folder := folder._replace(fingerprint=None, problem=None))
+        met: set[int] = set()
+        documents, ignored, failed = 0, self.counts.ignored, self.counts.failed
+        for path in listing.paths():
+            if (kind := kind_of(path)) and may_be_file(source.root / path):
+                met.add((file := self._documents.file(folder, path)).id)
+                documents += self._sync_file(
+                    source, Target(source.root, path, kind, text_field), file
+                )
+            else:
+                self.counts.ignored += 1
+                fingerprint = "" if kind else fingerprint  # it may be out of sight only for now
+            if self._budget.ran_out:
+                return
+            self._store.catalog.commit_if_due()
+            advance(1)
+        self._remove_files_but(folder, met)
+        if fingerprint and failed == self.counts.failed:  # a failure is reported by every run
+            ignored = self.counts.ignored - ignored
+            done = folder._replace(fingerprint=fingerprint, documents=documents, ignored=ignored)
+            self._sources.save_folder(done)
+
+    def _sync_file(self, source: Source, target: Target, known: File) -> int:
+        """Returns how many documents it has."""
+        try:
+            file = self._intake.update(target, known)
+        except OSError as error:  # perhaps only for now, so its documents stay
+            problem = unreadable(error)
+            self._fail(source, target.path, problem, new=problem != known.problem)
+            self._documents.mark_unread(known.id, problem)
+            return 0
+        if self._budget.ran_out:
+            return 0
+        count, was_read = self._documents.count_in_file(file.id), file.reading != known.reading
+        self.counts.unchanged += 0 if was_read else count
         if file.problem:
-            self._fail(source, path, file.problem, new=changed)
+            self._fail(source, target.path, file.problem, new=was_read)
         elif not count:
             self.counts.ignored += 1
-            if changed:
-                self._reporter.note(f"skipped {location}: it holds no text")
+            if was_read:
+                self._reporter.note(f"skipped {source.root / target.path}: it holds no text")
+        return count
 
-    def _read(self, source: Source, path: str, file: File, kind: Kind) -> File:
-        file = file._replace(reading=file.reading + 1)
-        # A long file spans commits, and until its last it matches nothing on disk.
-        self._documents.save_file(file._replace(signature=None, digest=None))
-        problems: list[str] = []
-        unnamed = 0
-        for item in read_file(source.root / path, kind):
-            if not isinstance(item, Problem):
-                self._put(source, path, file, item, kind)
+    def _remove_files_but(self, folder: Folder, kept: set[int]) -> None:
+        for file_id in self._documents.file_ids(folder):
+            if file_id not in kept:
+                self.counts.removed += self._documents.remove_file(file_id)
                 self._store.catalog.commit_if_due()
-            elif len(problems) < PROBLEMS_NAMED:
-                problems.append(item.reason)
-            else:
-                unnamed += 1
-        self.counts.removed += self._documents.remove_unmet(file)
-        problems += [f"and {unnamed:,} more"] if unnamed else []
-        return file._replace(problem=". ".join(problems) or None)
-
-    def _put(self, source: Source, path: str, file: File, document: Document, kind: Kind) -> None:
-        current = digest(document.text, document.metadata)
-        document_id, former = self._documents.put(file, document, current)
-        if former == current:
-            self.counts.unchanged += 1
-            return
-        self.counts.added += former is None
-        self.counts.changed += former is not None
-
-        from statecache.corpus.chunker import chunk_spans  # needs numpy; an idle run does not
-
-        reader, text = self._setup.reader, document.text
-        limit = reader.settings.chunk_tokens - len(reader.prompts.separator)
-        line_offset = counted_to = 0
-        for start, end in chunk_spans(text, limit, reader.model.tokenizer.count, prose=kind.prose):
-            if document.row is None:
-                line_offset += text.count("\n", counted_to, start)
-                counted_to = start
-            piece = text[start:end]
-            text_digest = digest(piece)
-            text_id = self._documents.text_id(text_digest)
-            if text_id is None:
-                tokens = reader.prompts.chunk(piece)
-                key = reader.state_key(tokens)
-                text_id = self._documents.add_text(text_digest, len(tokens), key, piece)
-            name = digest(str(source.root), path, document.key, text_digest)[:CHUNK_ID_CHARS]
-            self._documents.add_chunk(name, document_id, text_id, line_offset)
-
-    def _fail_to_open(self, source: Source, path: str, error: OSError) -> None:
-        file, problem = self._documents.file(source, path), _unreadable(error)
-        self._fail(source, path, problem, new=problem != file.problem)
-        self._documents.save_file(file._replace(signature=None, digest=None, problem=problem))
 
     def _fail(self, source: Source, path: str, reason: str, *, new: bool) -> None:
         self.counts.failed += 1

@@ -7,7 +7,7 @@ from tokenizers import Encoding
 
 from statecache.retrieve import encoders
 from statecache.retrieve.encoders import Floats
-from statecache.store.store import Pinned
+from statecache.store.makeup import Pinned
 
 WINDOW_PIECES = 256  # what MiniLM was trained on; its tokenizer.json wrongly says 128
 WINDOW_OVERLAP = 32

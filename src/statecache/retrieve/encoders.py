@@ -15,7 +15,7 @@ from statecache import hub
 from statecache.cache import cached_digest, cached_folder
 from statecache.errors import ModelError
 from statecache.files import digest, file_digest
-from statecache.store.store import Pinned
+from statecache.store.makeup import Pinned
 
 Floats = NDArray[np.float32]
 Run = Callable[[tokenizers.Encoding], Floats]
@@ -41,6 +41,13 @@ def weights_file(folder: Path, role: str) -> Path:
     raise ModelError(
         f"{folder} holds no {role}: it needs tokenizer.json, and {ONNX_FILES[0]} or {TORCH_FILE}"
     )
+
+
+def files_of(folder: Path, role: str) -> dict[str, Path]:
+    """All that a copy needs, by its name there."""
+    weights = weights_file(folder, role)
+    paths = [weights, *weights.parent.glob(f"{weights.name}?data"), *folder.glob("**/*.json")]
+    return {str(path.relative_to(folder)): path for path in paths}
 
 
 def load_tokenizer(folder: Path) -> tokenizers.Tokenizer:

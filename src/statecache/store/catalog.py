@@ -4,7 +4,7 @@ import json
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from statecache.errors import (
     LockedError,
     StatecacheError,
 )
+from statecache.files import bytes_digest
 
 FORMAT = 1
 APPLICATION_ID = int.from_bytes(b"stca")
@@ -22,49 +23,72 @@ COMMIT_EVERY_S = 2.0
 PATIENCE_S = 60.0
 # A writer that waits for readers to leave keeps new ones out, so it waits in short turns.
 WRITER_TURN_S = 0.5
+PAGES_FREED_AT_ONCE = 4096
+START_AFRESH = "move the store aside, then run `statecache encode` with its sources"
+
+
+class DamagedCatalogError(DamagedStoreError):
+    def __init__(self, path: Path, reason: object) -> None:
+        super().__init__(
+            f"{path} is damaged ({reason}): try `statecache repair`; if that fails, {START_AFRESH}"
+        )
+        self.reason = str(reason)
 
 
 class Catalog:
-    def __init__(self, path: Path, *, writer: bool) -> None:
+    def __init__(self, path: Path, *, writer: bool, is_private: bool = False) -> None:
         self.path = path
-        self._began = 0.0
+        self._began, self._has_changed = 0.0, False
         with self._explaining_errors():
             # Readers too ask for write access, only so that SQLite can roll back a killed writer;
             # where it is denied, SQLite opens the file read-only.
             self._connection = sqlite3.connect(
-                f"{path.as_uri()}?mode={'rwc' if writer else 'rw'}",
+                "" if is_private else f"{path.as_uri()}?mode={'rwc' if writer else 'rw'}",
                 uri=True,
                 isolation_level=None,
                 timeout=WRITER_TURN_S if writer else PATIENCE_S,
             )
             self.format: int = self.value("PRAGMA user_version")  # 0 until it is created
-            if (
-                self.value("PRAGMA page_count")
-                and self.value("PRAGMA application_id") != APPLICATION_ID
-            ):
+            is_ours = self.value("PRAGMA application_id") == APPLICATION_ID
+            if not is_ours and self.value("SELECT count(*) FROM sqlite_master"):
                 raise InputError(f"{path} is another program's: give --store a new folder")
             self.execute("PRAGMA foreign_keys = ON")
-            self.execute("PRAGMA cache_spill = OFF")  # a spill would shut readers out
-            self.execute("PRAGMA synchronous = EXTRA")  # the journal's removal is the commit
+            if not is_private:
+                self.execute("PRAGMA cache_spill = OFF")  # a spill would shut readers out
+                self.execute("PRAGMA synchronous = EXTRA")  # the journal's removal is the commit
+            self._connection.create_function("checksum", 1, bytes_digest, deterministic=True)
         if self.format > FORMAT:
             raise IncompatibleError(
                 f"{path.parent} has format {self.format}, and this statecache reads up to "
                 f"{FORMAT}: upgrade statecache"
             )
 
+    @classmethod
+    def private(cls, path: Path) -> "closing[Catalog]":
+        """An empty stand-in for the one at `path`. Work on it holds up no other process."""
+        return closing(cls(path, writer=True, is_private=True))
+
     def close(self) -> None:
         self._connection.close()
 
-    def create(self, facts: dict[str, Any]) -> None:
+    @contextmanager
+    def creating(self) -> Iterator[None]:
+        """The first transaction, which also makes the tables."""
         schema = Path(__file__).with_name("schema.sql").read_text(encoding="utf-8")
         with self._explaining_errors():
-            self._connection.executescript(f"BEGIN; {schema}")
+            self._connection.executescript(f"PRAGMA auto_vacuum = INCREMENTAL; BEGIN; {schema}")
             self.execute(f"PRAGMA application_id = {APPLICATION_ID}")
             self.execute(f"PRAGMA user_version = {FORMAT}")
-            for name, value in facts.items():
-                self.set_fact(name, value)
+            yield
             self._commit()
         self.format = FORMAT
+
+    def become(self, other: "Catalog") -> None:
+        """Take the whole of `other`, in one commit."""
+        with self._explaining_errors():
+            self.execute("PRAGMA cache_spill = ON")  # or all of it would wait in memory
+            other._connection.backup(self._connection)
+        self.format = other.format
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -76,6 +100,7 @@ class Catalog:
                 self._commit()
             finally:
                 self._connection.rollback()
+                self._has_changed = False
 
     def commit_if_due(self) -> None:
         """Split a long transaction, at a point where the catalog is consistent."""
@@ -104,11 +129,31 @@ class Catalog:
     def set_fact(self, name: str, value: object) -> None:
         self.execute("REPLACE INTO facts VALUES (?, ?)", name, json.dumps(value))
 
+    def note_change(self) -> None:
+        """The next commit changes what a query can see."""
+        self._has_changed = True
+
+    def changed_ns(self) -> int:
+        """When the last such commit was made. It rises, whatever the clock does."""
+        return self.fact("changed_ns") or 0
+
+    def free_share(self) -> float:
+        return self.value("PRAGMA freelist_count") / self.value("PRAGMA page_count")
+
+    def release_free_pages(self) -> None:
+        while self.value("PRAGMA freelist_count"):
+            for _ in range(min(PAGES_FREED_AT_ONCE, self.value("PRAGMA freelist_count"))):
+                self.execute("PRAGMA incremental_vacuum(1)")  # Python steps it only once
+            self.commit_if_due()
+
     def _begin(self) -> None:
         self.execute("BEGIN")
         self._began = time.monotonic()
 
     def _commit(self) -> None:
+        if self._has_changed:
+            self.set_fact("changed_ns", max(time.time_ns(), self.changed_ns() + 1))
+            self._has_changed = False
         deadline = time.monotonic() + PATIENCE_S
         while True:
             try:
@@ -124,14 +169,12 @@ class Catalog:
         except sqlite3.DatabaseError as error:
             name = getattr(error, "sqlite_errorname", "")
             if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
-                raise DamagedStoreError(
-                    f"{self.path} is damaged ({error}): delete the store and encode again"
-                ) from error
+                raise DamagedCatalogError(self.path, error) from error
             if name.startswith("SQLITE_BUSY"):
                 raise LockedError(f"another program holds {self.path}: close it") from error
             if name == "SQLITE_READONLY_ROLLBACK":
                 raise DamagedStoreError(
-                    f"a writer of {self.path} was killed: run `statecache status` as a user who "
+                    f"a writer of {self.path} was killed: run `statecache repair` as a user who "
                     "may write there, which undoes its unfinished work"
                 ) from error
             raise StatecacheError(

@@ -2,8 +2,9 @@
 
 import json
 import os
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from statecache.store.catalog import Catalog
 _PLACES = """chunks
     JOIN documents ON documents.id = document_id
     JOIN files ON files.id = file_id"""
+_ORIGIN = "root, files.path, signature, files.digest"
 
 
 class Origin(NamedTuple):
@@ -22,8 +24,11 @@ class Origin(NamedTuple):
     path: str
     signature: str | None
     digest: str | None
+    is_elsewhere: bool  # the store is a snapshot, so the file may lie on another machine
 
     def is_stale(self) -> bool:
+        if self.is_elsewhere and not os.path.exists(self.root):
+            return False
         file = Path(self.root, self.path)
         try:
             now = signature(file.stat())
@@ -42,23 +47,33 @@ def _digest_as_of(file: Path, signature: str) -> str:
 
 class Chunk(NamedTuple):
     id: str
-    line: int
+    line: int | None
+    page: int | None
     text: str
     tokens: int  # with the separator
     text_digest: str
     state_key: str
     cached: bool
+    capped: bool  # the size limit leaves its state out
     metadata: dict[str, Any] | None
     origin: Origin
 
 
-class Totals(NamedTuple):
+class FileSummary(NamedTuple):
+    id: int
+    origin: Origin
+    problem: str | None
     documents: int
     chunks: int
-    states: int
-    pending: int  # chunks without a state
-    state_bytes: int
-    dead_bytes: int
+    states: int  # chunks that have one
+
+
+class Counts(NamedTuple):
+    """Of chunks."""
+
+    total: int
+    pending: int  # their state is still to be made
+    capped: int  # the size limit leaves their state out
 
 
 class Chunks:
@@ -87,43 +102,59 @@ class Chunks:
             texts.setdefault(line, {})[text_digest] = text_id
         return texts
 
-    def origins(self) -> list[tuple[Origin, int]]:
-        """Every file that has documents, and how many."""
-        sql = """
-            SELECT root, files.path, signature, files.digest, count(*) FROM documents
-            JOIN files ON files.id = file_id JOIN sources ON sources.id = source_id
-            GROUP BY file_id"""
-        return [(_origin(*row[:-1]), row[-1]) for row in self._catalog.execute(sql)]
+    def in_file(self, file_id: int) -> Iterator[Chunk]:
+        return map(self._chunk, self._places("files.id = ?", file_id))
 
-    def totals(self) -> Totals:
+    def files(self) -> list[FileSummary]:
+        """Every file that has documents or a problem, by path."""
+        sql = f"""
+            SELECT files.id, {_ORIGIN}, problem,
+                count(DISTINCT documents.id), count(text_id), count(states.key)
+            FROM files JOIN sources ON sources.id = source_id
+            LEFT JOIN documents ON files.id = file_id LEFT JOIN chunks ON documents.id = document_id
+            LEFT JOIN texts ON texts.id = text_id LEFT JOIN states ON states.key = state_key
+            GROUP BY files.id HAVING count(documents.id) OR problem NOTNULL
+            ORDER BY root, files.path"""
+        rows = self._catalog.execute(sql)
+        return [FileSummary(row[0], self._origin(*row[1:5]), *row[5:]) for row in rows]
+
+    def counts(self) -> Counts:
         sql = """SELECT
-            (SELECT count(*) FROM documents),
             (SELECT count(*) FROM chunks),
-            (SELECT count(*) FROM states WHERE key IN (SELECT state_key FROM texts)),
-            (SELECT count(*) FROM chunks JOIN texts ON texts.id = text_id
-             WHERE state_key NOT IN (SELECT key FROM states)),
-            (SELECT coalesce(sum(bytes), 0) FROM states),
-            (SELECT coalesce(sum(state_bytes), 0) FROM shards)
-                - (SELECT coalesce(sum(bytes), 0) FROM states)"""
-        return Totals(*self._catalog.rows(sql)[0])
+            (SELECT count(*) FROM chunks WHERE text_id IN (SELECT id FROM pending_texts)),
+            (SELECT count(*) FROM chunks
+             WHERE text_id IN (SELECT id FROM capped JOIN texts ON key = state_key))"""
+        return Counts(*self._catalog.rows(sql)[0])
 
     def _first(self, condition: str, value: object, path_glob: str | None = None) -> Chunk | None:
-        places = self._catalog.rows(
-            f"""SELECT name, line + line_offset, text_id, metadata,
-                root, files.path, signature, files.digest
-            FROM {_PLACES} JOIN sources ON sources.id = source_id
-            WHERE {condition} ORDER BY root, files.path, line + line_offset LIMIT ?""",
-            *(value, 1 if path_glob is None else -1),
-        )
-        for name, line, text_id, metadata, *file in places:
-            if fnmatchcase((origin := _origin(*file)).path, path_glob or "*"):
-                sql = """SELECT text, tokens, digest, state_key,
-                    state_key IN (SELECT key FROM states) FROM texts WHERE id = ?"""
-                [(text, tokens, digest, key, cached)] = self._catalog.rows(sql, text_id)
-                fields = json.loads(metadata or "null")
-                return Chunk(name, line, text, tokens, digest, key, bool(cached), fields, origin)
+        for place in self._places(condition, value, 1 if path_glob is None else -1):
+            if fnmatchcase(place[-1].path, path_glob or "*"):
+                return self._chunk(place)
         return None
 
+    def _places(self, condition: str, value: object, limit: int = -1) -> list[tuple[Any, ...]]:
+        sql = f"""
+            SELECT name, line + line_offset, page, text_id, metadata, {_ORIGIN}
+            FROM {_PLACES} JOIN sources ON sources.id = source_id WHERE {condition}
+            ORDER BY root, files.path, line + line_offset, chunks.rowid LIMIT ?"""
+        return [(*row[:5], self._origin(*row[5:])) for row in self._catalog.rows(sql, value, limit)]
 
-def _origin(root: bytes, path: bytes, signature: str | None, digest: str | None) -> Origin:
-    return Origin(os.fsdecode(root), os.fsdecode(path), signature, digest)
+    def _chunk(self, place: tuple[Any, ...]) -> Chunk:
+        name, line, page, text_id, metadata, origin = place
+        sql = """
+            SELECT text, tokens, digest, state_key,
+                state_key IN (SELECT key FROM states), state_key IN (SELECT key FROM capped)
+            FROM texts WHERE id = ?"""
+        [(text, tokens, digest, key, cached, capped)] = self._catalog.rows(sql, text_id)
+        fields = json.loads(metadata or "null")
+        return Chunk(
+            name, line, page, text, tokens, digest, key, bool(cached), bool(capped), fields, origin
+        )
+
+    def _origin(self, root: bytes, path: bytes, *as_read: str | None) -> Origin:
+        folder = os.path.join(self._catalog.path.parent, os.fsdecode(root))  # noqa: PTH118
+        return Origin(folder, os.fsdecode(path), as_read[0], as_read[1], self._is_snapshot)
+
+    @cached_property
+    def _is_snapshot(self) -> bool:
+        return self._catalog.fact("snapshot_of") == self._catalog.changed_ns()

@@ -1,23 +1,18 @@
-"""Sources, their files, documents and chunks, as the writer changes them."""
+"""Files, their documents and chunks, as the writer changes them."""
 
 import os
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import NamedTuple
 
 from statecache.corpus.readers import Document
 from statecache.store.catalog import Catalog
+from statecache.store.sources import Folder
 from statecache.store.words import Words
-
-
-class Source(NamedTuple):
-    id: int
-    path: Path
-    root: Path
 
 
 class File(NamedTuple):
     id: int
+    modified: float
     signature: str | None
     digest: str | None
     problem: str | None
@@ -28,41 +23,27 @@ class Documents:
     def __init__(self, catalog: Catalog, words: Words) -> None:
         self._catalog, self._words = catalog, words
 
-    def sources(self) -> list[Source]:
-        rows = self._catalog.rows("SELECT id, path, root FROM sources ORDER BY id")
-        return [Source(id, *(Path(os.fsdecode(path)) for path in paths)) for id, *paths in rows]
-
-    def add_source(self, path: Path, root: Path) -> None:
-        sql = "INSERT INTO sources (path, root) VALUES (?, ?)"
-        self._catalog.execute(sql, os.fsencode(path), os.fsencode(root))
-
-    def count_in_source(self, source: Source) -> int:
-        sql = "SELECT count(*) FROM documents JOIN files ON files.id = file_id WHERE source_id = ?"
-        return int(self._catalog.value(sql, source.id))
-
-    def remove_source(self, source: Source) -> int:
-        """Returns how many documents went with it."""
-        count = self.count_in_source(source)
-        self._catalog.execute("DELETE FROM sources WHERE id = ?", source.id)
-        return count
-
-    def file(self, source: Source, path: str) -> File:
+    def file(self, folder: Folder, path: str) -> File:
         """What is known of the file, which is listed if it was not."""
-        place = (source.id, os.fsencode(path))
+        place = (folder.source_id, os.fsencode(path))
         columns = ", ".join(File._fields)
         known = f"SELECT {columns} FROM files WHERE source_id = ? AND path = ?"
-        new = f"INSERT INTO files (source_id, path) VALUES (?, ?) RETURNING {columns}"
-        return File(*(self._catalog.rows(known, *place) or self._catalog.rows(new, *place))[0])
+        new = f"INSERT INTO files (source_id, path, folder_id) VALUES (?, ?, ?) RETURNING {columns}"
+        rows = self._catalog.rows(known, *place) or self._catalog.rows(new, *place, folder.id)
+        return File(*rows[0])
 
-    def file_paths(self, source: Source) -> Iterator[tuple[int, str]]:
-        sql = "SELECT id, path FROM files WHERE source_id = ?"
-        return ((id, os.fsdecode(path)) for id, path in self._catalog.execute(sql, source.id))
+    def file_ids(self, folder: Folder) -> list[int]:
+        return self._catalog.column("SELECT id FROM files WHERE folder_id = ?", folder.id)
 
     def save_file(self, file: File) -> None:
-        sql = (
-            "UPDATE files SET signature = ?2, digest = ?3, problem = ?4, reading = ?5 WHERE id = ?1"
-        )
+        sql = """
+            UPDATE files SET modified = ?2, signature = ?3, digest = ?4, problem = ?5, reading = ?6
+            WHERE id = ?1"""
         self._catalog.execute(sql, *file)
+
+    def mark_unread(self, file_id: int, problem: str) -> None:
+        sql = "UPDATE files SET signature = NULL, digest = NULL, problem = ? WHERE id = ?"
+        self._catalog.execute(sql, problem, file_id)
 
     def count_in_file(self, file_id: int) -> int:
         return int(self._catalog.value("SELECT count(*) FROM documents WHERE file_id = ?", file_id))
@@ -71,9 +52,13 @@ class Documents:
         """Returns how many documents went with it."""
         count = self.count_in_file(file_id)
         self._catalog.execute("DELETE FROM files WHERE id = ?", file_id)
+        if count:
+            self._catalog.note_change()
         return count
 
-    def put(self, file: File, document: Document, digest: str) -> tuple[int, str | None]:
+    def put(
+        self, file: File, document: Document, line: int | None, digest: str
+    ) -> tuple[int, str | None]:
         """Note a document as met in this reading of `file`. Returns its id and former digest.
 
         If the digest differs, the document is left without chunks.
@@ -88,16 +73,19 @@ class Documents:
             ON CONFLICT (id) DO UPDATE SET reading = ?4, digest = ?5, line = ?6, metadata = ?7
             RETURNING id""",
             *(known_id, file.id, document.key, file.reading),
-            *(digest, document.row or 1, document.metadata),
+            *(digest, line, document.metadata),
         )
         if former != digest:
             self._catalog.execute("DELETE FROM chunks WHERE document_id = ?", document_id)
+        self._catalog.note_change()
         return document_id, former
 
     def remove_unmet(self, file: File) -> int:
         """Remove the documents that this reading of `file` did not meet; returns how many."""
         sql = "DELETE FROM documents WHERE file_id = ? AND reading < ?"
-        return self._catalog.execute(sql, file.id, file.reading).rowcount
+        if count := self._catalog.execute(sql, file.id, file.reading).rowcount:
+            self._catalog.note_change()
+        return count
 
     def text_id(self, digest: str) -> int | None:
         text_id: int | None = self._catalog.value("SELECT id FROM texts WHERE digest = ?", digest)
@@ -109,9 +97,25 @@ class Documents:
         self._words.add(text_id, text)
         return text_id
 
-    def add_chunk(self, name: str, document_id: int, text_id: int, line_offset: int) -> None:
-        sql = "INSERT INTO chunks VALUES (?, ?, ?, ?)"
-        self._catalog.execute(sql, name, document_id, text_id, line_offset)
+    def add_chunk(
+        self, name: str, document_id: int, text_id: int, line_offset: int, page: int | None
+    ) -> None:
+        sql = "INSERT INTO chunks VALUES (?, ?, ?, ?, ?)"
+        self._catalog.execute(sql, name, document_id, text_id, line_offset, page)
+
+    def cut_again(self) -> None:
+        """Have the next run read every file, and cut every document anew."""
+        self._catalog.execute("UPDATE folders SET fingerprint = NULL")
+        self._catalog.execute("UPDATE files SET signature = NULL, digest = NULL")
+        self._catalog.execute("UPDATE documents SET digest = ''")
+
+    def rekey(self, measure: Callable[[str], tuple[int, str]]) -> None:
+        """Give every text the count of tokens and the state key that `measure` finds."""
+        for text_id in self._catalog.column("SELECT id FROM texts"):
+            text = self._catalog.value("SELECT text FROM texts WHERE id = ?", text_id)
+            sql = "UPDATE texts SET tokens = ?, state_key = ? WHERE id = ?"
+            self._catalog.execute(sql, *measure(text), text_id)
+            self._catalog.commit_if_due()
 
     def remove_unused_texts(self) -> None:
         """Left until all sources are read, so that text which has only moved keeps its state."""

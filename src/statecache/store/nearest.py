@@ -50,7 +50,7 @@ class Nearest:
             return _faiss().deserialize_index(np.frombuffer(data, np.uint8))
         self._warn(
             f"{self._vectors.folder / name} is missing or damaged, so search is slower: "
-            "`statecache encode` makes it again"
+            "`statecache repair` makes it again"
         )
         return None
 

@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from statecache.files import atomic_write, sync_to_disk
+from statecache.files import atomic_write, make_folder
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -24,6 +24,7 @@ class Written(NamedTuple):
 
     name: str
     bytes: int
+    checksum: str  # of the whole file
     states: list[tuple[str, int, str]]  # the key, size and checksum of each
 
 
@@ -44,12 +45,14 @@ def write_shard(folder: Path, states: Mapping[str, Arrays], about: Mapping[str, 
     sums = {key: checksum(key, arrays) for key, arrays in states.items()}
     tensors = {f"{key}/{part}": arrays[part] for key, arrays in states.items() for part in arrays}
     pieces = _serialised(tensors, {**about, "checksums": json.dumps(sums)})
-    if not folder.exists():
-        folder.mkdir()
-        sync_to_disk(folder.parent)
+    size, whole = 0, xxhash.xxh3_128()
+    make_folder(folder)
     with atomic_write(folder / name) as file:
-        size = sum(map(file.write, pieces))
-    return Written(name, size, [(key, size_of(states[key]), sums[key]) for key in states])
+        for piece in pieces:
+            size += file.write(piece)
+            whole.update(piece)
+    listed = [(key, size_of(states[key]), sums[key]) for key in states]
+    return Written(name, size, whole.hexdigest(), listed)
 
 
 def _serialised(tensors: Arrays, metadata: Mapping[str, str]) -> list[bytes | memoryview]:
@@ -67,7 +70,10 @@ def _serialised(tensors: Arrays, metadata: Mapping[str, str]) -> list[bytes | me
 
 
 def map_shard(path: Path, keys: Collection[str]) -> dict[str, Arrays]:
-    """Views of the wanted states; none if the file is damaged. The library's reader would copy."""
+    """Views of the wanted states; none if the file is damaged or gone.
+
+    The library's reader would copy them.
+    """
     found: dict[str, dict[str, NDArray[Any]]] = {}
     try:
         with path.open("rb") as file:
@@ -79,7 +85,7 @@ def map_shard(path: Path, keys: Collection[str]) -> dict[str, Arrays]:
                 offset = data_start + tensor["data_offsets"][0]
                 view = np.ndarray(tensor["shape"], _DTYPES[tensor["dtype"]], mapped, offset)
                 found.setdefault(key, {})[part] = view
-    except (OSError, ValueError, LookupError, TypeError):
+    except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError, OverflowError):
         return {}
     return dict(found)
 

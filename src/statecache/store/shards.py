@@ -1,19 +1,36 @@
-"""The catalog's record of the shards: which states there are, and where each lies."""
+"""The catalog's record of the states: which there are, where each lies, and which are wanted."""
 
 import json
-import os
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from statecache.store.catalog import Catalog
 
 if TYPE_CHECKING:
-    from statecache.store.shard_files import Stored, Written
+    from statecache.store.shard_files import Arrays, Stored, Written
 
 PREFIX_KEY = "prefix"  # the state after the shared prefix, from which every chunk was read
 
 _KEY_IS_GIVEN = "key IN (SELECT value FROM json_each(?))"
+# In a file of rows, the later ones are the newer.
+_NEWEST_FIRST = """
+    JOIN chunks ON text_id = t.id JOIN documents ON documents.id = document_id
+    JOIN files ON files.id = file_id
+    GROUP BY state_key ORDER BY max(modified) DESC, max(line) DESC, state_key"""
+
+
+class Pending(NamedTuple):
+    text_ids: list[int]  # one for each state that is still to be made, the newest first
+    tokens: int
+
+
+class Usage(NamedTuple):
+    """Of one shard's states, or of all."""
+
+    live_bytes: int
+    dead_bytes: int
 
 
 class Shards:
@@ -28,38 +45,82 @@ class Shards:
         held = self._catalog.value("SELECT 1 FROM states WHERE key = ?", PREFIX_KEY)
         return bool(self._catalog.fact("has_prefix")) and not held
 
-    def pending(self, after_key: str, limit: int) -> list[tuple[str, str]]:
-        """A page of (key, text) for the states that are still to be made."""
-        sql = """
-            SELECT state_key, text FROM texts
-            WHERE state_key > ? AND state_key NOT IN (SELECT key FROM states)
-            GROUP BY state_key ORDER BY state_key LIMIT ?"""
-        with self._catalog.transaction():
-            return self._catalog.rows(sql, after_key, limit)
+    def pending(self) -> Pending:
+        text_ids, total = [], 0
+        sql = f"SELECT t.id, tokens FROM pending_texts AS t {_NEWEST_FIRST}"
+        for text_id, tokens in self._catalog.execute(sql):
+            text_ids.append(text_id)
+            total += tokens
+        return Pending(text_ids, total)
 
-    def count_pending(self) -> tuple[int, int]:
-        """How many states are still to be made, and from how many tokens."""
+    def keyed_text(self, text_id: int) -> tuple[str, str]:
+        with self._catalog.transaction():
+            return self._catalog.rows("SELECT state_key, text FROM texts WHERE id = ?", text_id)[0]
+
+    def count(self) -> int:
+        sql = "SELECT count(*) FROM states WHERE key IN (SELECT state_key FROM texts)"
+        return int(self._catalog.value(sql))
+
+    def count_keys(self) -> int:
+        """How many states the store would hold with no limit."""
+        return int(self._catalog.value("SELECT count(DISTINCT state_key) FROM texts"))
+
+    def keep_newest(self, count: int) -> None:
+        """Cap all but `count` states, and unlist those that are capped or that no text needs."""
+        self._catalog.execute("DELETE FROM capped")
+        if self.count_keys() > count:
+            sql = f"INSERT INTO capped SELECT state_key FROM texts AS t {_NEWEST_FIRST}"
+            self._catalog.execute(f"{sql} LIMIT -1 OFFSET ?", count)
         sql = """
-            SELECT count(*), coalesce(sum(tokens), 0) FROM (
-                SELECT tokens FROM texts WHERE state_key NOT IN (SELECT key FROM states)
-                GROUP BY state_key)"""
-        states, tokens = self._catalog.rows(sql)[0]
-        return states, tokens
+            DELETE FROM states WHERE key != ?
+            AND (key NOT IN (SELECT state_key FROM texts) OR key IN (SELECT key FROM capped))"""
+        if self._catalog.execute(sql, PREFIX_KEY).rowcount:
+            self._catalog.note_change()
+        self._unlist_empty()
+
+    def clear(self) -> None:
+        self._catalog.execute("DELETE FROM shards")
+        self.expect_prefix(False)
 
     def commit(self, shard: "Written", summaries: Mapping[str, bytes]) -> None:
         with self._catalog.transaction():
-            row = (shard.name, shard.bytes, sum(size for _, size, _ in shard.states))
-            self._catalog.execute("INSERT INTO shards VALUES (?, ?, ?)", *row)
+            self._list(shard)
             states = ((key, shard.name, size, checksum) for key, size, checksum in shard.states)
             self._catalog.execute_many("INSERT INTO states VALUES (?, ?, ?, ?)", states)
-            self._catalog.execute_many("INSERT INTO summaries VALUES (?, ?)", summaries.items())
+            sql = "INSERT INTO summaries VALUES (?1, ?2, checksum(?2))"
+            self._catalog.execute_many(sql, summaries.items())
+            self._catalog.note_change()
+
+    def commit_merged(self, old: Collection[str], new: "Written | None") -> None:
+        """Move states from the `old` shards to `new`. Any that it lacks are lost."""
+        with self._catalog.transaction():
+            if new:
+                self._list(new)
+                moves = ((new.name, key) for key, *_ in new.states)
+                self._catalog.execute_many("UPDATE states SET shard = ? WHERE key = ?", moves)
+            for name in old:
+                if self._catalog.execute("DELETE FROM states WHERE shard = ?", name).rowcount:
+                    self._catalog.note_change()
+            self._unlist_empty()
+
+    def usage_by_shard(self) -> dict[str, Usage]:
+        sql = """
+            SELECT name, sum(states.bytes), state_bytes - sum(states.bytes)
+            FROM shards JOIN states ON shard = name GROUP BY name ORDER BY shards.rowid"""
+        return {name: Usage(*sizes) for name, *sizes in self._catalog.rows(sql)}
+
+    def usage(self) -> Usage:
+        return Usage(*map(sum, zip((0, 0), *self.usage_by_shard().values(), strict=True)))
 
     def summaries(self, keys: Collection[str]) -> dict[str, bytes]:
-        sql = f"SELECT key, residual FROM summaries WHERE {_KEY_IS_GIVEN}"
+        """Those that are there and sound."""
+        sql = f"""
+            SELECT key, residual FROM summaries
+            WHERE {_KEY_IS_GIVEN} AND checksum = checksum(residual)"""
         return dict(self._catalog.rows(sql, json.dumps(list(keys))))
 
     def map(self, keys: Collection[str]) -> list["Stored"]:
-        """Those of `keys` that are listed.
+        """Those of `keys` that are listed. One that cannot be read has no arrays.
 
         Call it inside a transaction. The writer deletes a shard only after a commit, and cannot
         commit while a reader is inside, so the files are still there.
@@ -68,25 +129,23 @@ class Shards:
 
         sql = f"SELECT key, shard, checksum FROM states WHERE {_KEY_IS_GIVEN}"
         listed = self._catalog.rows(sql, json.dumps(list(keys)))
-        shards = {name: map_shard(self.folder / name, keys) for name in {row[1] for row in listed}}
+        found: dict[tuple[str, str], Arrays] = {}
+        for name in {row[1] for row in listed}:
+            with suppress(OSError):
+                found |= {(name, k): v for k, v in map_shard(self.folder / name, keys).items()}
         return [
-            Stored(key, self.folder / name, expected, shards[name].get(key, {}))
+            Stored(key, self.folder / name, expected, found.get((name, key), {}))
             for key, name, expected in listed
         ]
 
-    def tidy(self) -> None:
-        """Forget states that no text needs or whose shard is gone; delete shards with none left."""
-        # A folder that is there but out of reach must raise, or all its states would be forgotten.
-        files = self.folder.iterdir() if os.path.lexists(self.folder) else ()
-        size_by_name = {path.name: path.stat().st_size for path in files}
+    def checksums_in(self, name: str) -> dict[str, str]:
         with self._catalog.transaction():
-            for name, size in self._catalog.rows("SELECT name, bytes FROM shards"):
-                if size_by_name.get(name) != size:
-                    self._catalog.execute("DELETE FROM shards WHERE name = ?", name)
-            sql = "DELETE FROM states WHERE key != ? AND key NOT IN (SELECT state_key FROM texts)"
-            self._catalog.execute(sql, PREFIX_KEY)
-            self._catalog.execute("DELETE FROM shards WHERE name NOT IN (SELECT shard FROM states)")
-            listed = self._catalog.column("SELECT name FROM shards")
-        for name in size_by_name.keys() - listed:
-            if ".safetensors" in name:
-                (self.folder / name).unlink()
+            sql = "SELECT key, checksum FROM states WHERE shard = ?"
+            return dict(self._catalog.rows(sql, name))
+
+    def _list(self, shard: "Written") -> None:
+        row = (shard.name, shard.bytes, shard.checksum, sum(size for _, size, _ in shard.states))
+        self._catalog.execute("INSERT INTO shards VALUES (?, ?, ?, ?)", *row)
+
+    def _unlist_empty(self) -> None:
+        self._catalog.execute("DELETE FROM shards WHERE name NOT IN (SELECT shard FROM states)")

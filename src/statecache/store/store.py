@@ -1,113 +1,88 @@
-"""A store's folder: finding it, opening it to read, and holding it to write."""
+"""A store: opening it to read, to write or to rehearse, and what it is made of."""
 
-import fcntl
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
+from msgspec.structs import replace
 
-from statecache.config import CodecName
-from statecache.errors import DamagedStoreError, InputError, LockedError, NoStoreError
-from statecache.files import atomic_write, sync_to_disk
+from statecache.errors import IncompatibleError
+from statecache.files import atomic_write, make_folder
+from statecache.store import location
 from statecache.store.catalog import Catalog
-from statecache.store.chunks import Chunks
+from statecache.store.chunks import Chunks, Counts
 from statecache.store.documents import Documents
+from statecache.store.inventory import Inventory, Listed
+from statecache.store.makeup import Makeup
 from statecache.store.shards import Shards
+from statecache.store.sources import Sources
 from statecache.store.vectors import Vectors
 from statecache.store.words import Words
 
 if TYPE_CHECKING:
     from statecache.store.nearest import Nearest
 
-DEFAULT_NAME = ".statecache"
-CATALOG, LOCK, SHARDS, MODEL_COPY = "catalog.sqlite", "lock", "shards", "builtin-model"
-
 Warn = Callable[[str], None]
-
-
-class Pinned(msgspec.Struct, frozen=True):
-    """A model or an embedder: what it was called, where it lay, and what it is."""
-
-    name: str
-    folder: str
-    digest: str
-
-
-class Makeup(msgspec.Struct, frozen=True):
-    """All that shaped the store's chunks, vectors and states."""
-
-    model: Pinned
-    embedder: Pinned | None
-    chunk_tokens: int
-    codec: CodecName
-    prefix: str
-    separator: str
-
-
-def default_store() -> Path:
-    """The nearest store at or above the working folder, else a new one in it."""
-    here = Path.cwd()
-    candidates = (folder / DEFAULT_NAME for folder in (here, *here.parents))
-    return next(filter(Path.is_dir, candidates), here / DEFAULT_NAME)
-
-
-def has_store(folder: Path) -> bool:
-    catalog = folder / CATALOG
-    if catalog.is_file():
-        with closing(Catalog(catalog.resolve(), writer=False)) as opened:
-            if opened.format:  # 0 if a run was killed while creating it
-                return True
-    if (folder / SHARDS).is_dir() and (folder / LOCK).exists():
-        raise DamagedStoreError(f"{folder} has lost its catalog: delete it and encode again")
-    return False
-
-
-def require_store(folder: Path) -> None:
-    if not has_store(folder):
-        raise NoStoreError(f"no store at {folder}: run `statecache encode PATH`, or give --store")
+# For the model and the embedder, if the store is to hold a copy: its files, by their names in it.
+Originals = Mapping[str, Mapping[str, Path]]
 
 
 class Store:
-    def __init__(self, folder: Path, warn: Warn, *, writer: bool) -> None:
-        self.folder, self._warn = folder, warn
-        self.model_copy = folder / MODEL_COPY
-        self.catalog = Catalog(folder / CATALOG, writer=writer)
-        self.transaction = self.catalog.transaction
-        self.words = Words(self.catalog)
-        self.documents = Documents(self.catalog, self.words)
-        self.chunks = Chunks(self.catalog)
-        self.shards = Shards(self.catalog, folder / SHARDS)
-        self.vectors = Vectors(self.catalog, folder)
+    def __init__(self, catalog: Catalog, warn: Warn) -> None:
+        self.catalog, self.folder, self._warn = catalog, catalog.path.parent, warn
+        self.words = Words(catalog)
+        self.sources = Sources(catalog)
+        self.documents = Documents(catalog, self.words)
+        self.chunks = Chunks(catalog)
+        self.shards = Shards(catalog, self.folder / location.SHARDS)
+        self.vectors = Vectors(catalog, self.folder)
+        self.inventory = Inventory(catalog)
+        self._opened_for: object = None
 
     @classmethod
     @contextmanager
     def reading(cls, folder: Path, warn: Warn) -> Iterator["Store"]:
-        require_store(folder)
-        with closing(cls(folder.resolve(), warn, writer=False)) as store:
+        resolved = folder.resolve()  # once, as it may be a link that is about to be switched
+        location.require_store(resolved)
+        with closing(Catalog(resolved / location.CATALOG, writer=False)) as catalog:
+            store = cls(catalog, warn)
+            store._opened_for = store.makeup().for_readers
             yield store
 
     @classmethod
     @contextmanager
-    def writing(cls, folder: Path, warn: Warn) -> Iterator["Store"]:
-        """Hold the lock, which the kernel releases however we end. The store may be new."""
+    def writing(cls, folder: Path, warn: Warn, wait_s: float = 0) -> Iterator["Store"]:
+        """The store may be new: its catalog's format is then 0."""
         folder = folder.resolve()
-        if not has_store(folder) and not _is_free(folder):
-            raise InputError(f"{folder} is in use and is not a store: give --store a new folder")
-        folder.mkdir(parents=True, exist_ok=True)
-        with (folder / LOCK).open("ab") as lock:  # NFS locks only a file that is open to write
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise LockedError(f"another run is writing to {folder}: try again later") from None
-            with closing(cls(folder, warn, writer=True)) as store:
-                yield store
+        location.require_store_or_room(folder)
+        with (
+            location.locked(folder, wait_s),
+            closing(Catalog(folder / location.CATALOG, writer=True)) as catalog,
+        ):
+            yield cls(catalog, warn)
 
-    def close(self) -> None:
-        self.catalog.close()
+    @classmethod
+    @contextmanager
+    def rehearsing(cls, folder: Path, warn: Warn) -> Iterator["Store"]:
+        """With a private copy of the catalog, or a new one. The caller touches no file."""
+        location.require_store_or_room(folder := folder.resolve())
+        with Catalog.private(folder / location.CATALOG) as copy:
+            if location.has_store(folder):
+                with cls.reading(folder, warn) as store:
+                    copy.become(store.catalog)
+            yield cls(copy, warn)
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """One commit. A reader learns here if its model or embedder is no longer the store's."""
+        with self.catalog.transaction():
+            if self._opened_for and self.makeup_now().for_readers != self._opened_for:
+                raise IncompatibleError(f"{self.folder} has just been rebuilt: run this again")
+            yield
 
     @cached_property
     def nearest(self) -> "Nearest":
@@ -115,23 +90,83 @@ class Store:
 
         return Nearest(self.vectors, self._warn)
 
-    def create(self, makeup: Makeup, model_to_copy: Path | None) -> None:
-        with atomic_write(self.folder / ".gitignore") as file:
-            file.write(b"*\n")
-        if model_to_copy:
-            self.model_copy.mkdir(exist_ok=True)
-            for path in model_to_copy.iterdir():
-                with path.open("rb") as original, atomic_write(self.model_copy / path.name) as copy:
-                    shutil.copyfileobj(original, copy)
-        self.catalog.create({"makeup": msgspec.to_builtins(makeup)})
-        sync_to_disk(self.folder.parent)
-
     def makeup(self) -> Makeup:
         with self.transaction():
-            return msgspec.convert(self.catalog.fact("makeup"), Makeup)
+            return self.makeup_now()
 
-    def set_makeup(self, makeup: Makeup) -> None:
+    def makeup_now(self) -> Makeup:
+        """Inside a transaction."""
+        return msgspec.convert(self.catalog.fact("makeup"), Makeup)
+
+    def create(self, makeup: Makeup, originals: Originals) -> None:
+        makeup, copies = self.copy_in(makeup, originals)
+        existing = next(filter(Path.exists, (self.folder, *self.folder.parents)))
+        with self.catalog.creating():
+            self.set_makeup(makeup, copies)
+            self.set_state_limit(shutil.disk_usage(existing).free // 2)
+            self.catalog.note_change()
+
+    def rebuild(self, makeup: Makeup, originals: Originals) -> None:
+        """Change the makeup, and drop in the same commit whatever no longer fits it."""
+        old, (new, copies) = self.makeup(), self.copy_in(makeup, originals)
+        if new == old:
+            return
+        with self.transaction():
+            self.set_makeup(new, copies)
+            if new.for_chunks != old.for_chunks:
+                self.documents.cut_again()
+            if new.for_vectors != old.for_vectors:
+                self.vectors.clear()
+            if new.for_states != old.for_states:
+                self.shards.clear()
+                self.catalog.set_fact("has_old_keys", True)
+            self.catalog.note_change()
+
+    def copy_in(self, makeup: Makeup, originals: Originals) -> tuple[Makeup, list[Listed]]:
+        """The makeup with those copies in the originals' place, and the files to list with it."""
+        copies: list[Listed] = []
+        for role, files in originals.items():
+            copies += self.inventory.copy_in(files)
+            folder = str(Path(*Path(copies[-1].path).parts[:2]))
+            makeup = replace(makeup, **{role: replace(getattr(makeup, role), folder=folder)})
+        return makeup, copies
+
+    def set_makeup(self, makeup: Makeup, copies: list[Listed] | None = None) -> None:
         self.catalog.set_fact("makeup", msgspec.to_builtins(makeup))
+        in_use = (pinned.folder for pinned in (makeup.model, makeup.embedder) if pinned)
+        self.inventory.list_copies(copies or (), in_use)
+
+    def state_limit(self) -> int:
+        return int(self.catalog.fact("max_state_bytes"))
+
+    def set_state_limit(self, limit_bytes: int) -> None:
+        if limit_bytes != self.catalog.fact("max_state_bytes"):
+            self.catalog.set_fact("max_state_bytes", limit_bytes)
+            self.set_settled(False)
+
+    def is_settled(self) -> bool:
+        """Whether a run has found nothing left to do, and nothing has changed since."""
+        return self.catalog.fact("settled_ns") == self.catalog.changed_ns()
+
+    def set_settled(self, settled: bool) -> None:
+        self.catalog.set_fact("settled_ns", self.catalog.changed_ns() if settled else None)
+        self.catalog.set_fact("settled_chunks", self.chunks.counts() if settled else None)
+
+    def counted_chunks(self) -> Counts:
+        """Counting takes longer than all else in a run with nothing to do."""
+        return (
+            Counts(*self.catalog.fact("settled_chunks"))
+            if self.is_settled()
+            else self.chunks.counts()
+        )
+
+    def tidy(self) -> None:
+        """Delete what a killed run or an earlier commit left, and make what holds no data."""
+        self.inventory.delete_unlisted()
+        make_folder(self.shards.folder)  # which tells a lost catalog from one that was never made
+        if not (self.folder / location.GITIGNORE).exists():
+            with atomic_write(self.folder / location.GITIGNORE) as file:
+                file.write(b"*\n")
 
     def disk_bytes(self) -> tuple[int, int]:
         """The size of the catalog with the vector indexes, and of everything."""
@@ -144,13 +179,3 @@ class Store:
             total += size
             index += size if path.parent == self.folder else 0
         return index, total
-
-
-def _is_free(folder: Path) -> bool:
-    """Absent, empty, or holding only what a run that was killed while creating a store leaves."""
-    if not folder.is_dir():
-        return not folder.exists()
-    names = {path.name for path in folder.iterdir()} - {"lost+found"}  # a fresh disk has that
-    ours = (LOCK, CATALOG, MODEL_COPY, ".gitignore")
-    begun = names == {LOCK} or {LOCK, CATALOG} <= names
-    return not names or (begun and all(name.startswith(ours) for name in names))

@@ -8,13 +8,10 @@ import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-import xxhash
-
-from statecache.files import atomic_write
+from statecache.files import atomic_write, bytes_digest
 from statecache.store.catalog import Catalog
 
 SEGMENT_TEXTS = 8192  # as in schema.sql's triggers
-INDEX_FILES = "index-*.faiss*"
 
 
 class Vectors:
@@ -37,15 +34,22 @@ class Vectors:
 
     def commit(self, windows_by_text: Mapping[int, bytes], dimensions: int) -> None:
         with self._catalog.transaction():
-            self._catalog.execute_many("INSERT INTO vectors VALUES (?, ?)", windows_by_text.items())
+            sql = "INSERT INTO vectors VALUES (?1, ?2, checksum(?2))"
+            self._catalog.execute_many(sql, windows_by_text.items())
             self._catalog.set_fact("dimensions", dimensions)
+            self._catalog.note_change()
+
+    def clear(self) -> None:
+        self._catalog.execute("DELETE FROM vectors")
 
     def rows(self, text_ids: Iterable[int]) -> list[tuple[int, bytes]]:
-        sql = "SELECT * FROM vectors WHERE text_id IN (SELECT value FROM json_each(?))"
+        sql = """
+            SELECT text_id, windows FROM vectors
+            WHERE text_id IN (SELECT value FROM json_each(?))"""
         return self._catalog.rows(sql, json.dumps(list(text_ids)))
 
     def rows_in(self, ids: range) -> list[tuple[int, bytes]]:
-        sql = "SELECT * FROM vectors WHERE text_id >= ? AND text_id < ?"
+        sql = "SELECT text_id, windows FROM vectors WHERE text_id >= ? AND text_id < ?"
         return self._catalog.rows(sql, ids.start, ids.stop)
 
     def segments(self) -> list[int]:
@@ -65,34 +69,26 @@ class Vectors:
             data = (self.folder / name).read_bytes()
         except OSError:
             return None
-        return data if xxhash.xxh3_64_hexdigest(data) == checksum else None
+        return data if bytes_digest(data) == checksum else None
 
-    def write_indexes(self) -> None:
-        """Give every segment a sound file, and delete the files that are no longer listed."""
+    def unindexed(self) -> list[int]:
+        """The segments that have no FAISS file."""
         with self._catalog.transaction():
-            listed, segments = self.indexes(), self.segments()
-        name_by_segment = {s: name for s, name, digest in listed if self.read_index(name, digest)}
-        for segment in segments:
-            if segment not in name_by_segment:
-                name_by_segment[segment] = self._write_index(segment)
-        for path in self.folder.glob(INDEX_FILES):
-            if path.name not in name_by_segment.values():
-                path.unlink()
+            return sorted(set(self.segments()) - {segment for segment, *_ in self.indexes()})
 
-    def _write_index(self, segment: int) -> str:
+    def write_index(self, segment: int) -> None:
         from statecache.store.nearest import build_index
 
         with self._catalog.transaction():
             rows, dimensions = self.rows_in(ids_in(segment)), self._catalog.fact("dimensions")
-            generation = (self._catalog.fact("index_generation") or 0) + 1
-        name, data = f"index-{generation}.faiss", build_index(rows, dimensions)
+        data = build_index(rows, dimensions)
+        checksum = bytes_digest(data)
+        name = f"index-{checksum[:16]}.faiss"
         with atomic_write(self.folder / name) as file:
             file.write(data)
         with self._catalog.transaction():
-            self._catalog.set_fact("index_generation", generation)
-            row = (segment, name, xxhash.xxh3_64_hexdigest(data))
-            self._catalog.execute("REPLACE INTO indexes VALUES (?, ?, ?)", *row)
-        return name
+            row = (segment, name, data.nbytes, checksum)
+            self._catalog.execute("INSERT INTO indexes VALUES (?, ?, ?, ?)", *row)
 
 
 def ids_in(segment: int) -> range:

@@ -7,6 +7,8 @@ from collections.abc import Collection
 
 from statecache.store.catalog import Catalog
 
+MERGED_PAGES = 500
+
 # Thai, kana, Han and Hangul: FTS5 would take a whole run of these for one word.
 _UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff]+")
 # Common in questions but rare in documents, so BM25 would take them for telling words.
@@ -34,6 +36,22 @@ class Words:
     def remove(self, text_id: int, text: str) -> None:
         sql = "INSERT INTO words (words, rowid, terms) VALUES ('delete', ?, ?)"
         self._catalog.execute(sql, text_id, searchable(text))
+
+    def rebuild(self) -> None:
+        self._catalog.execute("INSERT INTO words (words) VALUES ('delete-all')")
+        for text_id, text in self._catalog.execute("SELECT id, text FROM texts"):
+            self.add(text_id, text)
+
+    def compact(self) -> None:
+        """Removed texts take room until the index's segments are merged."""
+        pages = -MERGED_PAGES  # negative starts a full merge, and positive goes on with it
+        while True:
+            before = self._catalog.value("SELECT total_changes()")
+            self._catalog.execute("INSERT INTO words (words, rank) VALUES ('merge', ?)", pages)
+            if self._catalog.value("SELECT total_changes()") - before < 2:  # it found no work
+                return
+            pages = MERGED_PAGES
+            self._catalog.commit_if_due()
 
     def best(self, question: str, limit: int, among: Collection[int] | None) -> dict[int, float]:
         """BM25 scores by text id, of the best texts that share any word with `question`."""

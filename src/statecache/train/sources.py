@@ -6,9 +6,10 @@ from random import Random
 
 import numpy as np
 
-from statecache.corpus.readers import Document, kind_of, read_file
-from statecache.corpus.walk import root_of, walk
+from statecache.corpus.patterns import Rules
+from statecache.corpus.readers import Document
 from statecache.errors import InputError
+from statecache.pipeline.scope import contents_of
 from statecache.progress import SILENT, Reporter
 from statecache.store.store import Store
 from statecache.train.bm25 import Bm25, terms
@@ -71,17 +72,8 @@ def _from_store(folder: Path, reporter: Reporter) -> Iterator[Record]:
 
 def _from_documents(source: Path, reporter: Reporter) -> Iterator[Record]:
     """The prose among what `encode` would read there."""
-
-    def skip(name: str, reason: object) -> None:
-        reporter.warn(f"skipped {root_of(source) / name}: {reason}")
-
-    for name in walk(source, source, skip) if source.exists() else ():
-        path, kind = root_of(source) / name, kind_of(name)
-        try:
-            for item in read_file(path, kind) if kind and kind.prose and path.is_file() else ():
-                if isinstance(item, Document):
-                    yield from prose_records(item.text)
-                else:
-                    skip(name, item.reason)
-        except OSError as error:
-            skip(name, error.strerror)
+    for item in contents_of(source, Rules(), prose_only=True) if source.exists() else ():
+        if isinstance(item, Document):
+            yield from prose_records(item.text)
+        else:
+            reporter.warn(f"skipped {item.reason}")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from statecache.config import TEXT_METHODS
 from statecache.engine.interface import Stream, Tokens
 from statecache.errors import ModelError
 from statecache.measure.evaluation.plan import Variant
@@ -16,7 +17,7 @@ from statecache.measure.evaluation.stores import MeteredStates, Shelf
 from statecache.measure.metrics import exact_match, f1
 from statecache.measure.tasks.task import Example, RetrievalTask
 from statecache.pipeline.attribute import attribute_answer
-from statecache.pipeline.context import TEXT_METHODS, Context
+from statecache.pipeline.context import Context
 from statecache.pipeline.query import Answerer
 from statecache.pipeline.select import Selected
 from statecache.pipeline.setup import Setup

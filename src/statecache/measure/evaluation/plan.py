@@ -12,12 +12,18 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from statecache.config import SETTING_NAMES, Choices, Values, check_settings, read_toml
+from statecache.config import (
+    SETTING_NAMES,
+    TEXT_METHODS,
+    Choices,
+    Values,
+    check_settings,
+    read_toml,
+)
 from statecache.errors import UsageError
 from statecache.measure import tasks
 from statecache.measure.tasks.own import Own
 from statecache.measure.tasks.task import RetrievalTask, Task
-from statecache.pipeline.context import TEXT_METHODS
 
 OF_RETRIEVAL = ("k", "candidates")
 _FREE_TEXT = ("prefix", "separator", "template", "stop", "path")  # where a comma makes no list

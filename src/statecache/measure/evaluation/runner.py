@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from statecache.config import NO_EMBEDDER
+from statecache.config import NO_EMBEDDER, RUN_SETTINGS
 from statecache.errors import InputError
 from statecache.measure.evaluation.examiner import Examiner
 from statecache.measure.evaluation.plan import OF_RETRIEVAL, Plan, Variant
@@ -18,7 +18,6 @@ from statecache.measure.evaluation.results import Estimate, Evaluation, Outcome,
 from statecache.measure.evaluation.stores import MeteredStates, Shelf, scratch_shelf, users_shelf
 from statecache.measure.tasks.own import Own
 from statecache.measure.tasks.task import Draw, Exam, RetrievalTask, Task
-from statecache.pipeline.fill import state_bytes
 from statecache.pipeline.select import Selector
 from statecache.pipeline.setup import Setup
 from statecache.progress import Reporter
@@ -99,9 +98,9 @@ class Runner:
                     advance(1)
 
         with store.transaction():
-            stored, (pending, _) = store.chunks.totals().state_bytes, store.shards.count_pending()
+            keys = store.shards.count_keys()
         rate = states.tokens / states.seconds if states.tokens else None
-        sizes = stored + pending * state_bytes(first), store.disk_bytes()[0]
+        sizes = keys * first.makeup.state_bytes, store.disk_bytes()[0]
         for at, setup in setups.items():
             yield at, _Measured(_settings(variants[at], setup), outcomes[at], rate, *sizes)
 
@@ -121,7 +120,8 @@ def _documents(exam: Exam) -> tuple[str, ...]:
 def _settings(variant: Variant, setup: Setup) -> dict[str, Any]:
     """As they came out, whoever chose them."""
     makeup, task = setup.makeup, variant.task
-    settings = msgspec.structs.asdict(setup.reader.settings) | {
+    every = msgspec.structs.asdict(setup.reader.settings)
+    settings = {name: value for name, value in every.items() if name not in RUN_SETTINGS} | {
         "model": makeup.model.name,
         "embedder": makeup.embedder.name if makeup.embedder else NO_EMBEDDER,
         "backend": setup.reader.engine.backend,

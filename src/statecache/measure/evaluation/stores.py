@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from statecache.config import Choices
 from statecache.engine.interface import Reading
-from statecache.pipeline.encode import encode
+from statecache.pipeline.encode import Run, encode
 from statecache.pipeline.makeup import new_makeup
 from statecache.pipeline.reader import Reader
 from statecache.pipeline.states import States, Tally
@@ -38,7 +38,7 @@ def scratch_shelf(
         corpus, folder = Path(scratch, "documents.jsonl"), Path(scratch, "store")
         if documents:
             corpus.write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
-            encode(folder, [corpus], choices, _WithoutNotes(reporter), with_states=False)
+            encode(folder, [corpus], choices, _WithoutNotes(reporter), Run(max_state_bytes=0))
         else:
             with Store.writing(folder, reporter.warn) as store:
                 store.create(*new_makeup(choices))

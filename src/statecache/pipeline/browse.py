@@ -1,0 +1,94 @@
+"""`ls` and `show`: the files of a store, and the chunks of one."""
+
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from statecache.corpus.walk import absolute
+from statecache.errors import InputError
+from statecache.progress import Reporter
+from statecache.store.chunks import Chunk, FileSummary
+from statecache.store.store import Store
+
+
+class ListedFile(msgspec.Struct):
+    root: str
+    path: str
+    documents: int
+    chunks: int
+    states: int
+    stale: bool
+    problem: str | None
+
+
+class ShownChunk(msgspec.Struct):
+    id: str
+    line: int | None
+    page: int | None
+    metadata: dict[str, Any] | None
+    tokens: int
+    text: str
+    cached: bool
+
+
+class Shown(msgspec.Struct):
+    root: str
+    path: str
+    stale: bool
+    chunks: list[ShownChunk]
+
+
+def list_files(folder: Path, glob: str | None, reporter: Reporter) -> list[ListedFile]:
+    """A glob matches as `--path` does; a folder's path stands for all that is in it."""
+    with Store.reading(folder, reporter.warn) as store, store.transaction():
+        files = store.chunks.files()
+    if glob is not None:
+        globs = glob, f"{glob.rstrip('/')}/*"
+        matching = [f for f in files if any(fnmatchcase(f.origin.path, each) for each in globs)]
+        files = matching or files_under(files, absolute(Path(glob)))
+        if not files:
+            reporter.warn(f"no document matches {glob}: paths are relative to the encoded folder")
+    return [
+        ListedFile(*origin[:2], documents, chunks, states, origin.is_stale(), problem)
+        for _, origin, problem, documents, chunks, states in files
+    ]
+
+
+def show(folder: Path, name: str, reporter: Reporter) -> Shown:
+    """`name` is a file's path or a chunk's id."""
+    with Store.reading(folder, reporter.warn) as store, store.transaction():
+        if chunk := store.chunks.by_id(name) if name.isascii() else None:
+            origin, chunks = chunk.origin, [chunk]
+        else:
+            files = store.chunks.files()
+            place = locate(files, Path(name))
+            [file, *others] = files_under(files, place)
+            if others or Path(*file.origin[:2]) != place:
+                raise InputError(f"{name} is a folder: `statecache ls` lists its files")
+            origin, chunks = file.origin, list(store.chunks.in_file(file.id))
+    return Shown(origin.root, origin.path, origin.is_stale(), list(map(_shown, chunks)))
+
+
+def locate(files: list[FileSummary], name: Path) -> Path:
+    """The file or folder of the store that `name` means: as the shell has it, or else as `ls`."""
+    roots = sorted({file.origin.root for file in files})
+    for candidates in ([absolute(name)], [Path(root, name) for root in roots]):
+        places = [place for place in dict.fromkeys(candidates) if files_under(files, place)]
+        if len(places) > 1:
+            raise InputError(f"{name} could be {places[0]} or {places[1]}: give the whole path")
+        if places:
+            return places[0]
+    raise InputError(f"the store has no {name}: `statecache ls` lists its files")
+
+
+def files_under(files: list[FileSummary], place: Path) -> list[FileSummary]:
+    prefix = f"{str(place).rstrip('/')}/"
+    return [f for f in files if f"{f.origin.root.rstrip('/')}/{f.origin.path}/".startswith(prefix)]
+
+
+def _shown(chunk: Chunk) -> ShownChunk:
+    return ShownChunk(
+        chunk.id, chunk.line, chunk.page, chunk.metadata, chunk.tokens, chunk.text, chunk.cached
+    )

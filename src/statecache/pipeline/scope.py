@@ -1,0 +1,107 @@
+"""Which paths are sources, and which source a path belongs to."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from statecache.corpus.patterns import Rules, Sieve
+from statecache.corpus.readers import KINDS_READ, Contents, Document, Problem, kind_of, read_file
+from statecache.corpus.walk import reaches, root_of, walk
+from statecache.errors import InputError
+from statecache.store.sources import Source, Sources
+
+DEFAULT_TEXT_FIELD = "text"
+
+
+class Scope:
+    """Use it inside a transaction. `standing` are the rules that hold for every source."""
+
+    def __init__(self, sources: Sources, standing: Rules) -> None:
+        self._sources, self._standing = sources, standing
+        self._by_path = {source.path: source for source in sources.all()}
+
+    def name(self, paths: Sequence[Path], given: Rules) -> list[Path]:
+        """Remember `paths` with the `given` rules; with no paths, these go to every source.
+
+        Returns the sources that are new.
+        """
+        added = []
+        for path in sorted(set(paths or self._by_path)):  # a folder sorts before its contents
+            for outer in self._above(path) if paths else ():
+                self._sources.recall(outer, str(path.relative_to(outer.path)))
+            if known := self._by_path.get(path):
+                if (rules := given.over(known.rules)) != known.rules:
+                    self._sources.set_rules(known, rules)
+                    self._by_path[path] = known._replace(rules=rules)
+            elif given.says_anything() or not self._is_reached(path):
+                self._by_path[path] = self._sources.add(path, root_of(path), given)
+                added.append(path)
+        return added
+
+    def divide(self) -> tuple[dict[Source, list[str]], list[Source]]:
+        """The sources to read, each with the paths to skip; and those that others take over."""
+        skipped = {source: self._sources.forgotten(source) for source in self._by_path.values()}
+        merged = [
+            source
+            for source, forgotten in skipped.items()
+            if not (forgotten or source.rules.says_anything()) and self._is_reached(source.path)
+        ]
+        for source in merged:
+            del skipped[source]
+        for source in skipped:
+            for outer in filter(skipped.__contains__, self._above(source.path)):
+                skipped[outer].append(str(source.path.relative_to(outer.path)))
+        return skipped, merged
+
+    def rules(self, source: Source) -> Rules:
+        return source.rules.within(self._standing)
+
+    def _above(self, path: Path) -> Iterator[Source]:
+        """The nearest first."""
+        return filter(None, map(self._by_path.get, path.parents))
+
+    def _is_reached(self, path: Path) -> bool:
+        if not (outer := next(self._above(path), None)) or not os.path.exists(path):
+            return False
+        sieve = Sieve.of(outer.path, self.rules(outer), self._sources.forgotten(outer))
+        return reaches(outer.path, sieve, path)
+
+
+def require_text(paths: Sequence[Path], rules: Rules) -> None:
+    """Refuse paths that are missing, or hold nothing to read, before the store is touched."""
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"{path} does not exist: check the path")
+    first_problem = None
+    for item in (item for source in paths for item in contents_of(source, rules)):
+        if isinstance(item, Document):
+            return
+        first_problem = first_problem or item.reason
+    where = paths[0] if len(paths) == 1 else "any of the paths"
+    remedy = f"give it some {KINDS_READ} that is not hidden, excluded or in a .gitignore"
+    raise InputError(f"nothing to read in {where}: {first_problem or remedy}")
+
+
+def contents_of(source: Path, rules: Rules, *, prose_only: bool = False) -> Contents:
+    """What `encode` would read there. Each problem names its file."""
+    root, text_field = root_of(source), rules.text_field or DEFAULT_TEXT_FIELD
+    for listing in walk(source, Sieve.of(source, rules)):
+        if listing.error:
+            yield Problem(f"{root / listing.folder}: {unreadable(listing.error)}")
+        for name in listing.paths():
+            try:
+                kind = kind_of(name)
+                if kind and (kind.prose or not prose_only) and (root / name).is_file():
+                    yield from (
+                        _placed(it, name) for it in read_file(root / name, kind, text_field)
+                    )
+            except OSError as error:
+                yield Problem(f"{name}: {unreadable(error)}")
+
+
+def _placed(item: Document | Problem, name: str) -> Document | Problem:
+    return item if isinstance(item, Document) else Problem(f"{name}: {item.reason}")
+
+
+def unreadable(error: OSError) -> str:
+    return f"it cannot be read ({error.strerror}); check its permissions"

@@ -1,0 +1,106 @@
+"""From the catalog's texts to all that is derived from them, and the space that is left over."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from statecache.pipeline.budget import Budget
+from statecache.pipeline.setup import Setup
+from statecache.progress import Reporter, counted, human_bytes
+from statecache.store.shards import Pending
+from statecache.store.store import Store
+
+MOST_DEAD_SHARE = 1 / 3
+
+
+class Work(NamedTuple):
+    states: int = 0
+    tokens: int = 0
+    seconds: float = 0.0  # of forward passes, codec and shard writes
+
+
+def plan(setup: Setup, reporter: Reporter) -> Pending | None:
+    """Settle in the catalog alone which states are wanted. None if there is nothing to do."""
+    store, state_bytes = setup.store, setup.makeup.state_bytes
+    with store.transaction():
+        for file in store.inventory.listed():
+            if file.fault(store.folder, deep=False):
+                store.inventory.unlist(file)
+                store.set_settled(False)
+        if store.is_settled():
+            return None
+        if store.catalog.fact("has_old_keys"):
+            store.documents.rekey(setup.reader.measure)
+            store.catalog.set_fact("has_old_keys", False)
+        drop_unwanted(store)
+        pending, capped = store.shards.pending(), store.chunks.counts().capped
+    if capped and (limit := store.state_limit()):
+        reporter.note(
+            f"the limit of {human_bytes(limit)} leaves {counted(capped, 'older chunk')} without "
+            "a state: a query reads those as text, unless you raise --max-state-size"
+        )
+    if count := len(pending.text_ids):
+        size = human_bytes(count * state_bytes)
+        reporter.note(f"the states of {counted(count, 'chunk')} will take {size}")
+    return pending
+
+
+def drop_unwanted(store: Store) -> None:
+    store.documents.remove_unused_texts()
+    store.shards.keep_newest(store.state_limit() // store.makeup_now().state_bytes)
+
+
+def catch_up(setup: Setup, budget: Budget, reporter: Reporter) -> Work:
+    """Vectors come before states, as a query can make a state for itself."""
+    store, pending = setup.store, plan(setup, reporter)
+    store.tidy()
+    if pending is None:
+        return Work()
+
+    with store.transaction():
+        live, dead = store.shards.usage()
+        vectors = store.vectors.count_missing() if setup.makeup.embedder else 0
+        lacks_prefix = store.shards.lacks_prefix()
+    coming = len(pending.text_ids) * setup.makeup.state_bytes
+    is_wasteful = dead >= MOST_DEAD_SHARE * (live + coming + dead)
+    if dead and (is_wasteful or live + coming + dead > store.state_limit()):
+        compact_shards(store, budget, reporter)
+
+    work = Work()
+    if vectors and not budget.is_spent():
+        from statecache.pipeline.fill import write_vectors  # a removal alone needs no model
+
+        write_vectors(setup, vectors, budget, reporter)
+    write_indexes(store, budget)
+    if (pending.text_ids or lacks_prefix) and not budget.is_spent():
+        from statecache.pipeline.fill import write_states
+
+        work = Work(*write_states(setup, pending, budget, reporter))
+    with store.transaction():
+        if store.catalog.free_share() >= MOST_DEAD_SHARE:
+            store.catalog.release_free_pages()
+        store.set_settled(not budget.ran_out)
+    store.tidy()
+    return work
+
+
+def write_indexes(store: Store, budget: Budget) -> None:
+    for segment in budget.allow(store.vectors.unindexed()):
+        store.vectors.write_index(segment)
+
+
+def compact_shards(store: Store, budget: Budget, reporter: Reporter) -> None:
+    from statecache.store.compaction import wasteful_groups
+
+    with store.transaction():
+        groups = list(wasteful_groups(store.shards.usage_by_shard()))
+    merge_shards(store, budget.allow(groups), len(groups), reporter)
+
+
+def merge_shards(store: Store, groups: Iterable[list[str]], count: int, reporter: Reporter) -> None:
+    from statecache.store.compaction import merge
+
+    with reporter.task("compacting", count, "shards") as advance:
+        for names in groups:
+            if lost := merge(store, names):
+                reporter.warn(f"dropped {counted(lost, 'damaged state')}, to be encoded again")
+            advance(1)

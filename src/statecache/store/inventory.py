@@ -1,0 +1,87 @@
+"""The files that the catalog lists, and those that lie in the store without being listed."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from statecache.files import copy_file, digest, file_digest
+from statecache.store.catalog import Catalog
+from statecache.store.location import GITIGNORE, MODELS, PIPED, SHARDS
+
+# Nothing else is ever deleted, whatever a user keeps in the folder.
+_OUR_FILES = (
+    f"{SHARDS}/*.safetensors*",
+    "index-*.faiss*",
+    f"{MODELS}/{'[0-9a-f]' * 16}",
+    f"{MODELS}/{'[0-9a-f]' * 16}/**/*",
+    f"{PIPED}/*",
+    f"{GITIGNORE}.*.tmp",
+)
+
+
+class Listed(NamedTuple):
+    path: str  # relative to the store
+    bytes: int
+    checksum: str
+
+    def fault(self, store: Path, *, deep: bool) -> str | None:
+        """A file that is out of reach raises, as it may well be sound."""
+        try:
+            if (size := (store / self.path).stat().st_size) != self.bytes:
+                return f"has {size:,} bytes, not {self.bytes:,}"
+            if deep and file_digest(store / self.path) != self.checksum:
+                return "does not match its checksum"
+        except FileNotFoundError:
+            return "is missing"
+        return None
+
+
+class Inventory:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog, self._store = catalog, catalog.path.parent
+
+    def listed(self) -> list[Listed]:
+        return [Listed(*row) for row in self._catalog.rows("SELECT * FROM listed_files")]
+
+    def is_listed(self, file: Listed) -> bool:
+        return bool(self._catalog.value("SELECT 1 FROM listed_files WHERE path = ?", file.path))
+
+    def unlist(self, file: Listed) -> None:
+        """A shard takes its states along. A model's files stay listed, as nothing remakes them."""
+        self._catalog.execute("DELETE FROM indexes WHERE name = ?", file.path)
+        sql = f"DELETE FROM shards WHERE '{SHARDS}/' || name = ?"
+        if self._catalog.execute(sql, file.path).rowcount:
+            self._catalog.note_change()
+
+    def copy_in(self, files: Mapping[str, Path]) -> list[Listed]:
+        """Copy a model's files, by their names in it, to a folder that is named by its contents."""
+        sums = {name: file_digest(path) for name, path in files.items()}
+        folder, copies = f"{MODELS}/{digest(*sorted(sums.items()))[:16]}", []
+        for name, path in files.items():
+            copies.append(Listed(f"{folder}/{name}", path.stat().st_size, sums[name]))
+            if copies[-1].fault(self._store, deep=True):
+                copy_file(path, self._store / copies[-1].path)
+        return copies
+
+    def list_copies(self, copies: Iterable[Listed], in_use: Iterable[str]) -> None:
+        """Add `copies`, and unlist all that lie outside the folders `in_use`."""
+        self._catalog.execute_many("REPLACE INTO copies VALUES (?, ?, ?)", copies)
+        folders = tuple(f"{folder}/" for folder in in_use)
+        for path in self._catalog.column("SELECT path FROM copies"):
+            if not path.startswith(folders):
+                self._catalog.execute("DELETE FROM copies WHERE path = ?", path)
+
+    def delete_unlisted(self) -> None:
+        """Only the writer may, and only after the commit that unlisted them."""
+        with self._catalog.transaction():
+            kept = {file.path for file in self.listed()}
+            kept |= set(map(os.fsdecode, self._catalog.column("SELECT path FROM sources")))
+        found = [path for glob in _OUR_FILES for path in self._store.glob(glob)]
+        for path in sorted(found, reverse=True):  # a folder's contents come before it
+            if str(path.relative_to(self._store)) in kept:
+                continue
+            if not path.is_dir():
+                path.unlink()
+            elif not any(path.iterdir()):
+                path.rmdir()

@@ -1,0 +1,72 @@
+"""A store's folder: what it is called, whether it holds a store, and its lock."""
+
+import fcntl
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from statecache.errors import DamagedStoreError, InputError, LockedError, NoStoreError
+from statecache.files import make_folder
+from statecache.store.catalog import START_AFRESH, Catalog
+
+DEFAULT_NAME = ".statecache"
+CATALOG, LOCK, GITIGNORE = "catalog.sqlite", "lock", ".gitignore"
+SHARDS, MODELS, PIPED = "shards", "models", "piped"
+LOCK_POLL_S = 0.1
+
+
+def default_store() -> Path:
+    """The nearest store at or above the working folder, else a new one in it."""
+    here = Path.cwd()
+    candidates = (folder / DEFAULT_NAME for folder in (here, *here.parents))
+    return next(filter(Path.is_dir, candidates), here / DEFAULT_NAME)
+
+
+def has_store(folder: Path) -> bool:
+    was_created = (folder / SHARDS).is_dir() and (folder / LOCK).exists()
+    if (catalog := folder / CATALOG).is_file():
+        with closing(Catalog(catalog.resolve(), writer=False)) as opened:
+            if opened.format:  # 0 if a run was killed while creating it
+                return True
+    if was_created:
+        raise DamagedStoreError(f"{folder} has lost its catalog: {START_AFRESH}")
+    return False
+
+
+def require_store(folder: Path) -> None:
+    if not has_store(folder):
+        raise NoStoreError(f"no store at {folder}: run `statecache encode PATH`, or give --store")
+
+
+def require_store_or_room(folder: Path) -> None:
+    if not _is_free(folder) and not has_store(folder):
+        raise InputError(f"{folder} is in use and is not a store: name a new folder")
+
+
+@contextmanager
+def locked(folder: Path, wait_s: float) -> Iterator[None]:
+    """The kernel releases the lock however we end."""
+    make_folder(folder)
+    deadline = time.monotonic() + wait_s
+    with (folder / LOCK).open("ab") as lock:  # NFS locks only a file that is open to write
+        while True:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() >= deadline:
+                    raise LockedError(
+                        f"another run is writing to {folder}: try again later, or give --wait"
+                    ) from None
+                time.sleep(LOCK_POLL_S)
+        yield
+
+
+def _is_free(folder: Path) -> bool:
+    """Absent, empty, or holding only what a run that was killed while creating a store leaves."""
+    if not folder.is_dir():
+        return not folder.exists()
+    names = {path.name for path in folder.iterdir()} - {"lost+found"}  # a fresh disk has that
+    begun = names == {LOCK} or {LOCK, CATALOG} <= names
+    return not names or (begun and all(name.startswith((LOCK, CATALOG, MODELS)) for name in names))

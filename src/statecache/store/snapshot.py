@@ -1,0 +1,63 @@
+"""Writing one commit of a store as a store of its own."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from statecache.errors import DamagedStoreError, InputError
+from statecache.files import copy_file, make_folder, sync_to_disk
+from statecache.progress import SILENT
+from statecache.store.catalog import Catalog
+from statecache.store.inventory import Listed
+from statecache.store.store import Originals, Store
+
+
+def write_snapshot(store: Store, target: Store, models: Originals) -> None:
+    """An earlier snapshot in `target` is replaced in one commit, so its readers may go on."""
+    if not target.catalog.format:
+        with target.catalog.creating():  # from here on it is a sound store, if an empty one
+            target.set_makeup(store.makeup())
+            target.set_state_limit(0)
+            target.catalog.set_fact("snapshot_of", 0)
+    with target.transaction():
+        if target.catalog.fact("snapshot_of") != target.catalog.changed_ns():
+            raise InputError(f"{target.folder} is a store with work of its own: name a new folder")
+
+    # Copying to another disk may take hours, so most of it is done without holding up the writer.
+    with store.transaction():
+        files = store.inventory.listed()
+    for file in files:
+        with suppress(FileNotFoundError):
+            _share(file, store.folder, target.folder)
+    makeup, copies = target.copy_in(store.makeup(), models)
+
+    with Catalog.private(target.catalog.path) as catalog:
+        with store.transaction():
+            catalog.become(store.catalog)
+            for file in store.inventory.listed():
+                if fault := file.fault(store.folder, deep=False):
+                    raise DamagedStoreError(
+                        f"{store.folder / file.path} {fault}: run `statecache repair` first"
+                    )
+                _share(file, store.folder, target.folder)
+            for source in store.sources.all():
+                if source.path.is_relative_to(store.folder) and source.path.exists():
+                    copy_file(source.path, target.folder / source.path.relative_to(store.folder))
+        with catalog.transaction():
+            Store(catalog, SILENT.warn).set_makeup(makeup, copies)
+            catalog.set_fact("snapshot_of", catalog.changed_ns())
+        target.catalog.become(catalog)
+    target.tidy()
+
+
+def _share(file: Listed, store: Path, target: Path) -> None:
+    """A listed file never changes, so a hard link is as good as a copy."""
+    original, path = store / file.path, target / file.path
+    if not file.fault(target, deep=False):
+        return
+    make_folder(path.parent)
+    try:
+        os.link(original, path)
+    except OSError:  # another disk, or one without links
+        copy_file(original, path)
+    sync_to_disk(path.parent)

@@ -1,0 +1,112 @@
+"""Sources and their folders."""
+
+import os
+from collections.abc import Container
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from statecache.corpus.patterns import Rules
+from statecache.store.catalog import Catalog
+
+
+class Source(NamedTuple):
+    id: int
+    path: Path
+    root: Path
+    rules: Rules
+
+
+class Folder(NamedTuple):
+    id: int
+    source_id: int
+    fingerprint: str | None
+    documents: int  # these two counts hold only along with the fingerprint
+    ignored: int
+    problem: str | None
+
+
+class Sources:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog, self._store = catalog, catalog.path.parent
+
+    def all(self) -> list[Source]:
+        rows = self._catalog.rows("SELECT id, path, root, rules FROM sources ORDER BY id")
+        return [
+            Source(id, self._path(path), self._path(root), msgspec.json.decode(rules, type=Rules))
+            for id, path, root, rules in rows
+        ]
+
+    def add(self, path: Path, root: Path, rules: Rules) -> Source:
+        sql = "INSERT INTO sources (path, root, rules) VALUES (?, ?, ?) RETURNING id"
+        source_id = self._catalog.value(sql, self._name(path), self._name(root), _json(rules))
+        return Source(source_id, path, root, rules)
+
+    def set_rules(self, source: Source, rules: Rules) -> None:
+        self._catalog.execute("UPDATE sources SET rules = ? WHERE id = ?", _json(rules), source.id)
+
+    def read_with(self, source: Source, text_field: str) -> None:
+        """If that is another field than last time, its files count as unread."""
+        sql = "UPDATE sources SET text_field = ?1 WHERE id = ?2 AND text_field IS NOT ?1"
+        if self._catalog.execute(sql, text_field, source.id).rowcount:
+            sql = "UPDATE files SET signature = NULL, digest = NULL WHERE source_id = ?"
+            self._catalog.execute(sql, source.id)
+
+    def count_documents(self, source: Source) -> int:
+        sql = "SELECT count(*) FROM documents JOIN files ON files.id = file_id WHERE source_id = ?"
+        return int(self._catalog.value(sql, source.id))
+
+    def remove(self, source: Source) -> int:
+        """Returns how many documents went with it."""
+        count = self.count_documents(source)
+        self._catalog.execute("DELETE FROM sources WHERE id = ?", source.id)
+        self._catalog.note_change()
+        return count
+
+    def forgotten(self, source: Source) -> list[str]:
+        sql = "SELECT path FROM forgotten WHERE source_id = ?"
+        return list(map(os.fsdecode, self._catalog.column(sql, source.id)))
+
+    def forget(self, source: Source, path: str) -> None:
+        self._catalog.execute("REPLACE INTO forgotten VALUES (?, ?)", source.id, os.fsencode(path))
+        self._catalog.execute(
+            "UPDATE folders SET fingerprint = NULL WHERE source_id = ?", source.id
+        )
+
+    def recall(self, source: Source, path: str) -> None:
+        sql = "DELETE FROM forgotten WHERE source_id = ? AND path = ?"
+        self._catalog.execute(sql, source.id, os.fsencode(path))
+
+    def folder(self, source: Source, path: str) -> Folder:
+        """What is known of the folder, which is listed if it was not."""
+        place, columns = (source.id, os.fsencode(path)), ", ".join(Folder._fields)
+        known = f"SELECT {columns} FROM folders WHERE source_id = ? AND path = ?"
+        new = f"INSERT INTO folders (source_id, path) VALUES (?, ?) RETURNING {columns}"
+        return Folder(*(self._catalog.rows(known, *place) or self._catalog.rows(new, *place))[0])
+
+    def save_folder(self, folder: Folder) -> None:
+        sql = """
+            UPDATE folders SET fingerprint = ?3, documents = ?4, ignored = ?5, problem = ?6
+            WHERE id = ?1 AND source_id = ?2"""
+        self._catalog.execute(sql, *folder)
+
+    def folders_but(self, source: Source, ids: Container[int]) -> list[tuple[Folder, str]]:
+        sql = f"SELECT {', '.join(Folder._fields)}, path FROM folders WHERE source_id = ?"
+        rows = self._catalog.execute(sql, source.id)
+        return [(Folder(*row[:-1]), os.fsdecode(row[-1])) for row in rows if row[0] not in ids]
+
+    def remove_folder(self, folder: Folder) -> None:
+        self._catalog.execute("DELETE FROM folders WHERE id = ?", folder.id)
+
+    def _path(self, name: bytes) -> Path:
+        return self._store / os.fsdecode(name)
+
+    def _name(self, path: Path) -> bytes:
+        """What lies in the store moves with it."""
+        is_inside = path.is_relative_to(self._store)
+        return os.fsencode(path.relative_to(self._store) if is_inside else path)
+
+
+def _json(rules: Rules) -> str:
+    return msgspec.json.encode(rules).decode()

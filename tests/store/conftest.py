@@ -1,0 +1,52 @@
+import shutil
+import subprocess
+import sys
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from forking import Forker
+from support import write_model
+
+
+@pytest.fixture(scope="session")
+def prefixed_model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("prefixed"), bos=True)
+
+
+@pytest.fixture
+def full(cli, prefixed_model, tiny_embedder):
+    """Its stores have every part: a prefix state, vectors and FAISS files."""
+    cli.model, cli.embedder = prefixed_model, tiny_embedder
+    return cli
+
+
+@pytest.fixture(scope="session")
+def faulty_forker(tmp_path_factory):
+    """Runs commands that fail as faults.c describes."""
+    if sys.platform != "linux" or not shutil.which("cc"):
+        pytest.skip("injecting faults needs Linux and a C compiler")
+    library = tmp_path_factory.mktemp("faults") / "faults.so"
+    source = Path(__file__).with_name("faults.c")
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True)
+    with closing(Forker(LD_PRELOAD=str(library))) as forker:
+        yield forker
+
+
+@pytest.fixture
+def with_fault(full, faulty_forker):
+    def run(arguments, kind, nth, *, writes=False, folder=None):
+        """The result, or None if the command made fewer changes than `nth`."""
+        mark = full.folder / "struck"
+        fault = {"FOLDER": folder or full.store, "AT": nth, "KIND": kind, "MARK": mark}
+        env = {f"FAULT_{name}": str(value) for name, value in fault.items()}
+        env |= {"FAULT_WRITES": "1"} if writes else {}
+        result = replace(full, env=env, forker=faulty_forker)(*arguments, exit=None)
+        if not mark.exists():
+            assert result.returncode == 0, result.stderr
+            return None
+        mark.rmdir()
+        return result
+
+    return run
