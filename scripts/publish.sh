@@ -6,8 +6,10 @@ set -eu
 snapshot=$1
 mkdir -p "$2"
 folder=$(cd "$2" && pwd)
+exec 9>"$folder/.publishing"
+flock 9
 
-new=$(mktemp -d "$folder/store.XXXXXX")
+new=$(mktemp -d "$folder/.published.XXXXXX")
 trap 'rm -rf "$new"' EXIT
 old=$(readlink "$folder/current" || true)
 # Shards never change, so those that are here already are linked and not sent. The catalog does.
@@ -20,6 +22,6 @@ mv -T "$folder/next" "$folder/current"
 trap - EXIT
 
 # The one before stays, for the queries that have it open.
-for store in "$folder"/store.*; do
+for store in "$folder"/.published.??????; do
     [ "$store" = "$new" ] || [ "$store" = "$folder/$old" ] || rm -rf "$store"
 done

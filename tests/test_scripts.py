@@ -107,4 +107,4 @@ def test_a_reader_with_no_sources_models_network_or_cache_never_notices_the_swit
     seen.append(ask())
     assert seen == sorted(seen)
     assert (seen[0], seen[-1]) == ("The ferry, night 1.", "The ferry, night 3.")
-    assert len(list((cli.folder / "served").glob("store.*"))) == 2
+    assert len(list((cli.folder / "served").glob(".published.*"))) == 2

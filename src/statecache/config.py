@@ -23,6 +23,7 @@ SETTINGS_FILE = "statecache.toml"
 ENVIRONMENT_PREFIX = "STATECACHE_"
 
 BUILTIN = "builtin"
+DEFAULT_TEXT_FIELD = "text"
 NO_EMBEDDER = NO_RERANKER = "none"
 
 Backend = Literal["auto", "reference", "native", "mamba-ssm"]
@@ -78,7 +79,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
-    text_field: Annotated[str, Meta(min_length=1)] = "text"
+    text_field: Annotated[str, Meta(min_length=1)] = DEFAULT_TEXT_FIELD
     max_state_size: int | None = None  # in bytes
     max_time: float = math.inf  # this and the next in seconds
     wait: float = 0.0

@@ -32,6 +32,13 @@ def test_night_after_night_a_time_limit_loses_nothing_and_the_job_ends(cli, tiny
     assert substance(cli.store) == substance(cli.folder / "fresh")
 
 
+def test_a_run_that_is_out_of_time_still_stops_serving_what_was_deleted(cli):
+    cli.encode({"a.txt": FERRY, "z/old.txt": PUFFINS})
+    (cli.folder / "docs/z/old.txt").unlink()
+    cli.encode(ROWS, "--max-time", "0", exit=4)
+    assert cli.paths("puffins") == []
+
+
 def test_a_known_failure_counts_only_under_strict(cli):
     cli.encode({"a.txt": FERRY, "b.jsonl": "oops"}, exit=3)
     assert cli("encode", "-q").stderr == ""

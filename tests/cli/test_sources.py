@@ -61,11 +61,33 @@ def test_a_folder_with_patterns_of_its_own_is_not_read_twice(cli):
     assert listed(cli) == ["a.txt", "c.md"]
 
 
+def test_what_was_left_out_never_comes_back_by_a_side_door(cli):
+    files = alike("a.md", "private/b.md", "sub/c.md", "sub/draft.md", "sub/old.md", "sub/secret.md")
+    write_files(cli.folder, {"my.toml": 'exclude = "private"'})
+    cli.encode(files, "--config", "my.toml", "--exclude", "draft*")
+    cli("encode", "--exclude", "sub/old.md")
+    cli("rm", "sub/secret.md")
+    cli("encode", "docs/sub", "--include", "*.md")
+    assert listed(cli) == ["a.md", "c.md"]
+    assert "--exclude=private --exclude=draft*" in cli("status").stdout
+
+
+def test_an_absent_source_is_not_merged_away(cli):
+    write_files(cli.folder, alike("docs/a.txt", "docs/nas/b.txt"))
+    cli("encode", "docs/nas", "--model", cli.model, "--embedder", "none")
+    (cli.folder / "docs/nas/b.txt").unlink()
+    cli("encode", "docs", exit=1)
+    assert listed(cli) == ["a.txt", "b.txt"]
+
+
 def test_another_text_field_has_the_rows_read_again(cli):
     cli.encode({"r.jsonl": json_lines({"text": "ferry", "body": "puffin"})})
     cli("encode", "--text-field", "body")
     cli("encode")
     assert (cli.paths("ferry"), cli.paths("puffin")) == ([], ["r.jsonl"])
+    cli.encode({"s.jsonl": json_lines({"body": "eel"})})
+    cli("rm", "s.jsonl")
+    assert cli.json("encode", "docs/s.jsonl")["documents"]["added"] == 1
 
 
 def test_what_is_removed_stays_out_until_it_is_named_again(cli):

@@ -8,12 +8,16 @@ from support import TINY, edit_tensors, random_state, random_tokens, write_model
 
 from statecache.codec.packing import pack, unpack
 from statecache.compose import mixing
-from statecache.compose.relevance import from_scores, uniform
+from statecache.compose.relevance import from_logits
 from statecache.compose.weights import caso, picaso_r, picaso_s, state_weights
 from statecache.engine.nn.engine import TorchEngine
 from statecache.model.folder import find_model
 
 LINEAR_METHODS = ["picaso-r", "picaso-s", "caso", "soup", "sum"]
+
+
+def uniform(count):
+    return np.full(count, 1 / count, np.float32)
 
 
 def mean_over_orders(a, orders):
@@ -119,8 +123,8 @@ def test_in_one_layer_without_a_convolution_composing_equals_reading(tmp_path):
 
 
 def test_relevance_is_a_softmax_that_never_reaches_zero():
-    np.testing.assert_allclose(from_scores([2 * np.log(3), 0], 0.5), [0.75, 0.25])
-    assert from_scores([1e6, 0], 1).min() > 0
+    np.testing.assert_allclose(from_logits(np.array([np.log(3), 0])), [0.75, 0.25])
+    assert from_logits(np.array([1e6, 0], np.float32)).min() > 0
 
 
 @pytest.mark.parametrize("codec", ["fp32", "int8"])

@@ -22,6 +22,7 @@ def texts(tmp_path, name, content, **options):
 
 TABLE_VARIANTS = {
     "clean": TABLE,
+    "title with a comma": "Fleet report, May 2026\n" + TABLE,
     "crlf": TABLE.replace("\n", "\r\n"),
     "cr": TABLE.replace("\n", "\r"),
     "semicolons": separated(";"),

@@ -12,7 +12,7 @@ from statecache.measure.tasks import TASKS
 
 # With span decoding, a paragraph of one word forces the answer: right, half right, not found.
 PARAGRAPHS = [
-    ("Ferry", "=ferry?", ["ferry", "a boat"]),
+    ("Ferry", "=ferry?", ["Ferry", "a boat"]),
     ("Puffin", "puffin?", ["@puffin chick"]),
     ("Granite", " +basalt?", ["Granite"]),
 ]
@@ -42,7 +42,7 @@ def test_eval_prints_a_table_and_writes_its_files(cli):
     assert result["varied"] == ["compose", "k"]
     assert [row["compose"] + row["k"] for row in table] == ["soup1", "soup2", "concat1", "concat2"]
     for row, flat in zip(result["rows"], table, strict=True):
-        assert scores(row) == pytest.approx(((100 + 200 / 3) / 3, 100 / 3, 200 / 3))
+        assert scores(row) == pytest.approx(((100 + 200 / 3) / 3, 100 / 3, 100 / 3))
         assert (flat["model"], float(flat["f1_high"])) == ("'=model", row["scores"]["f1"]["high"])
     assert "compose=concat" in (cli.folder / "out/squad.svg").read_text()
 
@@ -91,3 +91,20 @@ def test_the_builtin_model_answers_squad_from_its_states(cli, public_data, minil
     process = cli.start("eval", "squad", *options, "--json")
     composed, without = (scores(row)[0] for row in json.loads(process.communicate()[0])["rows"])
     assert composed > max(24, 2 * without)
+
+
+@pytest.mark.slow
+def test_int8_weights_cost_the_builtin_model_at_most_half_a_point(cli, public_data):
+    options = (
+        "--data",
+        public_data,
+        "--limit",
+        "2000",
+        "--embedder",
+        "none",
+        "--backend",
+        "native",
+    )
+    process = cli.start("eval", "squad", *options, "--set", "precision=fp32,int8", "--json")
+    exact, rounded = (scores(row)[0] for row in json.loads(process.communicate()[0])["rows"])
+    assert rounded >= exact - 0.5

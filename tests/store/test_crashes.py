@@ -7,6 +7,10 @@ from itertools import count
 import pytest
 from support import flip_a_bit, json_lines, substance, write_files
 
+from statecache.pipeline.repair import check
+from statecache.progress import SILENT
+from statecache.store.location import has_store
+
 EXITS = {"kill": {-signal.SIGKILL}, "term": {130}, "full": {0, 1}}  # SQLite survives some failures
 
 
@@ -48,9 +52,9 @@ def repair(cli):
 
 
 def damage_in(cli):
-    checked = cli.json("check", "--deep", exit=None)
-    assert "damage" in checked or checked["error"]["code"] == "no_store", checked
-    return {damage["path"] for damage in checked.get("damage", ())}
+    """What `check --deep` finds. A first run may end before there is a store."""
+    found = check(cli.store, SILENT, deep=True).damage if has_store(cli.store) else ()
+    return {damage.path for damage in found}
 
 
 def survive_faults(cli, with_fault, prepare, kind, numbers, writes):

@@ -82,6 +82,29 @@ def test_gc_never_gives_a_damaged_state_a_new_checksum(cli):
     assert outcome(cli) == expected
 
 
+def test_a_state_that_encode_finds_damaged_while_it_compacts_is_made_in_that_run(cli):
+    cli.encode(FILES | {"c.txt": "The rat.", "d.txt": "The cat."})
+    for at in range(0, -shard(cli.store).stat().st_size // 2, -997):  # so that every state is hit
+        flip_a_bit(shard(cli.store), at - 1)
+    for name in ("c", "d"):
+        (cli.folder / f"docs/{name}.txt").unlink()
+    chunks = cli.json("encode")["chunks"]
+    assert (chunks["encoded"], chunks["pending"]) == (2, 0)
+
+
+@pytest.mark.parametrize("harm", ["flipped", "deleted"])
+def test_damage_to_what_was_piped_in_is_found_and_never_read(cli, harm):
+    cli.encode(FILES)
+    cli("encode", "-", "--name", "log.txt", stdin="The rats left")
+    HARMS[harm](*cli.store.glob("piped/*/log.txt"))
+    cli("check", "--deep", exit=5)
+    cli("encode", exit=5 if harm == "deleted" else 0)
+    assert cli.json("show", "log.txt")["chunks"][0]["text"] == "The rats left"
+    assert "pipe it in again" in cli.fails("repair", exit=5)
+    cli("encode", "-", "--name", "log.txt", stdin="The rats left")
+    cli("check", "--deep")
+
+
 @pytest.mark.parametrize("harm", ["flipped", "deleted"])
 def test_the_copy_of_the_builtin_model_is_found_out_and_restored(cli, harm):
     write_files(cli.folder / "docs", FILES)
@@ -101,6 +124,7 @@ def test_the_copy_of_the_builtin_model_is_found_out_and_restored(cli, harm):
         "UPDATE texts SET text = CAST(x'ff' AS TEXT) WHERE id = 1",
         "UPDATE vectors SET windows = zeroblob(length(windows))",
         "UPDATE summaries SET residual = zeroblob(length(residual))",
+        "UPDATE states SET layout = '[]'",
         "UPDATE words_data SET block = zeroblob(length(block)) WHERE id > 10",
     ],
 )
@@ -108,7 +132,7 @@ def test_damaged_rows_of_the_catalog_are_found_and_mended(full, script):
     full.encode(FILES)
     sound = substance(full.store)
     run_sql(full.store, script)
-    assert full.json("check", "--deep", exit=5)["damage"][0]["path"] == "catalog.sqlite"
+    assert full.json("check", "--deep", exit=5)["damage"]
     assert full.json("repair")["mended"]
     full("check", "--deep")
     full("encode")

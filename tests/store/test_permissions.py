@@ -20,7 +20,17 @@ def cli(cli):
             os.chmod(f"{folder}/{name}", 0o755)  # noqa: PTH101
 
 
-@pytest.mark.parametrize(("name", "mode"), [("c.txt", 0), ("sub", 0), ("sub", 0o644)])
+def test_a_folder_that_cannot_be_listed_keeps_its_documents_and_fails_every_run(cli):
+    cli.encode(FILES)
+    (cli.folder / "docs/sub").chmod(0)
+    assert cli.encode({"z.txt": "The end."}, exit=1)["documents"]["added"] == 1
+    assert f"statecache rm {cli.folder / 'docs/sub'} --store" in cli.fails("encode", exit=1)
+    assert cli.paths("puffins") == ["sub/b.txt"]
+    cli("rm", "docs/sub")
+    cli("encode")
+
+
+@pytest.mark.parametrize(("name", "mode"), [("c.txt", 0), ("sub", 0o644)])
 def test_what_cannot_be_opened_is_named_once_and_keeps_its_documents(cli, name, mode):
     cli.encode(FILES)
     (cli.folder / "docs" / name).chmod(mode)

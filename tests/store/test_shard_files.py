@@ -6,7 +6,7 @@ import safetensors.numpy
 from support import TINY, random_state
 
 from statecache.codec.packing import CODECS, pack
-from statecache.store.shard_files import map_shard, write_shard
+from statecache.store.shard_files import map_states, write_shard
 
 
 @pytest.mark.parametrize("codec", CODECS)
@@ -18,5 +18,6 @@ def test_a_shard_is_what_the_library_reads_and_its_views_are_aligned(tmp_path, c
     assert path.stat().st_size == written.bytes
     flat = {f"{key}/{part}": states[key][part] for key in states for part in states[key]}
     np.testing.assert_equal(safetensors.numpy.load_file(path), flat)
-    np.testing.assert_equal(mapped := map_shard(path, ["b"]), {"b": states["b"]})
-    assert all(view.flags.aligned for view in mapped["b"].values())
+    [mapped] = map_states(path, written.states[1:])
+    np.testing.assert_equal(mapped.arrays, states["b"])
+    assert all(view.flags.aligned for view in mapped.arrays.values())

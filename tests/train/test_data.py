@@ -47,7 +47,7 @@ def test_hotpotqa_reads_alike_from_its_official_file_and_from_rows(tmp_path):
     write_files(tmp_path, {"a.json": json.dumps([official]), "b.jsonl": json_lines(row)})
     [record] = read_data(tmp_path / "a.json")
     assert [record] == list(read_data(tmp_path / "b.jsonl"))
-    assert record.questions == [Labelled(*ASKED.values(), 1, (15, 19), [1, 2])]
+    assert record.questions == [Labelled(*ASKED.values(), 1, (21, 25), [1, 2])]
 
 
 def test_a_plain_row_quotes_its_answer_or_else_needs_all_of_its_context(workshop):

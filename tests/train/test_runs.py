@@ -1,5 +1,6 @@
 """Whole runs: what they write, how they stop, and how they go on."""
 
+import json
 import re
 import signal
 
@@ -160,8 +161,13 @@ def test_the_memory_estimate_follows_checkpointing_and_lora(workshop):
 @pytest.mark.parametrize("path", sorted(REPOSITORY.glob("configs/train/*")), ids=lambda p: p.stem)
 def test_a_shipped_recipe_runs_at_toy_size(cli, workshop, path):
     squad, prose = ((workshop.folder / f"{name}.jsonl").read_text() for name in ("squad", "prose"))
+    running_text = "\n".join(json.loads(row)["text"] for row in prose.splitlines())
     hotpot = {"question": "Is it far?", "answer": "yes", "context": [["A", ["It is far."]]]}
-    files = {"squad/train.jsonl": squad, "wikitext2/train.jsonl": prose}
+    files = {"squad/train.jsonl": squad, "wikitext2/wiki.train.raw": running_text}
+    passages = [{"passage_text": "It is far.", "is_selected": 1}]
+    files["msmarco/train.json"] = json_lines(
+        {"query": "far", "passages": passages, "answers": ["Yes."]}
+    )
     write_files(workshop.folder, files | {"hotpotqa/train.jsonl": json_lines(hotpot)})
     if path.stem == "adapt":
         cli.encode({"prose.jsonl": prose})
@@ -207,6 +213,14 @@ def test_a_run_does_not_go_on_from_a_model_that_has_changed(workshop):
     workshop.train(max_time_s=0)
     write_tiny_model(workshop.model, seed=1)
     with pytest.raises(StatecacheError, match="model has changed"):
+        workshop.train()
+
+
+def test_a_run_does_not_go_on_from_data_that_has_changed(workshop):
+    workshop.train(max_time_s=0)
+    with (workshop.folder / "prose.jsonl").open("a") as file:
+        file.write(json_lines({"text": "A new passage."}) * 9)
+    with pytest.raises(StatecacheError, match="the data or the model has changed"):
         workshop.train()
 
 

@@ -76,12 +76,7 @@ def encode(
 
 
 def _rules(values: Values) -> Rules:
-    """An empty pattern matches nothing, so `--exclude ''` clears the remembered ones."""
-    include, exclude = (
-        tuple(filter(None, values[name])) if name in values else None
-        for name in ("include", "exclude")
-    )
-    return Rules(include, exclude, values.get("text_field"))
+    return Rules(*map(values.get, Rules.__struct_fields__))
 
 
 def print_encoded(result: "Encoded") -> None:

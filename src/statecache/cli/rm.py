@@ -11,7 +11,7 @@ from statecache.progress import counted
 def rm(call: Call, paths: Annotated[list[str], typer.Argument(metavar="PATH...")]) -> None:
     """Forget sources, folders or files, until `encode` names them again.
 
-    The files themselves are not touched.
+    Your files are not touched, but what came from stdin is deleted.
     """
     from statecache.pipeline.forget import forget
 

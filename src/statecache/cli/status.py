@@ -1,5 +1,6 @@
 from statecache.cli.options import Call, command
 from statecache.cli.terminal import print_table
+from statecache.corpus.patterns import Rules
 from statecache.pipeline import status as pipeline
 from statecache.progress import human_bytes
 
@@ -10,6 +11,15 @@ def status(call: Call) -> None:
     call.show(pipeline.status(call.store, call.reporter), _print_status)
 
 
+def _as_flags(rules: Rules | None) -> str:
+    if not rules:
+        return ""
+    flags = [f"--include={pattern}" for pattern in rules.include or ()]
+    flags += [f"--exclude={pattern}" for pattern in rules.exclude or ()]
+    flags += [f"--text-field={rules.text_field}"] if rules.text_field else []
+    return f"  {' '.join(flags)}"
+
+
 def _print_status(status: pipeline.Status) -> None:
     sizes, hint = status.bytes, " (run `statecache encode`)"
     print_table(
@@ -17,7 +27,10 @@ def _print_status(status: pipeline.Status) -> None:
             ("store", f"{status.store} (format {status.format})"),
             ("model", status.model),
             ("embedder", status.embedder),
-            *(("source", source) for source in status.sources),
+            *(
+                ("source", source + _as_flags(status.rules.get(source)))
+                for source in status.sources
+            ),
             (
                 "documents",
                 f"{status.documents:,}, {status.stale:,} stale{hint * bool(status.stale)}",

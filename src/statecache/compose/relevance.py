@@ -4,24 +4,10 @@ The learned kinds are those of weighted state souping (Tong et al., 2026). Chunk
 first axis, and the array API lets training differentiate the very functions that `query` runs.
 """
 
-from collections.abc import Sequence
-
-import numpy as np
-
 from statecache.compose.weights import Array, _namespace
-from statecache.model.state import Floats
 from statecache.model.weigher import Router
 
 LEAST_LOG_RELEVANCE = -40.0  # so that any subset can still be scaled to sum to 1
-
-
-def uniform(count: int) -> Floats:
-    return np.full(count, 1 / max(count, 1), np.float32)
-
-
-def from_scores(scores: Sequence[float], gamma: float) -> Floats:
-    """softmax(gamma · score)."""
-    return from_logits(gamma * np.array(scores)).astype(np.float32)
 
 
 def from_logits(logits: Array) -> Array:

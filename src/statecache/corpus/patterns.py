@@ -1,6 +1,7 @@
 """Which of a source's files are wanted. Patterns are spelt as in .gitignore."""
 
 import os
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -32,8 +33,23 @@ class Rules(msgspec.Struct, frozen=True, omit_defaults=True):
         pairs = zip(astuple(self), astuple(older), strict=True)
         return Rules(*(old if new is None else new for new, old in pairs))
 
+    def added_to(self, older: "Rules") -> "Rules":
+        """Patterns add up, and an empty one clears those before it."""
+
+        def joined(old: Patterns | None, new: Patterns | None) -> Patterns | None:
+            kept = () if "" in (new or ()) else old or ()
+            return tuple(dict.fromkeys(filter(None, (*kept, *(new or ()))))) or None
+
+        patterns = joined(older.include, self.include), joined(older.exclude, self.exclude)
+        return Rules(*patterns, self.text_field or older.text_field)
+
+    def below(self, folder: str) -> "Rules":
+        """What a source at `folder` takes over, so that nothing excluded comes in through it."""
+        anchor = re.compile(rf"^/?{re.escape(folder)}/(?=.)")
+        return Rules(None, tuple(anchor.sub("/", p) for p in self.exclude or ()), self.text_field)
+
     def says_anything(self) -> bool:
-        return any(astuple(self))
+        return any(astuple(self.added_to(Rules())))
 
     def within(self, standing: "Rules") -> "Rules":
         """What either excludes stays out, so a new settings file never lets drafts in."""
@@ -44,7 +60,7 @@ class Rules(msgspec.Struct, frozen=True, omit_defaults=True):
         )
 
     def check(self) -> None:
-        for pattern in (*(self.include or ()), *(self.exclude or ())):
+        for pattern in filter(None, (*(self.include or ()), *(self.exclude or ()))):
             if not _compiled((pattern,)).patterns:
                 raise UsageError(f"{pattern!r} is not a pattern: write it as in .gitignore")
 
@@ -62,7 +78,8 @@ class Sieve:
 
     @classmethod
     def of(cls, source: Path, rules: Rules, skipped: Iterable[str] = ()) -> "Sieve":
-        sieve = cls(rules.include or (), rules.exclude or (), frozenset(skipped))
+        include, exclude = (tuple(filter(None, p or ())) for p in (rules.include, rules.exclude))
+        sieve = cls(include, exclude, frozenset(skipped))
         inherited = replace(sieve, ignores=_ignores_above(source))
         return sieve if inherited._is_ignored("") else inherited  # it was named all the same
 

@@ -33,7 +33,7 @@ class Run:
     """How one `encode` goes. docs/settings.md has the flags that these stand for."""
 
     rules: Rules = field(default_factory=Rules)  # remembered with the sources that are named
-    standing_rules: Rules = field(default_factory=Rules)
+    standing_rules: Rules = field(default_factory=Rules)  # remembered for them all
     spool: Path | None = None  # what came from stdin
     max_state_bytes: int | None = None
     max_time_s: float = math.inf
@@ -87,28 +87,29 @@ def encode(
         began_ns = _remember(store, sources, reporter, run)
 
         sync = Sync(setup, budget, reporter)
-        sync.run(run.standing_rules)
+        sync.run()
         work = Work()
         if run.dry_run:
             plan(setup, reporter)
         elif not budget.ran_out:
             work = catch_up(setup, budget, reporter)
         with store.transaction():
-            if not (budget.ran_out or sync.absent_sources):
+            if not (budget.ran_out or sync.out_of_reach):
                 store.catalog.set_fact("last_run", datetime.now(UTC).isoformat(timespec="seconds"))
             chunks, changed_ns = _count_chunks(store, work), store.catalog.changed_ns()
         if run.stamp and not run.dry_run:
             _stamp(run.stamp, changed_ns, surely=changed_ns != began_ns)
 
-    if sync.absent_sources:
-        absent = sync.absent_sources[0]
+    result = Encoded(sync.counts, chunks, *work[1:], sync.failures, not budget.ran_out)
+    if sync.out_of_reach:
+        paths_named = shlex.join(map(str, sync.out_of_reach))
         raise InputError(
-            f"the source {absent} is missing or empty, and its documents were kept: bring it back, "
-            f"or forget it with `statecache rm {shlex.quote(str(absent))}`"
+            f"missing, emptied or not to be listed: {paths_named}. The documents were kept: bring "
+            f"it back, or forget it with `statecache rm {paths_named} "
+            f"--store {shlex.quote(str(store.folder))}`",
+            result,
         )
-    return Encoded(
-        sync.counts, chunks, work.tokens, work.seconds, sync.failures, not budget.ran_out
-    )
+    return result
 
 
 def _refuse_early(
@@ -126,12 +127,15 @@ def _refuse_early(
     named = [*sources, *filter(None, [run.spool])]
     if not named:
         require_store(folder)
+        return False
     known: set[Path] = set()
+    remembered = Rules()
     if not is_new:
         with Store.reading(folder, reporter.warn) as store, store.transaction():
             known = {source.path for source in store.sources.all()}
+            remembered = Rules(text_field=Scope(store.sources).text_field_at(named[0]))
     if has_new := not known.issuperset(named):
-        require_text(named, run.rules.within(run.standing_rules))
+        require_text(named, run.rules.within(run.standing_rules.over(remembered)))
     return has_new
 
 
@@ -144,11 +148,12 @@ def _choose_makeup(store: Store | None, choices: Choices, run: Run) -> tuple[Mak
 
 def _remember(store: Store, paths: Sequence[Path], reporter: Reporter, run: Run) -> int:
     """Note the sources and the size limit. Returns when the contents last changed."""
-    named = [*paths, piped.keep(store, run.spool)] if run.spool else paths
     with store.transaction():
+        named = [*paths, piped.keep(store, run.spool)] if run.spool else paths
+        store.sources.set_standing_rules(run.standing_rules.over(store.sources.standing_rules()))
         if run.max_state_bytes is not None:
             store.set_state_limit(run.max_state_bytes)
-        for path in Scope(store.sources, run.standing_rules).name(named, run.rules):
+        for path in Scope(store.sources).name(named, run.rules):
             verb = "would add" if run.dry_run else "adding"
             reporter.note(f"{verb} {path} to the store {store.folder}")
         return store.catalog.changed_ns()

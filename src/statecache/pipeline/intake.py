@@ -72,7 +72,7 @@ class Intake:
             if not isinstance(item, Problem):
                 self._put(target, file, item)
                 self._catalog.commit_if_due()
-            elif len(problems) < PROBLEMS_NAMED:
+            elif len(problems) < PROBLEMS_NAMED and item.reason not in problems:
                 problems.append(item.reason)
             else:
                 unnamed += 1

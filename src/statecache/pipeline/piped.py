@@ -1,5 +1,6 @@
 """Text from stdin. It has no file, so the store keeps one for it, which is a source like any."""
 
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from typing import BinaryIO
 
 from statecache.corpus.readers import Document, kind_of, read_file
 from statecache.errors import UsageError
-from statecache.files import copy_file, file_digest
+from statecache.files import file_digest
 from statecache.store.location import PIPED
 from statecache.store.store import Store
 
@@ -17,7 +18,9 @@ from statecache.store.store import Store
 @contextmanager
 def spooled(stream: BinaryIO, name: str | None, text_field: str) -> Iterator[Path]:
     """In a temporary file, so that a slow pipe does not hold the store's lock."""
-    if name is not None and ("/" in name or name.startswith(".") or not name or not kind_of(name)):
+    if name is not None and not (
+        re.fullmatch(r"[^./][^/]*", name) and name.isprintable() and kind_of(name)
+    ):
         raise UsageError(f"--name cannot be {name!r}: give a plain file name, such as notes.md")
     with tempfile.TemporaryDirectory(prefix="statecache-stdin-") as folder:
         with (path := Path(folder, name or "stdin.jsonl")).open("wb") as file:
@@ -32,5 +35,11 @@ def spooled(stream: BinaryIO, name: str | None, text_field: str) -> Iterator[Pat
 
 
 def keep(store: Store, spool: Path) -> Path:
-    copy_file(spool, path := store.folder / PIPED / spool.name)
+    """Call it in the transaction that adds the source. It replaces one of the same name."""
+    [copy] = store.inventory.copy_in({spool.name: spool}, PIPED)
+    path = store.folder / copy.path
+    for source in filter(store.sources.is_piped, store.sources.all()):
+        if source.path.name == spool.name and source.path != path:
+            store.sources.remove(source)
+    store.inventory.list_copies([copy])
     return path

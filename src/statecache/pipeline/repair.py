@@ -76,6 +76,11 @@ def _mend(store: Store, reporter: Reporter) -> list[Damage]:
     for file in findings.file_faults:
         if file.path.startswith(MODELS):
             _restore_copy(store, file)
+        elif not file.is_derived:
+            raise DamagedStoreError(
+                f"{store.folder / file.path} is damaged, and came from stdin: pipe it in again, "
+                f"or forget it with `statecache rm {Path(file.path).name}`"
+            )
         elif file.path.startswith(SHARDS):  # its sound states are kept
             merge_shards(store, [[Path(file.path).name]], 1, reporter)
         else:

@@ -4,20 +4,19 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from statecache.config import DEFAULT_TEXT_FIELD
 from statecache.corpus.patterns import Rules, Sieve
 from statecache.corpus.readers import KINDS_READ, Contents, Document, Problem, kind_of, read_file
 from statecache.corpus.walk import reaches, root_of, walk
 from statecache.errors import InputError
 from statecache.store.sources import Source, Sources
 
-DEFAULT_TEXT_FIELD = "text"
-
 
 class Scope:
-    """Use it inside a transaction. `standing` are the rules that hold for every source."""
+    """Use it inside a transaction."""
 
-    def __init__(self, sources: Sources, standing: Rules) -> None:
-        self._sources, self._standing = sources, standing
+    def __init__(self, sources: Sources) -> None:
+        self._sources, self._standing = sources, sources.standing_rules()
         self._by_path = {source.path: source for source in sources.all()}
 
     def name(self, paths: Sequence[Path], given: Rules) -> list[Path]:
@@ -30,13 +29,17 @@ class Scope:
             for outer in self._above(path) if paths else ():
                 self._sources.recall(outer, str(path.relative_to(outer.path)))
             if known := self._by_path.get(path):
-                if (rules := given.over(known.rules)) != known.rules:
+                if (rules := given.added_to(known.rules)) != known.rules:
                     self._sources.set_rules(known, rules)
                     self._by_path[path] = known._replace(rules=rules)
             elif given.says_anything() or not self._is_reached(path):
-                self._by_path[path] = self._sources.add(path, root_of(path), given)
+                self._add(path, given)
                 added.append(path)
         return added
+
+    def text_field_at(self, path: Path) -> str | None:
+        outer = next(self._above(path), None)
+        return (self.rules(outer) if outer else self._standing).text_field
 
     def divide(self) -> tuple[dict[Source, list[str]], list[Source]]:
         """The sources to read, each with the paths to skip; and those that others take over."""
@@ -44,7 +47,9 @@ class Scope:
         merged = [
             source
             for source, forgotten in skipped.items()
-            if not (forgotten or source.rules.says_anything()) and self._is_reached(source.path)
+            if not (forgotten or source.rules.says_anything())
+            and self._is_reached(source.path)
+            and any(listing.names for listing in walk(source.path, Sieve()))  # else it is absent
         ]
         for source in merged:
             del skipped[source]
@@ -56,12 +61,27 @@ class Scope:
     def rules(self, source: Source) -> Rules:
         return source.rules.within(self._standing)
 
+    def _add(self, path: Path, given: Rules) -> None:
+        """What the folder around it leaves out stays out."""
+        inherited, forgotten = Rules(), []
+        if outer := next(self._above(path), None):
+            inside = str(path.relative_to(outer.path))
+            if self._is_reached(path):
+                inherited = outer.rules.below(inside)
+            below = (it for it in self._sources.forgotten(outer) if it.startswith(f"{inside}/"))
+            forgotten = [it.removeprefix(f"{inside}/") for it in below]
+        self._by_path[path] = self._sources.add(path, root_of(path), given.added_to(inherited))
+        for each in forgotten:
+            self._sources.forget(self._by_path[path], each)
+
     def _above(self, path: Path) -> Iterator[Source]:
         """The nearest first."""
         return filter(None, map(self._by_path.get, path.parents))
 
     def _is_reached(self, path: Path) -> bool:
-        if not (outer := next(self._above(path), None)) or not os.path.exists(path):
+        outer = next(self._above(path), None)
+        # A mount stays a source of its own, or its absence would look like a deletion.
+        if not outer or not os.path.exists(path) or os.path.ismount(path):
             return False
         sieve = Sieve.of(outer.path, self.rules(outer), self._sources.forgotten(outer))
         return reaches(outer.path, sieve, path)

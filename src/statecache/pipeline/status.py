@@ -5,6 +5,7 @@ from pathlib import Path
 import msgspec
 
 from statecache.config import NO_EMBEDDER
+from statecache.corpus.patterns import Rules
 from statecache.progress import Reporter
 from statecache.store.store import Store
 
@@ -24,6 +25,7 @@ class Status(msgspec.Struct):
     codec: str
     chunk_tokens: int
     sources: list[str]
+    rules: dict[str, Rules]  # of each source that has any
     documents: int
     chunks: int
     states: int
@@ -40,9 +42,11 @@ def status(folder: Path, reporter: Reporter) -> Status:
         makeup = store.makeup()
         with store.transaction():
             sources, files = store.sources.all(), store.chunks.files()
+            standing = store.sources.standing_rules()
             chunks, states = store.counted_chunks(), store.shards.count()
             usage, limit = store.shards.usage(), store.state_limit()
             last_run = store.catalog.fact("last_run")
+        rules = {source.path: source.rules.within(standing) for source in sources}
         return Status(
             store=str(store.folder),
             format=store.catalog.format,
@@ -51,6 +55,7 @@ def status(folder: Path, reporter: Reporter) -> Status:
             codec=makeup.codec,
             chunk_tokens=makeup.chunk_tokens,
             sources=[str(source.path) for source in sources],
+            rules={str(path): it for path, it in rules.items() if it.says_anything()},
             documents=sum(file.documents for file in files),
             chunks=chunks.total,
             states=states,

@@ -5,13 +5,14 @@ from pathlib import Path
 
 import msgspec
 
+from statecache.config import DEFAULT_TEXT_FIELD
 from statecache.corpus.patterns import Rules, Sieve
 from statecache.corpus.readers import KINDS_READ, kind_of
 from statecache.corpus.walk import Listing, may_be_file, root_of, walk
 from statecache.files import digest
 from statecache.pipeline.budget import Budget
 from statecache.pipeline.intake import DocumentCounts, Intake, Target
-from statecache.pipeline.scope import DEFAULT_TEXT_FIELD, Scope, unreadable
+from statecache.pipeline.scope import Scope, unreadable
 from statecache.pipeline.setup import Setup
 from statecache.progress import Advance, Reporter
 from statecache.store.documents import File
@@ -31,48 +32,45 @@ class Sync:
         self._sources, self._documents = setup.store.sources, setup.store.documents
         self.counts = DocumentCounts()
         self.failures: list[Failure] = []
-        self.absent_sources: list[Path] = []
+        self.out_of_reach: list[Path] = []  # sources and folders whose documents were kept
         self._intake = Intake(setup, budget, self.counts)
 
-    def run(self, standing: Rules) -> None:
+    def run(self) -> None:
+        """Once the time is up nothing more is read, but what is gone is still removed."""
         with self._store.transaction(), self._reporter.task("reading", None, "files") as advance:
-            scope = Scope(self._sources, standing)
+            scope = Scope(self._sources)
             skipped_by_source, merged = scope.divide()
             for source, skipped in skipped_by_source.items():
                 self._sync_source(source, scope.rules(source), skipped, advance)
-                if self._budget.ran_out:
-                    return
-            for source in merged:  # its files now belong to the folder around it
-                self.counts.removed += self._sources.remove(source)
+            for source in () if self._budget.ran_out else merged:
+                self.counts.removed += self._sources.remove(source)  # the folder around it has all
 
     def _sync_source(
         self, source: Source, rules: Rules, skipped: list[str], advance: Advance
     ) -> None:
         text_field = rules.text_field or DEFAULT_TEXT_FIELD
+        self._sources.read_with(source, text_field)
+        if self._sources.is_piped(source) and self._sources.is_read(source):
+            self.counts.unchanged += self._sources.count_documents(source)
+            return  # a change to our own copy could only be damage
+
         met: set[int] = set()
         unlisted: list[str] = []
         is_absent = True
         is_there = os.path.exists(source.path) and root_of(source.path) == source.root
-        self._sources.read_with(source, text_field)
         for listing in walk(source.path, Sieve.of(source.path, rules, skipped)) if is_there else ():
             is_absent &= not (listing.names or listing.error or listing.has_sifted)
-            if not (listing.names or listing.error):
-                continue
-            folder = self._sources.folder(source, listing.folder)
-            met.add(folder.id)
-            if listing.error:
-                unlisted.append(listing.folder)
-                problem = unreadable(listing.error)
-                self._fail(source, listing.folder or ".", problem, new=problem != folder.problem)
-                self._sources.save_folder(folder._replace(fingerprint=None, problem=problem))
-            else:
-                self._sync_folder(source, folder, listing, text_field, advance)
-            if self._budget.ran_out:
-                return
+            if listing.names or listing.error:
+                met.add((folder := self._sources.folder(source, listing.folder)).id)
+                if listing.error:
+                    unlisted.append(listing.folder)
+                    self._fail_to_list(source, folder, listing.folder, listing.error)
+                else:
+                    self._sync_folder(source, folder, listing, text_field, advance)
 
         # An absent mount looks like an emptied folder, and must not cost a store its states.
         if is_absent and self._sources.count_documents(source):
-            self.absent_sources.append(source.path)
+            self.out_of_reach.append(source.path)
             return
         for folder, path in self._sources.folders_but(source, met):
             if not path.startswith(tuple(unlisted)):
@@ -102,12 +100,11 @@ class Sync:
             else:
                 self.counts.ignored += 1
                 fingerprint = "" if kind else fingerprint  # it may be out of sight only for now
-            if self._budget.ran_out:
-                return
             self._store.catalog.commit_if_due()
             advance(1)
         self._remove_files_but(folder, met)
-        if fingerprint and failed == self.counts.failed:  # a failure is reported by every run
+        # A failure is reported by every run.
+        if fingerprint and failed == self.counts.failed and not self._budget.ran_out:
             ignored = self.counts.ignored - ignored
             done = folder._replace(fingerprint=fingerprint, documents=documents, ignored=ignored)
             self._sources.save_folder(done)
@@ -138,6 +135,13 @@ class Sync:
             if file_id not in kept:
                 self.counts.removed += self._documents.remove_file(file_id)
                 self._store.catalog.commit_if_due()
+
+    def _fail_to_list(self, source: Source, folder: Folder, path: str, error: OSError) -> None:
+        problem = unreadable(error)
+        self._fail(source, path or ".", problem, new=problem != folder.problem)
+        self._sources.save_folder(folder._replace(fingerprint=None, problem=problem))
+        if self._sources.count_documents(source, path):
+            self.out_of_reach.append(source.path / path)
 
     def _fail(self, source: Source, path: str, reason: str, *, new: bool) -> None:
         self.counts.failed += 1

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from statecache.errors import DamagedStoreError
 from statecache.pipeline.budget import Budget
 from statecache.pipeline.setup import Setup
 from statecache.progress import Reporter, counted, human_bytes
@@ -23,7 +24,12 @@ def plan(setup: Setup, reporter: Reporter) -> Pending | None:
     store, state_bytes = setup.store, setup.makeup.state_bytes
     with store.transaction():
         for file in store.inventory.listed():
-            if file.fault(store.folder, deep=False):
+            if fault := file.fault(store.folder, deep=False):
+                if not file.is_derived:
+                    raise DamagedStoreError(
+                        f"{store.folder / file.path} {fault}: run `statecache repair`"
+                    )
+                reporter.warn(f"{store.folder / file.path} {fault}, so it is made again")
                 store.inventory.unlist(file)
                 store.set_settled(False)
         if store.is_settled():
@@ -59,11 +65,14 @@ def catch_up(setup: Setup, budget: Budget, reporter: Reporter) -> Work:
     with store.transaction():
         live, dead = store.shards.usage()
         vectors = store.vectors.count_missing() if setup.makeup.embedder else 0
-        lacks_prefix = store.shards.lacks_prefix()
     coming = len(pending.text_ids) * setup.makeup.state_bytes
     is_wasteful = dead >= MOST_DEAD_SHARE * (live + coming + dead)
     if dead and (is_wasteful or live + coming + dead > store.state_limit()):
         compact_shards(store, budget, reporter)
+        with store.transaction():
+            pending = store.shards.pending()  # with any that turned out to be damaged
+    with store.transaction():
+        lacks_prefix = store.shards.lacks_prefix()
 
     work = Work()
     if vectors and not budget.is_spent():

@@ -27,8 +27,6 @@ class Origin(NamedTuple):
     is_elsewhere: bool  # the store is a snapshot, so the file may lie on another machine
 
     def is_stale(self) -> bool:
-        if self.is_elsewhere and not os.path.exists(self.root):
-            return False
         file = Path(self.root, self.path)
         try:
             now = signature(file.stat())
@@ -36,7 +34,7 @@ class Origin(NamedTuple):
                 return False
             return not (self.digest and file.is_file() and _digest_as_of(file, now) == self.digest)
         except OSError:
-            return True
+            return not self.is_elsewhere
 
 
 @lru_cache(maxsize=1024)

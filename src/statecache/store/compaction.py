@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 
-from statecache.store.shard_files import Arrays, checksum, map_shard, write_shard
+from statecache.store.shard_files import write_shard
 from statecache.store.shard_writer import SHARD_BYTES
 from statecache.store.shards import Usage
 from statecache.store.store import Store
@@ -26,16 +26,11 @@ def wasteful_groups(usage: Mapping[str, Usage]) -> Iterator[list[str]]:
 
 def merge(store: Store, names: Collection[str]) -> int:
     """Replace these shards by one. Returns how many states were damaged, and so dropped."""
-    sound: dict[str, Arrays] = {}
-    listed = 0
-    for name in names:
-        expected = store.shards.checksums_in(name)
-        listed += len(expected)
-        found = map_shard(store.shards.folder / name, expected)
-        sound |= {key: it for key, it in found.items() if checksum(key, it) == expected[key]}
+    listed = [state for name in names for state in store.shards.map_whole(name)]
+    sound = {state.key: state.arrays for state in listed if state.is_sound()}
     about = store.makeup().about_states()
     written = write_shard(store.shards.folder, sound, about) if sound else None
     store.shards.commit_merged(names, written)
     for name in names:  # at once, as the disk may be nearly full
         (store.shards.folder / name).unlink(missing_ok=True)
-    return listed - len(sound)
+    return len(listed) - len(sound)

@@ -1,6 +1,5 @@
 """The files that the catalog lists, and those that lie in the store without being listed."""
 
-import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -13,9 +12,7 @@ from statecache.store.location import GITIGNORE, MODELS, PIPED, SHARDS
 _OUR_FILES = (
     f"{SHARDS}/*.safetensors*",
     "index-*.faiss*",
-    f"{MODELS}/{'[0-9a-f]' * 16}",
-    f"{MODELS}/{'[0-9a-f]' * 16}/**/*",
-    f"{PIPED}/*",
+    *(f"{top}/{'[0-9a-f]' * 16}{rest}" for top in (MODELS, PIPED) for rest in ("", "/**/*")),
     f"{GITIGNORE}.*.tmp",
 )
 
@@ -24,6 +21,11 @@ class Listed(NamedTuple):
     path: str  # relative to the store
     bytes: int
     checksum: str
+
+    @property
+    def is_derived(self) -> bool:
+        """Whether it can be made again from the catalog."""
+        return not self.path.startswith((MODELS, PIPED))
 
     def fault(self, store: Path, *, deep: bool) -> str | None:
         """A file that is out of reach raises, as it may well be sound."""
@@ -48,26 +50,27 @@ class Inventory:
         return bool(self._catalog.value("SELECT 1 FROM listed_files WHERE path = ?", file.path))
 
     def unlist(self, file: Listed) -> None:
-        """A shard takes its states along. A model's files stay listed, as nothing remakes them."""
+        """A shard takes its states along."""
         self._catalog.execute("DELETE FROM indexes WHERE name = ?", file.path)
         sql = f"DELETE FROM shards WHERE '{SHARDS}/' || name = ?"
         if self._catalog.execute(sql, file.path).rowcount:
             self._catalog.note_change()
 
-    def copy_in(self, files: Mapping[str, Path]) -> list[Listed]:
-        """Copy a model's files, by their names in it, to a folder that is named by its contents."""
+    def copy_in(self, files: Mapping[str, Path], under: str = MODELS) -> list[Listed]:
+        """Copy files, by their new names, to a folder that is named by its contents."""
         sums = {name: file_digest(path) for name, path in files.items()}
-        folder, copies = f"{MODELS}/{digest(*sorted(sums.items()))[:16]}", []
+        folder, copies = f"{under}/{digest(*sorted(sums.items()))[:16]}", []
         for name, path in files.items():
             copies.append(Listed(f"{folder}/{name}", path.stat().st_size, sums[name]))
             if copies[-1].fault(self._store, deep=True):
                 copy_file(path, self._store / copies[-1].path)
         return copies
 
-    def list_copies(self, copies: Iterable[Listed], in_use: Iterable[str]) -> None:
-        """Add `copies`, and unlist all that lie outside the folders `in_use`."""
+    def list_copies(self, copies: Iterable[Listed]) -> None:
         self._catalog.execute_many("REPLACE INTO copies VALUES (?, ?, ?)", copies)
-        folders = tuple(f"{folder}/" for folder in in_use)
+
+    def unlist_models_but(self, in_use: Iterable[str]) -> None:
+        folders = tuple(f"{folder}/" for folder in (PIPED, *in_use))
         for path in self._catalog.column("SELECT path FROM copies"):
             if not path.startswith(folders):
                 self._catalog.execute("DELETE FROM copies WHERE path = ?", path)
@@ -76,7 +79,6 @@ class Inventory:
         """Only the writer may, and only after the commit that unlisted them."""
         with self._catalog.transaction():
             kept = {file.path for file in self.listed()}
-            kept |= set(map(os.fsdecode, self._catalog.column("SELECT path FROM sources")))
         found = [path for glob in _OUR_FILES for path in self._store.glob(glob)]
         for path in sorted(found, reverse=True):  # a folder's contents come before it
             if str(path.relative_to(self._store)) in kept:

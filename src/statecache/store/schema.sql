@@ -110,7 +110,8 @@ CREATE TABLE states (
     key TEXT PRIMARY KEY,
     shard TEXT NOT NULL REFERENCES shards ON DELETE CASCADE,
     bytes INTEGER NOT NULL,
-    checksum TEXT NOT NULL
+    checksum TEXT NOT NULL,
+    layout TEXT NOT NULL  -- JSON: the dtype, shape and offset of each of its arrays
 );
 CREATE INDEX states_by_shard ON states (shard);
 
@@ -127,7 +128,7 @@ CREATE TABLE capped (key TEXT PRIMARY KEY) WITHOUT ROWID;
 CREATE VIEW pending_texts AS SELECT id, state_key, tokens FROM texts
 WHERE state_key NOT IN (SELECT key FROM states) AND state_key NOT IN (SELECT key FROM capped);
 
--- The files of the store's own copies of a model or an embedder.
+-- The store's own copies: of a model, an embedder, or what was piped in.
 CREATE TABLE copies (path TEXT PRIMARY KEY, bytes INTEGER NOT NULL, checksum TEXT NOT NULL);
 
 CREATE VIEW listed_files AS

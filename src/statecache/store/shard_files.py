@@ -4,6 +4,7 @@ import json
 import mmap
 import secrets
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,13 +20,22 @@ _DTYPES = {"F32": np.float32, "F16": np.float16, "I8": np.int8}
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
+class Entry(NamedTuple):
+    """What the catalog knows of a state in a shard."""
+
+    key: str
+    bytes: int
+    checksum: str
+    layout: str  # JSON: each part's dtype, shape and offset. A shard's header is slow to parse
+
+
 class Written(NamedTuple):
     """A shard that is safely on disk."""
 
     name: str
     bytes: int
     checksum: str  # of the whole file
-    states: list[tuple[str, int, str]]  # the key, size and checksum of each
+    states: list[Entry]
 
 
 class Stored(NamedTuple):
@@ -44,19 +54,27 @@ def write_shard(folder: Path, states: Mapping[str, Arrays], about: Mapping[str, 
     name = f"{secrets.token_hex(8)}.safetensors"
     sums = {key: checksum(key, arrays) for key, arrays in states.items()}
     tensors = {f"{key}/{part}": arrays[part] for key, arrays in states.items() for part in arrays}
-    pieces = _serialised(tensors, {**about, "checksums": json.dumps(sums)})
+    pieces, places = _serialised(tensors, {**about, "checksums": json.dumps(sums)})
     size, whole = 0, xxhash.xxh3_128()
     make_folder(folder)
     with atomic_write(folder / name) as file:
         for piece in pieces:
             size += file.write(piece)
             whole.update(piece)
-    listed = [(key, size_of(states[key]), sums[key]) for key in states]
-    return Written(name, size, whole.hexdigest(), listed)
+    entries = [
+        Entry(key, size_of(it), sums[key], json.dumps({p: places[f"{key}/{p}"] for p in it}))
+        for key, it in states.items()
+    ]
+    return Written(name, size, whole.hexdigest(), entries)
 
 
-def _serialised(tensors: Arrays, metadata: Mapping[str, str]) -> list[bytes | memoryview]:
-    """The pieces of a safetensors file. The library would copy them twice, holding the GIL."""
+def _serialised(
+    tensors: Arrays, metadata: Mapping[str, str]
+) -> tuple[list[bytes | memoryview], dict[str, object]]:
+    """The pieces of a safetensors file, and where each tensor lies in it.
+
+    The library would copy them twice, holding the GIL.
+    """
     names = sorted(tensors, key=lambda name: -tensors[name].itemsize)  # so that all are aligned
     header: dict[str, Any] = {"__metadata__": metadata}
     end = 0
@@ -66,28 +84,30 @@ def _serialised(tensors: Arrays, metadata: Mapping[str, str]) -> list[bytes | me
         header[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    return [len(text).to_bytes(8, "little"), text, *(tensors[name].data for name in names)]
+    places: dict[str, object] = {
+        name: (it["dtype"], it["shape"], 8 + len(text) + it["data_offsets"][0])
+        for name, it in header.items()
+        if name in tensors
+    }
+    return [len(text).to_bytes(8, "little"), text, *(tensors[name].data for name in names)], places
 
 
-def map_shard(path: Path, keys: Collection[str]) -> dict[str, Arrays]:
-    """Views of the wanted states; none if the file is damaged or gone.
+def map_states(path: Path, entries: Collection[Entry]) -> list[Stored]:
+    """Views, which the library's reader would copy. A state that is not there has no arrays."""
+    mapped: mmap.mmap | bytes = b""
+    with suppress(FileNotFoundError, ValueError), path.open("rb") as file:  # the second if empty
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return [Stored(it.key, path, it.checksum, _views(mapped, it.layout)) for it in entries]
 
-    The library's reader would copy them.
-    """
-    found: dict[str, dict[str, NDArray[Any]]] = {}
+
+def _views(mapped: mmap.mmap | bytes, layout: str) -> Arrays:
     try:
-        with path.open("rb") as file:
-            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        data_start = 8 + int.from_bytes(mapped[:8], "little")
-        for name, tensor in json.loads(mapped[8:data_start]).items():
-            key, _, part = name.partition("/")
-            if key in keys:
-                offset = data_start + tensor["data_offsets"][0]
-                view = np.ndarray(tensor["shape"], _DTYPES[tensor["dtype"]], mapped, offset)
-                found.setdefault(key, {})[part] = view
-    except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError, OverflowError):
+        return {
+            part: np.ndarray(shape, _DTYPES[dtype], mapped, offset)
+            for part, (dtype, shape, offset) in json.loads(layout).items()
+        }
+    except (ValueError, LookupError, TypeError):
         return {}
-    return dict(found)
 
 
 def size_of(arrays: Arrays) -> int:

@@ -1,15 +1,15 @@
 """The catalog's record of the states: which there are, where each lies, and which are wanted."""
 
 import json
+from collections import defaultdict
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from statecache.store.catalog import Catalog
 
 if TYPE_CHECKING:
-    from statecache.store.shard_files import Arrays, Stored, Written
+    from statecache.store.shard_files import Entry, Stored, Written
 
 PREFIX_KEY = "prefix"  # the state after the shared prefix, from which every chunk was read
 
@@ -85,8 +85,8 @@ class Shards:
     def commit(self, shard: "Written", summaries: Mapping[str, bytes]) -> None:
         with self._catalog.transaction():
             self._list(shard)
-            states = ((key, shard.name, size, checksum) for key, size, checksum in shard.states)
-            self._catalog.execute_many("INSERT INTO states VALUES (?, ?, ?, ?)", states)
+            states = ((key, shard.name, *rest) for key, *rest in shard.states)
+            self._catalog.execute_many("INSERT INTO states VALUES (?, ?, ?, ?, ?)", states)
             sql = "INSERT INTO summaries VALUES (?1, ?2, checksum(?2))"
             self._catalog.execute_many(sql, summaries.items())
             self._catalog.note_change()
@@ -96,8 +96,8 @@ class Shards:
         with self._catalog.transaction():
             if new:
                 self._list(new)
-                moves = ((new.name, key) for key, *_ in new.states)
-                self._catalog.execute_many("UPDATE states SET shard = ? WHERE key = ?", moves)
+                sql = "UPDATE states SET shard = ?, layout = ? WHERE key = ?"
+                self._catalog.execute_many(sql, ((new.name, e.layout, e.key) for e in new.states))
             for name in old:
                 if self._catalog.execute("DELETE FROM states WHERE shard = ?", name).rowcount:
                     self._catalog.note_change()
@@ -125,26 +125,35 @@ class Shards:
         Call it inside a transaction. The writer deletes a shard only after a commit, and cannot
         commit while a reader is inside, so the files are still there.
         """
-        from statecache.store.shard_files import Stored, map_shard
+        from statecache.store.shard_files import Stored, map_states
 
-        sql = f"SELECT key, shard, checksum FROM states WHERE {_KEY_IS_GIVEN}"
-        listed = self._catalog.rows(sql, json.dumps(list(keys)))
-        found: dict[tuple[str, str], Arrays] = {}
-        for name in {row[1] for row in listed}:
-            with suppress(OSError):
-                found |= {(name, k): v for k, v in map_shard(self.folder / name, keys).items()}
-        return [
-            Stored(key, self.folder / name, expected, found.get((name, key), {}))
-            for key, name, expected in listed
-        ]
+        stored = []
+        for path, entries in self._entries(_KEY_IS_GIVEN, json.dumps(list(keys))).items():
+            try:
+                stored += map_states(path, entries)
+            except OSError:
+                stored += [Stored(entry.key, path, entry.checksum, {}) for entry in entries]
+        return stored
 
-    def checksums_in(self, name: str) -> dict[str, str]:
+    def map_whole(self, name: str) -> list["Stored"]:
+        """For the writer. A shard that is out of reach raises, as its states may well be sound."""
+        from statecache.store.shard_files import map_states
+
         with self._catalog.transaction():
-            sql = "SELECT key, checksum FROM states WHERE shard = ?"
-            return dict(self._catalog.rows(sql, name))
+            found = self._entries("shard = ?", name)
+        return [state for path, entries in found.items() for state in map_states(path, entries)]
+
+    def _entries(self, condition: str, value: str) -> dict[Path, list["Entry"]]:
+        from statecache.store.shard_files import Entry
+
+        found = defaultdict(list)
+        sql = f"SELECT shard, key, bytes, checksum, layout FROM states WHERE {condition}"
+        for name, *entry in self._catalog.rows(sql, value):
+            found[self.folder / name].append(Entry(*entry))
+        return found
 
     def _list(self, shard: "Written") -> None:
-        row = (shard.name, shard.bytes, shard.checksum, sum(size for _, size, _ in shard.states))
+        row = (shard.name, shard.bytes, shard.checksum, sum(it.bytes for it in shard.states))
         self._catalog.execute("INSERT INTO shards VALUES (?, ?, ?, ?)", *row)
 
     def _unlist_empty(self) -> None:

@@ -40,9 +40,6 @@ def write_snapshot(store: Store, target: Store, models: Originals) -> None:
                         f"{store.folder / file.path} {fault}: run `statecache repair` first"
                     )
                 _share(file, store.folder, target.folder)
-            for source in store.sources.all():
-                if source.path.is_relative_to(store.folder) and source.path.exists():
-                    copy_file(source.path, target.folder / source.path.relative_to(store.folder))
         with catalog.transaction():
             Store(catalog, SILENT.warn).set_makeup(makeup, copies)
             catalog.set_fact("snapshot_of", catalog.changed_ns())

@@ -53,14 +53,33 @@ class Sources:
             sql = "UPDATE files SET signature = NULL, digest = NULL WHERE source_id = ?"
             self._catalog.execute(sql, source.id)
 
-    def count_documents(self, source: Source) -> int:
-        sql = "SELECT count(*) FROM documents JOIN files ON files.id = file_id WHERE source_id = ?"
-        return int(self._catalog.value(sql, source.id))
+    def count_documents(self, source: Source, folder: str = "") -> int:
+        sql = """
+            SELECT count(*) FROM documents JOIN files ON files.id = file_id
+            WHERE source_id = ?1 AND substr(path, 1, length(?2)) = ?2"""
+        return int(self._catalog.value(sql, source.id, os.fsencode(folder)))
+
+    def is_piped(self, source: Source) -> bool:
+        return source.path.is_relative_to(self._store)
+
+    def is_read(self, source: Source) -> bool:
+        """Whether a source of one file has been read to its end, and gave text."""
+        return bool(self._catalog.value("SELECT digest FROM files WHERE source_id = ?", source.id))
+
+    def standing_rules(self) -> Rules:
+        return msgspec.convert(self._catalog.fact("standing_rules") or {}, Rules)
+
+    def set_standing_rules(self, rules: Rules) -> None:
+        if rules != self.standing_rules():
+            self._catalog.set_fact("standing_rules", msgspec.to_builtins(rules))
 
     def remove(self, source: Source) -> int:
         """Returns how many documents went with it."""
         count = self.count_documents(source)
         self._catalog.execute("DELETE FROM sources WHERE id = ?", source.id)
+        if self.is_piped(source):
+            sql = "DELETE FROM copies WHERE path = ?"
+            self._catalog.execute(sql, str(source.path.relative_to(self._store)))
         self._catalog.note_change()
         return count
 

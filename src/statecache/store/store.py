@@ -134,7 +134,8 @@ class Store:
     def set_makeup(self, makeup: Makeup, copies: list[Listed] | None = None) -> None:
         self.catalog.set_fact("makeup", msgspec.to_builtins(makeup))
         in_use = (pinned.folder for pinned in (makeup.model, makeup.embedder) if pinned)
-        self.inventory.list_copies(copies or (), in_use)
+        self.inventory.list_copies(copies or ())
+        self.inventory.unlist_models_but(in_use)
 
     def state_limit(self) -> int:
         return int(self.catalog.fact("max_state_bytes"))

@@ -104,7 +104,10 @@ class Batches(torch.utils.data.Dataset[Batch]):
                 labelled += self._maker.add_neighbourhood(chunks, source, size, rng)
             del chunks[count:]
             labelled = [example for example in labelled if max(example.gold) < count]
-            made = _in_turn([self._maker.make(chunk, at, rng) for at, chunk in enumerate(chunks)])
+            rng.shuffle(labelled)  # or a small batch would never reach a paragraph's last ones
+            made = _in_turn(
+                [self._maker.make(chunks[at], at, rng) for at in rng.sample(range(count), count)]
+            )
             if examples := list(islice(chain(labelled, made), wanted)):
                 return chunks, list(islice(cycle(examples), wanted))
         raise InputError(

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from statecache.config import Choices, Settings
 from statecache.engine.choose import torch_device
 from statecache.errors import StatecacheError
+from statecache.files import digest
 from statecache.model.folder import CONFIG_FILE, Model, find_model
 from statecache.progress import Reporter, human_bytes
 from statecache.train.batches import Batch, Batches
@@ -31,6 +32,7 @@ from statecache.train.student import Student
 from statecache.train.validation import Validation, validate, validation_batches
 
 REPORT_EVERY_S = 30.0
+TO_FIT = 'set chunks_at_once or tune = "lora", or smaller batches'
 
 
 class Trained(msgspec.Struct):
@@ -72,7 +74,7 @@ def train(
     needed, available = estimate_memory(student, recipe, settings), device_memory(device)
     reporter.note(f"memory: {needed} of the {human_bytes(available)} on {device}")
     if sum(needed) > available:
-        reporter.warn('that may not fit: set chunks_at_once or tune = "lora", or smaller batches')
+        reporter.warn(f"that may not fit: {TO_FIT}")
     optimiser = Optimiser(student.learning(), recipe.optimiser, recipe.steps)
     if recipe.compile:
         for block in student.model.backbone.layers:
@@ -80,7 +82,8 @@ def train(
     add_gradients = (Replayed if recipe.compile and can_replay(objective) else Plain)(objective)
 
     run.claim()
-    done, saved = run.load_checkpoint(base.digest)
+    origin = digest(base.digest, *(digest(*map(digest, s.records)) for s in sources))
+    done, saved = run.load_checkpoint(origin)
     optimiser.restore(saved)
     if resumed_from := done:
         reporter.note(f"resuming after step {done}")
@@ -90,7 +93,10 @@ def train(
     with reporter.task("training", recipe.steps - done, "steps") as advance:
         while done < recipe.steps:
             for batch in islice(stream, recipe.accumulate):
-                log.add(add_gradients(batch))
+                try:
+                    log.add(add_gradients(batch))
+                except torch.OutOfMemoryError as error:
+                    raise StatecacheError(f"{device} ran out of memory: {TO_FIT}") from error
             optimiser.step(done)
             done += 1
             advance(1)
@@ -103,7 +109,7 @@ def train(
                 log.report(done)
             if last or done % recipe.checkpoint_every == 0:
                 log.require_finite(done, *(p.half() for p in student.learning().values()))
-                run.save_checkpoint(base.digest, done, optimiser.tensors())
+                run.save_checkpoint(origin, done, optimiser.tensors())
             if last:
                 break
 

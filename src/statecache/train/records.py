@@ -9,7 +9,9 @@ import msgspec
 
 from statecache.corpus.chunker import Span
 from statecache.measure.datasets import Paragraph, read_paragraphs
-from statecache.measure.records import read_records
+from statecache.measure.records import read_lines, read_records
+from statecache.measure.tasks import msmarco
+from statecache.measure.tasks.task import Example
 
 # A few chunks' worth of prose, ending with a paragraph or else with a sentence if it can.
 _PIECE = re.compile(r".{1000,3000}?(?:[.!?]\n|\n\n)|.{1,3000}(?:[.!?]\s|\Z)|.{1,3000}", re.DOTALL)
@@ -41,8 +43,13 @@ def prose_records(text: str, title: str = "") -> Iterator[Record]:
 
 
 def read_data(path: Path) -> Iterator[Record]:
-    """The first row says whether rows are questions, or paragraphs as SQuAD has them."""
-    if "question" in next(read_records(path, dict), {}):
+    """The first row says which form the rows have. A file that is not JSON is prose."""
+    if not {".json", ".jsonl"} & set(path.suffixes):
+        return prose_records("".join(read_lines(path)))
+    first = next(read_records(path, dict), {})
+    if "query" in first:
+        return map(_passage_record, msmarco.read_answered(path))
+    if "question" in first:
         return read_records(path, lambda fields: msgspec.convert(fields, _QuestionRow).record())
     return _paragraph_records(read_paragraphs(path))
 
@@ -60,6 +67,11 @@ def _paragraph_records(paragraphs: Iterable[Paragraph]) -> Iterator[Record]:
             yield Record([Passage(text, title)], questions)
         else:
             yield from prose_records(text, title)
+
+
+def _passage_record(example: Example) -> Record:
+    paragraphs = [_Marked(text, gold=text in example.gold) for text in example.pool]
+    return _QuestionRow(example.question, example.answers[0], paragraphs=paragraphs).record()
 
 
 class _Marked(msgspec.Struct):
@@ -81,7 +93,7 @@ class _QuestionRow(msgspec.Struct):
         answer = (self.answer or next(iter(self.answers), "")).strip()
         if not (self.question.strip() and answer and paragraphs):
             raise ValueError("it needs a question, an answer, and a context or paragraphs")
-        passages = [Passage(paragraph.text, paragraph.title) for paragraph in paragraphs]
+        passages = [Passage(f"{p.title}: {p.text}" if p.title else p.text) for p in paragraphs]
         gold = [at for at, paragraph in enumerate(paragraphs) if paragraph.gold]
         quotation = re.compile(rf"(?<!\w){re.escape(answer)}(?!\w)")
         for at in gold or range(len(passages)):

@@ -21,7 +21,8 @@ class RunFolder:
         self._marker = path / "recipe.json"
         self._recipe = msgspec.json.format(msgspec.json.encode(recipe)) + b"\n"
         if self._marker.exists():
-            if self._marker.read_bytes() != self._recipe:
+            has_work = any(entry != self._marker for entry in path.iterdir())
+            if has_work and self._marker.read_bytes() != self._recipe:
                 raise UsageError(f"{path} holds a run of another recipe: choose another -o")
         elif path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise UsageError(f"{path} is in use, and not by a training run: choose another -o")
@@ -31,15 +32,13 @@ class RunFolder:
         with atomic_write(self._marker) as file:
             file.write(self._recipe)
 
-    def save_checkpoint(
-        self, base_digest: str, steps_done: int, tensors: dict[str, Tensor]
-    ) -> None:
-        described = {"base": base_digest, "steps_done": str(steps_done)}
+    def save_checkpoint(self, origin: str, steps_done: int, tensors: dict[str, Tensor]) -> None:
+        described = {"origin": origin, "steps_done": str(steps_done)}
         with atomic_write(self._checkpoint) as file:
             file.write(safetensors.torch.save(tensors, described))
 
-    def load_checkpoint(self, base_digest: str) -> tuple[int, dict[str, Tensor]]:
-        """It holds only what learns, so it needs the very model that the run began with."""
+    def load_checkpoint(self, origin: str) -> tuple[int, dict[str, Tensor]]:
+        """It holds only what learns, so it needs the very model and data that `origin` names."""
         if not self._checkpoint.exists():
             return 0, {}
         try:
@@ -49,6 +48,8 @@ class RunFolder:
             raise InputError(
                 f"{self._checkpoint} is damaged ({error}): delete it to start again"
             ) from error
-        if described.get("base") != base_digest:
-            raise UsageError(f"the model has changed since {self.path} began: choose another -o")
+        if described.get("origin") != origin:
+            raise UsageError(
+                f"the data or the model has changed since {self.path} began: choose another -o"
+            )
         return int(described["steps_done"]), tensors

@@ -24,6 +24,7 @@ class _Row(NamedTuple):
     cells: list[str]  # up to the last that is filled
     width: int  # with the empty cells after that
     problem: str | None
+    is_spaced: bool  # a space follows each separator, as in prose
 
 
 def read(stream: BinaryIO, text_field: str) -> Contents:
@@ -86,7 +87,8 @@ def _rows(lines: Iterable[str], separator: str, first_line: int = 1) -> Iterator
         while cells and not cells[-1]:
             cells.pop()
         if cells:
-            yield _Row(line, cells, width, problem)
+            is_spaced = taken[0].count(f"{separator} ") == width - 1
+            yield _Row(line, cells, width, problem, is_spaced)
         line, length = line + len(taken), 0
         taken.clear()
 
@@ -129,11 +131,12 @@ def _titles(sample: list[_Row]) -> list[_Row]:
     """The rows above the header: titles, and labels that span groups of columns."""
     _, width = max((rows, width) for width, rows in Counter(r.width for r in sample).items())
     columns = max(len(row.cells) for row in sample if row.width == width)
+    is_spaced = all(row.is_spaced for row in sample if row.width == width)
 
     def is_title(row: _Row) -> bool:
         filled = sum(map(bool, row.cells))
         if not row.cells[0]:  # pandas leaves the names of its index blank
             return filled == 1 and columns > 2
-        return 2 * filled <= columns
+        return 2 * filled <= columns or (row.is_spaced and row.width < width and not is_spaced)
 
     return list(takewhile(is_title, sample[:-2]))

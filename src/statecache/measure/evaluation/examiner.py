@@ -39,12 +39,13 @@ class _Sitting(NamedTuple):
 
 
 class _TimedContext(Context):
-    compose_ms = 0.0  # of the first opening
+    compose_ms = 0.0  # of the first opening that has chunks
 
     def open(self, only: Sequence[int] | None = None) -> tuple[Stream, list[int]]:
         started = time.perf_counter()
         opened = super().open(only)
-        self.compose_ms = self.compose_ms or 1000 * (time.perf_counter() - started)
+        if not self.compose_ms and only != []:
+            self.compose_ms = 1000 * (time.perf_counter() - started)
         return opened
 
 

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from statecache.config import (
+    NO_EMBEDDER,
+    NO_RERANKER,
     SETTING_NAMES,
     TEXT_METHODS,
     Choices,
@@ -24,7 +26,9 @@ from statecache.errors import UsageError
 from statecache.measure import tasks
 from statecache.measure.tasks.own import Own
 from statecache.measure.tasks.task import RetrievalTask, Task
+from statecache.pipeline.select import LEARNED
 
+_OF_SCRATCH = {"path": None, "on_miss": "encode"}  # the user's own do not suit a temporary store
 OF_RETRIEVAL = ("k", "candidates")
 _FREE_TEXT = ("prefix", "separator", "template", "stop", "path")  # where a comma makes no list
 
@@ -69,7 +73,23 @@ def make_plan(task_or_file: str, flags: Values, standing: Values) -> Plan:
         for values in _combinations(grid):
             if (variant := _variant(kind, values)) not in variants:
                 variants.append(variant)
-    return Plan(name, task, variants, standing if kind is Own else {**standing, "path": None})
+    plan = Plan(name, task, variants, standing if kind is Own else {**standing, **_OF_SCRATCH})
+    _refuse_idle(plan, flags)
+    return plan
+
+
+def _refuse_idle(plan: Plan, flags: Values) -> None:
+    every = [variant.choices(plan.standing).resolve() for variant in plan.variants]
+    if not any(row.weighting in LEARNED or row.reranker != NO_RERANKER for row in every):
+        Choices(flags).forbid("candidates", because="without --reranker or a learned --weighting")
+    for name in ("weighting", "normalise", "reread"):
+        is_neutral = flags.get(name) in (None, False, "0", "uniform")
+        if not is_neutral and all(row.compose in TEXT_METHODS for row in every):
+            Choices(flags).forbid(name, because="to a method that uses no states")
+    if plan.task != "own":
+        Choices(flags).forbid("on_miss", because=f"to {plan.task}, whose states are made on demand")
+        if any((row.retriever, row.embedder) == ("dense", NO_EMBEDDER) for row in every):
+            raise UsageError("dense retrieval needs an embedder: add --retriever bm25")
 
 
 def _read_plan(path: Path) -> tuple[str, list[Values]]:
@@ -106,7 +126,9 @@ def _variant(kind: type[Task], values: dict[str, Any]) -> Variant:
         reason = str(error).replace("`", "").replace("$.", "")
         raise UsageError(f"a parameter is wrong ({reason}): see docs/evaluation.md") from error
 
-    no_context = {"compose": "none", "k": 0} if str(values.get("k")) == "0" else {}
+    no_context = (
+        {"compose": "none", "decode": "free", "k": 0} if str(values.get("k")) == "0" else {}
+    )
     settings = check_settings(values | {"k": 1} if no_context else values, "the table")
     return Variant(task, _without_idle(settings | no_context))
 
@@ -118,4 +140,6 @@ def _without_idle(settings: Values) -> Values:
         neutral["weighting"] = "uniform"
     if settings.get("compose") in TEXT_METHODS:
         neutral |= {"normalise": False, "reread": 0}
+    if {**settings, **neutral}.get("weighting", "retriever") != "retriever":
+        settings = {name: value for name, value in settings.items() if name != "gamma"}
     return {name: neutral.get(name, value) for name, value in settings.items()}

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from statecache.config import NO_EMBEDDER, RUN_SETTINGS
+from statecache.engine.choose import plan_engine
 from statecache.errors import InputError
 from statecache.measure.evaluation.examiner import Examiner
 from statecache.measure.evaluation.plan import OF_RETRIEVAL, Plan, Variant
@@ -83,6 +84,9 @@ class Runner:
         variants, store = self.plan.variants, shelf.store
         setups = {at: Setup(store, variants[at].choices(self.plan.standing)) for at in exams}
         first = next(iter(setups.values()))
+        pooled = {text for exam in exams.values() for each in exam.examples for text in each.pool}
+        if cut := sum(len(shelf.texts([text])) > 1 for text in pooled):
+            self.reporter.warn(f"{cut:,} of the documents are too long for one chunk, and are cut")
         states = MeteredStates(store, first.reader, self.cache_bytes)
         for setup in setups.values():
             setup.reader.engine = first.reader.engine  # a GPU has room for one copy of the weights
@@ -125,6 +129,7 @@ def _settings(variant: Variant, setup: Setup) -> dict[str, Any]:
         "model": makeup.model.name,
         "embedder": makeup.embedder.name if makeup.embedder else NO_EMBEDDER,
         "backend": setup.reader.engine.backend,
+        "precision": plan_engine(setup.reader.settings).precision,
     }
     settings |= {
         name: variant.settings[name] for name in ("model", "k") if name in variant.settings

@@ -1,5 +1,6 @@
 """MS MARCO's question answering (Bajaj et al., 2016): an answer's loss, given the ten passages."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -35,8 +36,12 @@ class MsMarco(Task):
 
     def load(self, data: Path, draw: Draw) -> Exam:
         path = find(data, "msmarco", "dev_v2.1.json.gz", "dev_v2.1.json", "dev_v1.1.json.gz")
-        examples = (_example(row) for rows in read_records(path, _parse) for row in rows)
-        return Exam(draw.limited(example for example in examples if example.answers))
+        return Exam(draw.limited(read_answered(path)))
+
+
+def read_answered(path: Path) -> Iterator[Example]:
+    examples = (_example(row) for rows in read_records(path, _parse) for row in rows)
+    return (example for example in examples if example.answers and example.pool)
 
 
 def _parse(fields: Fields) -> list[_Row]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from statecache.measure.datasets import read_paragraphs
 from statecache.measure.records import find
 from statecache.measure.tasks.task import Draw, Exam, Example, RetrievalTask
+from statecache.store.chunks import Chunk
 
 
 class Squad(RetrievalTask):
@@ -16,6 +17,10 @@ class Squad(RetrievalTask):
             for asked in paragraph.qas
         )
         return Exam(draw.limited(examples), [paragraph.context for paragraph in paragraphs])
+
+    def is_gold(self, example: Example, chunk: Chunk) -> bool:
+        holds_answer = any(answer in chunk.text for answer in example.answers)
+        return holds_answer and super().is_gold(example, chunk)
 
 
 def find_squad(data: Path) -> Path:

@@ -27,9 +27,10 @@ EXACT: Defaults = {"reread": 0, "codec": "fp32"}
 PICASO = WHOLE | EXACT | {"weighting": "uniform", "retriever": "dense"}
 # Chunks that are given and count alike need no embedder.
 GIVEN = PICASO | {"retriever": "bm25", "embedder": NO_EMBEDDER}
-SOUPING = GIVEN | {"compose": "soup"}
+SOUPED: Defaults = {"compose": "soup", "decode": "free"}
+SOUPING = GIVEN | SOUPED
 WEIGHTED_SOUPING = (
-    WHOLE | EXACT | {"compose": "soup", "weighting": ["uniform", "retriever", "static", "router"]}
+    WHOLE | EXACT | SOUPED | {"weighting": ["uniform", "retriever", "static", "router"]}
 )
 
 
