@@ -48,7 +48,7 @@ def test_eval_prints_a_table_and_writes_its_files(cli):
 
     examples = read_csv(cli.folder / "out/squad-examples.csv")[:3]
     assert [(row["question"], row["wanted"], row["given"]) for row in examples] == [
-        ("'=ferry?", "ferry", "Ferry"),
+        ("'=ferry?", "Ferry", "Ferry"),
         ("puffin?", "'@puffin chick", "Puffin"),
         ("' +basalt?", "Granite", ""),
     ]

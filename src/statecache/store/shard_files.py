@@ -106,7 +106,7 @@ def _views(mapped: mmap.mmap | bytes, layout: str) -> Arrays:
             part: np.ndarray(shape, _DTYPES[dtype], mapped, offset)
             for part, (dtype, shape, offset) in json.loads(layout).items()
         }
-    except (ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError, AttributeError):
         return {}
 
 
