@@ -35,6 +35,7 @@ nanobind_add_module(compiled NOMINSIZE
     ${sources}/avx512.cpp
     ${sources}/neon.cpp
     ${sources}/portable.cpp
+    ${sources}/vnni.cpp
 )
 target_compile_features(compiled PRIVATE cxx_std_17)
 # The kernels unroll and fuse by hand; -O3 would only multiply the code for ragged edges.

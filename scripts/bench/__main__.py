@@ -1,6 +1,6 @@
 """statecache against llama.cpp, transformers and the machine's limits, taking turns in one run.
 
-`llama-bench` and `llama-quantize`, from a CPU build of llama.cpp, must be on the PATH.
+`llama-bench` and `llama-quantize`, from a build of llama.cpp for this CPU, must be on the PATH.
 """
 
 import argparse
@@ -50,9 +50,7 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, default=Path("build/first-token.svg"))
     options = parser.parse_args()
     if not (shutil.which("llama-bench") and shutil.which("llama-quantize")):
-        parser.error(
-            "put a CPU build of llama.cpp on the PATH, such as conda-forge's 'llama.cpp=*=cpu*'"
-        )
+        parser.error("put a build of llama.cpp on the PATH: docs/performance.md says how")
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every command would compile itself
 
     for shape in options.shapes:

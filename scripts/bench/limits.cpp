@@ -15,7 +15,15 @@
 
 namespace {
 
-#if defined(__AVX512BW__)
+#if defined(__AVX512VNNI__)
+using Vector = __m512i;
+constexpr int products_per_step = 32;
+#define REGISTER "+v"
+Vector multiply_add(Vector sum, Vector a) {
+    asm("vpdpwssd %1, %1, %0" : REGISTER(sum) : "v"(a));
+    return sum;
+}
+#elif defined(__AVX512BW__)
 using Vector = __m512i;
 constexpr int products_per_step = 32;
 #define REGISTER "+v"

@@ -38,7 +38,7 @@ class LlamaCpp:
 
 
 class Transformers:
-    """In fp32, which is its fastest on a CPU without bf16 instructions."""
+    """In fp32, on its plain torch path."""
 
     def __init__(self, weights: Weights, threads: int) -> None:
         torch.set_num_threads(threads)

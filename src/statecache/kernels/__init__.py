@@ -19,7 +19,7 @@ Scalar = TypeVar("Scalar", bound=np.generic)
 
 
 def instruction_set() -> str | None:
-    """`avx512`, `avx2`, `neon` or `portable`; None if the extension was not built."""
+    """`vnni`, `avx512`, `avx2`, `neon` or `portable`; None if the extension was not built."""
     return compiled.instruction_set() if _BUILT else None
 
 

@@ -39,13 +39,16 @@ struct Kernels {
     void (*mix)(Stack, const float* weights, const std::vector<QuantizedState>&, float* sum, Pool&);
 };
 
-extern const Kernels avx512_kernels, avx2_kernels, neon_kernels, portable_kernels;
+extern const Kernels vnni_kernels, avx512_kernels, avx2_kernels, neon_kernels, portable_kernels;
 
 // Those that this processor can run, fastest first.
 inline std::vector<const Kernels*> usable_kernels() {
     std::vector<const Kernels*> usable;
 #if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx512bw")) usable.push_back(&avx512_kernels);
+    if (__builtin_cpu_supports("avx512bw")) {
+        if (__builtin_cpu_supports("avx512vnni")) usable.push_back(&vnni_kernels);
+        usable.push_back(&avx512_kernels);
+    }
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
         usable.push_back(&avx2_kernels);
     }

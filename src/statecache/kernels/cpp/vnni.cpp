@@ -1,0 +1,40 @@
+// The kernels for x86-64 with AVX-512 F, BW and VNNI. portable.cpp describes the primitives.
+#if defined(__x86_64__)
+
+#include <immintrin.h>
+
+#include "kernels.h"
+
+#if defined(__clang__)
+#pragma clang attribute push(__attribute__((target("avx512bw,avx512vnni,fma"))), apply_to = function)
+#else
+#pragma GCC target("avx512bw,avx512vnni,fma")
+#endif
+
+#include "avx512.h"
+
+namespace statecache {
+namespace {
+
+inline void add_dots(const Pairs (&pairs)[1], const std::int16_t* other, Ints (&sums)[1]) {
+    std::int32_t both;
+    std::memcpy(&both, other, sizeof both);
+    Ints sum = sums[0];
+    // With the intrinsic, GCC copies each sum to another register and back.
+    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(pairs[0]), "v"(_mm512_set1_epi32(both)));
+    sums[0] = sum;
+}
+
+}  // namespace
+}  // namespace statecache
+
+#include "generic/forward.h"
+#include "generic/states.h"
+
+#if defined(__clang__)
+#pragma clang attribute pop
+#endif
+
+const statecache::Kernels statecache::vnni_kernels{"vnni", forward, quantize, mix};
+
+#endif
