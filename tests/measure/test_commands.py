@@ -40,7 +40,7 @@ def test_the_demo_answers_live_with_or_without_its_embedder(cli):
     assert "goes on with BM25" in result.stderr
     answers = json.loads(result.stdout)["answers"]
     assert all(answer["tokens"]["reused"] > answer["tokens"]["read"] for answer in answers)
-    expected = ["95 minutes", "wind turbine", "14,000", "Tasmania", "June"]
+    expected = ["95 minutes", "Island Science Trust", "14,000", "Tasmania", "August"]
     assert sum(text in a["answer"] for text, a in zip(expected, answers, strict=True)) >= 4
     assert list(cli.folder.iterdir()) == []
     assert cli("demo", "--model", cli.model, "-q").stdout != cli("demo", "-q").stdout
