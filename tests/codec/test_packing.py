@@ -36,7 +36,7 @@ def test_summing_packed_states_equals_unpacking_them_first(codec):
     packed = [pack(random_state(TINY, seed), codec) for seed in range(3)]
     weights = np.random.default_rng(0).random((3, TINY.layers, TINY.heads), np.float32)
     expected = np.einsum("klh,klhpn->lhpn", weights, [unpack(state).ssm for state in packed])
-    np.testing.assert_allclose(weighted_sum(weights, packed), expected, atol=1e-5)
+    np.testing.assert_allclose(weighted_sum("ssm", weights, packed), expected, atol=1e-5)
 
 
 def test_every_half_is_unpacked_as_numpy_converts_it():

@@ -107,6 +107,12 @@ void add_states(const Kernels& kernels, int threads, Stack shape, Results& resul
     }
     float* sum = results.emplace_back(size).data();
     kernels.mix(shape, arrays.floats(count * shape.matrices), states, sum, Pool::of(threads));
+
+    std::vector<std::int16_t> bits(size);
+    for (Index i = 0; i < size; ++i) bits[i] = (i * 997 % 0x7c00) - i % 2 * 0x8000;  // all finite
+    kernels.mix_halves(shape.matrices, shape.rows * shape.columns, arrays.floats(2 * shape.matrices),
+                       {bits.data(), bits.data()}, results.emplace_back(size).data(),
+                       Pool::of(threads));
 }
 
 Results compute(const Kernels& kernels, int threads) {

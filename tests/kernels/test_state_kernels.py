@@ -89,6 +89,30 @@ def test_mix_skips_heads_of_weight_zero(under_test):
     assert not expected[0, 0].any()
 
 
+@pytest.mark.parametrize("shape", [(1, 1), (3, 64), (5, 75)], ids=str)
+def test_mix_halves_is_the_weighted_sum(under_test, shape):
+    rng = np.random.default_rng(0)
+    weights = rng.standard_normal((7, shape[0]), np.float32)
+    values = rng.standard_normal((7, *shape)).astype(np.float16)
+    total = under_test.mix_halves(weights, [*map(misaligned, values)], 3)
+    np.testing.assert_allclose(total, (weights[..., None] * values).sum(0), atol=1e-5, strict=True)
+
+
+def test_every_finite_half_is_widened_exactly(under_test):
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    halves = halves[None, np.isfinite(halves)]
+    np.testing.assert_equal(under_test.mix_halves(np.ones((1, 1), np.float32), [halves]), halves)
+
+
+def test_mix_halves_refuses_wrong_shapes_and_dtypes(under_test):
+    weights, halves = np.ones((2, 3), np.float32), np.ones((3, 4), np.float16)
+    for values in [[halves], [halves, halves[:, :3]], [halves[0], halves[0]], []]:
+        with pytest.raises(ValueError, match=r"shape|state|unpack"):
+            under_test.mix_halves(weights, values)
+    with pytest.raises(TypeError):
+        under_test.mix_halves(weights, [halves, halves.astype(np.int16)])
+
+
 @pytest.mark.parametrize("awkward", [misaligned, np.asfortranarray])
 def test_inputs_may_be_read_only_misaligned_or_strided(under_test, awkward):
     floats = random_values(SHAPES[2])

@@ -5,7 +5,6 @@ one, the values are their product, so any packed state can be read without knowi
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -56,30 +55,23 @@ def unpack(packed: Packed) -> State:
 
 def unpack_part(packed: Packed, part: str, weight: Floats | float = 1) -> Floats:
     """Times `weight`. Always a new array: `packed` may be a view of a file."""
-    return _widened(packed[part]) * (weight * packed.get(f"{part}_scale", 1))
+    return packed[part].astype(np.float32, copy=False) * (weight * packed.get(f"{part}_scale", 1))
 
 
-def weighted_sum(weights: Floats, states: Sequence[Packed], threads: int = 1) -> Floats:
-    """Σ_k weights[k]·ssm_k, for weights of (states, layers, heads), unpacking one at a time."""
-    if all(state["ssm"].dtype == np.int8 for state in states):
-        values, scales = ([state[part] for state in states] for part in ("ssm", "ssm_scale"))
-        return kernels.mix(weights, values, scales, threads)
-    total = np.zeros(states[0]["ssm"].shape, np.float32)
+def weighted_sum(part: str, weights: Floats, states: Sequence[Packed], threads: int = 1) -> Floats:
+    """Σ_k weights[k]·part_k, for `ssm` by layer and head, or for `conv` by layer."""
+    values = [state[part] for state in states]
+    if all(each.dtype == np.int8 for each in values):
+        return kernels.mix(weights, values, [state[f"{part}_scale"] for state in states], threads)
+    if all(each.dtype == np.float16 for each in values):
+        scales = np.stack([state[f"{part}_scale"][..., 0, 0] for state in states])
+        factors = (weights * scales).reshape(len(states), -1)
+        rows = [each.reshape(factors.shape[1], -1) for each in values]
+        return kernels.mix_halves(factors, rows, threads).reshape(values[0].shape)
+    total = np.zeros(values[0].shape, np.float32)
     for weight, state in zip(weights, states, strict=True):
-        total += unpack_part(state, "ssm", weight[..., None, None])
+        total += unpack_part(state, part, weight[..., None, None])
     return total
-
-
-def _widened(values: NDArray[Any]) -> Floats:
-    """To float32. For halves, a table is several times faster than numpy's conversion."""
-    if values.dtype == np.float16:
-        return _every_half().take(values.view(np.uint16), mode="wrap")  # that mode checks least
-    return values.astype(np.float32, copy=False)
-
-
-@cache
-def _every_half() -> Floats:
-    return np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 
 def _halved(part: str, values: Floats) -> Packed:

@@ -59,15 +59,13 @@ def add_up(start: State | Mixture, threads: int = 1) -> State:
     """On the CPU."""
     if not isinstance(start, Mixture):
         return start
-    ssm = weighted_sum(start.weights, start.states, threads)
+    ssm = weighted_sum("ssm", start.weights, start.states, threads)
     if start.prefix is not None:
         for total, weights, layer in zip(ssm, start.prefix_weights, start.prefix.ssm, strict=True):
             total += weights[:, None, None] * layer  # a layer's product stays in the cache
-    return _completed(ssm, start.states, start.tail_weights)
+    return _completed(ssm, start.states, start.tail_weights, threads)
 
 
-def _completed(ssm: Floats, chunks: Sequence[Packed], tail_weights: Floats) -> State:
-    conv = np.zeros(chunks[0]["conv"].shape, np.float32)
-    for weight, chunk in zip(tail_weights, chunks, strict=True):
-        conv += unpack_part(chunk, "conv", weight)
+def _completed(ssm: Floats, chunks: Sequence[Packed], tails: Floats, threads: int = 1) -> State:
+    conv = weighted_sum("conv", tails[:, None], chunks, threads)
     return Recurrent(ssm, conv, np.sum([chunk["log_decay"] for chunk in chunks], axis=0))

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from statecache.kernels import plain
-from statecache.kernels.plain import Bytes, Floats
+from statecache.kernels.plain import Bytes, Floats, Halves
 
 # An extension that is there but cannot be loaded is an error, not a reason to be slow.
 _BUILT = find_spec("statecache.kernels.compiled") is not None
@@ -51,6 +51,24 @@ def mix(
         raise ValueError("there are no states to mix")
     total = np.empty(values[0].shape, np.float32)
     compiled.mix(_dense(weights), [*map(_dense, values)], [*map(_dense, scales)], total, threads)
+    return total
+
+
+def mix_halves(weights: Floats, values: Sequence[Halves], threads: int = 1) -> Floats:
+    """The sum over k of `weights[k] * values[k]`, which are finite.
+
+    weights  (states, matrices)
+    values   each (matrices, size), like the result
+    """
+    if not _BUILT:
+        return plain.mix_halves(weights, values, threads)
+    if not values:
+        raise ValueError("there are no states to mix")
+    if any(halves.dtype != np.float16 for halves in values):
+        raise TypeError("values must have dtype float16")
+    total = np.empty(values[0].shape, np.float32)
+    bits = [_dense(halves).view(np.int16) for halves in values]  # C++17 has no float16
+    compiled.mix_halves(_dense(weights), bits, total, threads)
     return total
 
 

@@ -24,6 +24,9 @@ def quantize(values: Floats, ints: Bytes, scales: Floats, threads: int) -> None:
 def mix(
     weights: Floats, values: Sequence[Bytes], scales: Sequence[Floats], sum: Floats, threads: int
 ) -> None: ...
+def mix_halves(
+    weights: Floats, bits: Sequence[NDArray[np.int16]], sum: Floats, threads: int
+) -> None: ...
 
 class Mamba2:
     def __init__(self, config: object, arrays: dict[str, NDArray[Any]], threads: int) -> None:

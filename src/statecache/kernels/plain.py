@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
+Halves = NDArray[np.float16]
 Bytes = NDArray[np.int8]
 
 
@@ -30,6 +31,18 @@ def mix(
         _check("values", ints, np.int8, total.shape)
         _check("scales", scale, np.float32, (layers, heads, 1, d_state))
         total += weight * np.where(weight == 0, 0, scale) * ints
+    return total
+
+
+def mix_halves(weights: Floats, values: Sequence[Halves], threads: int = 1) -> Floats:
+    if not values:
+        raise ValueError("there are no states to mix")
+    matrices, _ = values[0].shape
+    _check("weights", weights, np.float32, (len(values), matrices))
+    total = np.zeros(values[0].shape, np.float32)
+    for weight, halves in zip(weights[..., None], values, strict=True):
+        _check("values", halves, np.float16, total.shape)
+        total += weight * halves
     return total
 
 

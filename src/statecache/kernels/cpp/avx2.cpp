@@ -88,6 +88,7 @@ inline void transpose(Floats (&rows)[lanes]) {
 #pragma clang attribute pop
 #endif
 
-const statecache::Kernels statecache::avx2_kernels{"avx2", forward, quantize, mix};
+const statecache::Kernels statecache::avx2_kernels{
+    "avx2", forward, quantize, mix, mix_halves};
 
 #endif

@@ -199,6 +199,18 @@ void mix(Array<const float> weights, const std::vector<Array<const std::int8_t>>
                         Pool::of(threads));
 }
 
+void mix_halves(Array<const float> weights, const std::vector<Array<const std::int16_t>>& bits,
+                Array<float> sum, int threads) {
+    Shape shape = shape_of(sum);
+    require(shape.size() == 2, "a state has shape (matrices, size)");
+    std::vector<const std::int16_t*> states;
+    for (const auto& state : bits) states.push_back(checked(state, "values", shape));
+    const float* factors = checked(weights, "weights", {Index(states.size()), shape[0]});
+    float* to = checked(sum, "sum", shape);
+    nb::gil_scoped_release released;
+    kernels.load()->mix_halves(shape[0], shape[1], factors, states, to, Pool::of(threads));
+}
+
 std::vector<std::string> instruction_sets() {
     std::vector<std::string> names;
     for (const Kernels* usable : usable_kernels()) names.emplace_back(usable->instruction_set);
@@ -231,6 +243,8 @@ NB_MODULE(compiled, module) {
     module.def("quantize", quantize, "values"_a.noconvert(), "ints"_a.noconvert(),
                "scales"_a.noconvert(), "threads"_a);
     module.def("mix", mix, "weights"_a.noconvert(), "values"_a.noconvert(), "scales"_a.noconvert(),
+               "sum"_a.noconvert(), "threads"_a);
+    module.def("mix_halves", mix_halves, "weights"_a.noconvert(), "bits"_a.noconvert(),
                "sum"_a.noconvert(), "threads"_a);
     nb::class_<Mamba2>(module, "Mamba2")
         .def(nb::init<nb::handle, const nb::dict&, int>(), "config"_a, "arrays"_a, "threads"_a)

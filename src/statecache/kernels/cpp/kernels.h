@@ -37,6 +37,9 @@ struct Kernels {
     void (*quantize)(Stack, const float* values, std::int8_t* ints, float* scales, Pool&);
     // `weights` is (states, matrices).
     void (*mix)(Stack, const float* weights, const std::vector<QuantizedState>&, float* sum, Pool&);
+    // The same for float16 matrices of `size` values, given as their bits, with no scales.
+    void (*mix_halves)(Index matrices, Index size, const float* weights,
+                       const std::vector<const std::int16_t*>&, float* sum, Pool&);
 };
 
 extern const Kernels vnni_kernels, avx512_kernels, avx2_kernels, neon_kernels, portable_kernels;

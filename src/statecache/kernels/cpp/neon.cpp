@@ -61,6 +61,7 @@ inline void transpose(Floats (&rows)[lanes]) {
 #include "generic/forward.h"
 #include "generic/states.h"
 
-const statecache::Kernels statecache::neon_kernels{"neon", forward, quantize, mix};
+const statecache::Kernels statecache::neon_kernels{
+    "neon", forward, quantize, mix, mix_halves};
 
 #endif

@@ -55,4 +55,5 @@ inline void transpose(Floats (&rows)[lanes]) {
 #include "generic/forward.h"
 #include "generic/states.h"
 
-const statecache::Kernels statecache::portable_kernels{"portable", forward, quantize, mix};
+const statecache::Kernels statecache::portable_kernels{
+    "portable", forward, quantize, mix, mix_halves};

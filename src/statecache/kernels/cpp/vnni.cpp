@@ -35,6 +35,7 @@ inline void add_dots(const Pairs (&pairs)[1], const std::int16_t* other, Ints (&
 #pragma clang attribute pop
 #endif
 
-const statecache::Kernels statecache::vnni_kernels{"vnni", forward, quantize, mix};
+const statecache::Kernels statecache::vnni_kernels{
+    "vnni", forward, quantize, mix, mix_halves};
 
 #endif

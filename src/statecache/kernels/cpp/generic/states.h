@@ -1,4 +1,4 @@
-// States to int8, and weighted sums of such states. plain.py has the same in numpy.
+// States to int8, and weighted sums of stored states. plain.py has the same in numpy.
 #pragma once
 
 #include "vector.h"
@@ -83,6 +83,22 @@ void mix(Stack shape, const float* weights, const std::vector<QuantizedState>& s
             is_first = false;
         }
         if (is_first) std::fill_n(sum, size, 0.0f);
+    });
+}
+
+void mix_halves(Index matrices, Index size, const float* weights,
+                const std::vector<const std::int16_t*>& states, float* sums, Pool& pool) {
+    pool.run(matrices, [&](Index matrix, int) {
+        float* sum = sums + matrix * size;
+        std::fill_n(sum, size, 0.0f);
+        for (std::size_t k = 0; k < states.size(); ++k) {
+            const std::int16_t* halves = states[k] + matrix * size;
+            Floats weight = repeat(weights[k * matrices + matrix]);
+            for_vectors(size, [&](Index i, Index count) {
+                Floats values = load_halves(halves + i, count);
+                store(sum + i, multiply_add(weight, values, load(sum + i, count)), count);
+            });
+        }
     });
 }
 

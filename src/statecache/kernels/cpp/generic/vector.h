@@ -46,6 +46,20 @@ ALWAYS_INLINE Floats load(const std::int8_t* from, Index count) {
     return to_floats(load_bytes(padded));
 }
 
+// Finite float16 values, from their bits. A subnormal one is a whole number of steps of 2^-24.
+ALWAYS_INLINE Floats load_halves(const std::int16_t* from, Index count) {
+    using Halves = std::int16_t __attribute__((vector_size(sizeof(Floats) / 2)));
+    Halves halves{};
+    if (count >= lanes) {
+        std::memcpy(&halves, from, sizeof halves);
+    } else {
+        std::memcpy(&halves, from, count * sizeof *from);
+    }
+    Ints bits = __builtin_convertvector(halves, Ints), size = bits & 0x7fff;
+    Ints normal = (size << 13) + ((127 - 15) << 23), subnormal = Ints(to_floats(size) * 0x1p-24f);
+    return Floats((size < 0x400 ? subnormal : normal) | (bits & ~0x7fffffff));
+}
+
 ALWAYS_INLINE void store(float* to, Floats values, Index count = lanes) {
     if (count >= lanes) {
         std::memcpy(to, &values, sizeof values);
