@@ -13,7 +13,8 @@ from random import Random
 
 from statecache.measure.sample import SAMPLE_CORPUS
 
-SIZES = (500, 500, 2_000, 8_000)  # chunks; the first run only fills the user's cache
+# Chunks. The first run only fills the cache; the last two fill one FAISS file, and three.
+SIZES = (500, 500, 8_192, 24_576)
 WORDS_PER_CHUNK = 20
 
 
