@@ -20,6 +20,7 @@ from statecache.model.weights import SINGLE_FILE, Weights, serialise
 compiled = pytest.importorskip("statecache.kernels.compiled", reason="the extension is not built")
 
 from statecache.engine.native.engine import NativeEngine  # noqa: E402
+from statecache.engine.native.packing import pack  # noqa: E402
 
 BLOCK, PASS = compiled.BLOCK_TOKENS, compiled.PASS_TOKENS
 USUAL = Mamba2Config(d_model=64, layers=2, heads=4, head_dim=32, d_state=16, vocab_size=96)
@@ -224,6 +225,20 @@ def test_wrong_arguments_raise(weights):
         NativeEngine(weights, "int8", 0)
 
 
+@both_precisions
+def test_a_missing_or_wrong_weight_raises(weights, precision):
+    sound = dict(pack(weights, precision))
+    for name, array in sound.items():
+        without = {other: sound[other] for other in sound if other != name}
+        for arrays in (
+            without,
+            {**without, name: array[1:]},
+            {**without, name: array.astype("f8")},
+        ):
+            with pytest.raises((KeyError, ValueError, TypeError)):
+                compiled.Mamba2(USUAL, arrays, 1)
+
+
 def test_python_threads_can_share_an_engine(weights):
     engine = NativeEngine(weights, "int8", 2)
     with ThreadPoolExecutor(4) as pool:
@@ -263,6 +278,16 @@ class TestPackedWeights:
         whole = path.read_bytes()
         os.truncate(path, int(kept * len(whole)))
         np.testing.assert_equal(outputs(NativeEngine(weights, "int8", 1), USUAL), expected)
+        assert path.read_bytes() == whole
+
+    @pytest.mark.parametrize("at", [0, 50_000, -100, -12, -1])
+    def test_a_file_with_a_flipped_bit_is_made_again(self, weights, at):
+        NativeEngine(weights, "int8", 1)
+        [path] = (cache_folder() / "packed").iterdir()
+        damaged = bytearray(whole := path.read_bytes())
+        damaged[at] ^= 1
+        path.write_bytes(damaged)
+        NativeEngine(weights, "int8", 1)
         assert path.read_bytes() == whole
 
     @both_precisions

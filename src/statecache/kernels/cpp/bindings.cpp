@@ -81,7 +81,8 @@ private:
     template <class T>
     const T* find(const nb::dict& arrays, const std::string& name, const Shape& shape) {
         Array<const T> array;
-        if (!nb::try_cast(arrays[name.c_str()], array, /*convert=*/false)) {
+        nb::object value = arrays[name.c_str()];  // here, as a KeyError inside try_cast would abort
+        if (!nb::try_cast(value, array, /*convert=*/false)) {
             throw nb::type_error((name + " has the wrong dtype, or is not contiguous").c_str());
         }
         kept_.emplace_back(array);
