@@ -173,7 +173,7 @@ def test_in_a_batch_no_answer_depends_on_another_and_bad_rows_keep_their_place(s
 
 
 @needs_kernels
-def test_encode_query_and_search_never_import_torch(cli, minilm):
+def test_encode_query_and_search_import_nothing_slow(cli, minilm):
     python = ("-X", "importtime", "-m", "statecache")
     write_files(cli.folder, {"a.txt": "The ferry leaves at dawn."})
     cli.env = {"STATECACHE_DEVICE": "auto", "CUDA_VISIBLE_DEVICES": ""}
@@ -183,7 +183,7 @@ def test_encode_query_and_search_never_import_torch(cli, minilm):
             for line in cli(*arguments, python=python).stderr.splitlines()
         }
         assert "onnxruntime" in imported
-        assert "torch" not in imported
+        assert not imported & {"torch", "numpy.ma"}
 
 
 def test_more_chunks_than_there_are_and_none_at_all(cli):

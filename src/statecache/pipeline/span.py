@@ -76,7 +76,7 @@ class SpanDecoder:
             scores[token] -= penalty
         ids = np.fromiter(chain(*self._tokens), np.intp)
         firsts = np.cumsum([0, *map(len, self._tokens)])
-        distinct = np.unique(ids)
+        distinct = np.flatnonzero(np.bincount(ids))  # np.unique would import numpy.ma, slowly
         for token in distinct[np.argsort(-scores[distinct], kind="stable")].tolist():
             found = np.flatnonzero(ids == token)
             texts = np.searchsorted(firsts, found, side="right") - 1
