@@ -11,6 +11,7 @@ import shutil
 import statistics
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ from timing import CHUNK_TOKENS, CHUNKS, print_table, run, spread
 
 from statecache import hub
 from statecache.errors import DownloadError
-from statecache.measure.bench import write_random_model
+from statecache.measure.bench import random_model
 from statecache.measure.plot import Point, draw_lines
 from statecache.model.config import Mamba2Config
 from statecache.model.folder import Model, find_model
@@ -55,9 +56,9 @@ def main() -> None:
 
     for shape in options.shapes:
         is_first = shape == options.shapes[0]
-        with tempfile.TemporaryDirectory(prefix="statecache-bench-") as scratch:
-            folder = Path(scratch)
-            model, weights = fetch_or_draw(shape, folder)
+        with ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory("-statecache-bench")))
+            model, weights = fetch_or_draw(shape, folder, stack)
             title = f"{shape}, {weights} weights, {options.threads} threads"
             print(f"## {title}\n")
             stored = max(FEW_CHUNKS, options.most_chunks if is_first else 0)
@@ -68,11 +69,11 @@ def main() -> None:
                 plot_first_tokens(ours, options.most_chunks, options.plot, title)
 
 
-def fetch_or_draw(shape: str, folder: Path) -> tuple[Model, str]:
+def fetch_or_draw(shape: str, folder: Path, stack: ExitStack) -> tuple[Model, str]:
     try:
         return find_model(f"state-spaces/{shape}"), "published"
     except DownloadError:
-        drawn = write_random_model(folder / "model", shape)
+        drawn = stack.enter_context(random_model(folder / "model", shape))
         tokenizer, _ = hub.locate(LIKE_NEOX, [TOKENIZER_FILE], "model")
         shutil.copyfile(tokenizer / TOKENIZER_FILE, drawn / TOKENIZER_FILE)
         return find_model(str(drawn)), "random"
@@ -86,16 +87,19 @@ def compare(ours: Statecache, model: Model, folder: Path, threads: int, rounds: 
 
     def one_round() -> list[list[float]]:
         best = json.loads(run(limits, threads).stdout)
-        own = [*ours.measure(), ours.command_ms()]
-        # A peer's reading, with nothing to load, is also what our whole command is held against.
-        theirs = [[*figures, figures.first_token_ms] for figures in (p.measure() for p in peers)]
-        return [own, *theirs, [best["products_per_s"], best["bytes_per_s"], 0, 0]]
+        own = ours.measure()
+        # A peer's reading, with nothing to load, is what all three of our times are held against.
+        theirs = [
+            [*it, it.first_token_ms, it.first_token_ms] for it in (p.measure() for p in peers)
+        ]
+        return [own, *theirs, [best["products_per_s"], best["bytes_per_s"], 0, 0, 0]]
 
     # Each is (figure, round).
     own, llama, transformers, best = np.transpose([one_round() for _ in range(rounds)], (1, 2, 0))
     names = ["encode, tokens/s", "decode, tokens/s", f"first token from {CHUNKS} chunks, ms"]
+    names += ["the same as a whole command, ms", "the same for a later question of a batch, ms"]
     rows = []
-    for at, name in enumerate([*names, "the same as a whole command, ms"]):
+    for at, name in enumerate(names):
         gains = [
             (own[at] / peer[at]) ** (-1 if "ms" in name else 1) for peer in (llama, transformers)
         ]
@@ -127,7 +131,8 @@ def compare(ours: Statecache, model: Model, folder: Path, threads: int, rounds: 
 def products_per_token(config: Mamba2Config) -> int:
     """Of the projections alone. The scan, in floats, comes on top."""
     shapes = config.tensor_shapes()
-    return sum(math.prod(shape) for name, shape in shapes.items() if name.endswith("proj.weight"))
+    every = sum(math.prod(shape) for name, shape in shapes.items() if name.endswith("proj.weight"))
+    return every - 2 * config.d_model * config.d_inner  # encoding skips the last gate and out_proj
 
 
 def time_idle_commands(store: Path) -> None:
@@ -149,8 +154,8 @@ def plot_first_tokens(ours: Statecache, most: int, path: Path, title: str) -> No
     sizes = [2**power for power in range(most.bit_length())]
     times = []
     for k in sizes:  # reading hundreds of chunks takes a minute, so it is timed once, in the middle
-        before, [read] = ours.first_tokens_ms(k), ours.first_tokens_ms(k, "concat", questions=1)
-        times.append((k, before + ours.first_tokens_ms(k), read))
+        before, [read] = ours.ask(k), ours.ask(k, "concat", questions=1)
+        times.append((k, [it.first_token_ms for it in before + ours.ask(k)], read.first_token_ms))
     print_table(
         ["chunks", "from states, ms", "with `concat`, ms", "times sooner"],
         (

@@ -5,8 +5,9 @@ import shutil
 import statistics
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
-from timing import CHUNK_TOKENS, CHUNKS, Figures, peak_bytes, run
+from timing import CHUNK_TOKENS, CHUNKS, peak_bytes, run
 
 from statecache.cache import cache_folder
 from statecache.config import Settings
@@ -22,6 +23,17 @@ TIMED_CHUNKS = 24  # that each round encodes
 FIRST_TOKEN = ("--weighting", "uniform", "--max-tokens", 1)
 
 
+class Asked(NamedTuple):
+    first_token_ms: float  # once loaded
+    command_ms: float  # from the start of the process to its exit
+
+
+def first_token_ms(output: str, chunks: int) -> float:
+    answer = json.loads(output)
+    assert len(answer["sources"]) == chunks
+    return answer["timing_ms"]["first_token"]
+
+
 class Statecache:
     """int8 weights and states, hybrid retrieval, span decoding: the defaults."""
 
@@ -30,28 +42,27 @@ class Statecache:
         self._engine = ("--backend", "native", "--threads", threads)
         self._reader = Reader(model, Settings(backend="native", threads=threads))
         self._encode(self.store, stored_chunks)
-        self.command_ms()  # fills the user's cache
+        self.ask(CHUNKS)  # fills the user's cache
 
-    def measure(self) -> Figures:
+    def measure(self) -> list[float]:
+        """The figures of a peer; then the whole command; then a later question's first token."""
         encoded = self._encode(self._folder / "timed", TIMED_CHUNKS)
         shutil.rmtree(self._folder / "timed")
-        rate, times = encoded["tokens"] / encoded["seconds"], self.first_tokens_ms(CHUNKS)
-        return Figures(rate, decode_rate(self._reader), statistics.median(times))
+        rates = encoded["tokens"] / encoded["seconds"], decode_rate(self._reader)
+        times = (*zip(*self.ask(CHUNKS), strict=True), self._later_first_tokens_ms())
+        return [*rates, *map(statistics.median, times)]
 
-    def first_tokens_ms(self, k: int, compose: str = "picaso-r", questions: int = 5) -> list[float]:
-        """In one loaded process. Each question maps, checks and mixes its states anew."""
-        rows = "".join(json.dumps({"question": q}) + "\n" for q in sample_questions()[:questions])
-        batch = run(*self._query(k), "--compose", compose, "--batch", "-", stdin=rows)
-        answers = list(map(json.loads, batch.stdout.splitlines()))
-        assert all(len(answer["sources"]) == k for answer in answers)
-        return [answer["timing_ms"]["first_token"] for answer in answers]
+    def ask(self, k: int, compose: str = "picaso-r", questions: int = 5) -> list[Asked]:
+        """Each question in a process of its own."""
+        command = (*self._query(k), "--compose", compose, "--json")
+        runs = (run(*command, question) for question in sample_questions()[:questions])
+        return [Asked(first_token_ms(ran.stdout, k), ran.milliseconds) for ran in runs]
 
-    def command_ms(self) -> float:
-        """From the start of the process to its exit."""
-        times = (
-            run(*self._query(CHUNKS), question).milliseconds for question in sample_questions()
-        )
-        return statistics.median(times)
+    def _later_first_tokens_ms(self) -> list[float]:
+        """Each question still maps, checks and mixes its states anew."""
+        rows = "".join(json.dumps({"question": question}) + "\n" for question in sample_questions())
+        _, *later = run(*self._query(CHUNKS), "--batch", "-", stdin=rows).stdout.splitlines()
+        return [first_token_ms(line, CHUNKS) for line in later]
 
     def memory(self) -> tuple[int, int, int]:
         """The peak of a query without the embedder; its packed weights; its states."""

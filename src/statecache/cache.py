@@ -46,6 +46,12 @@ def cached_folder(name: str, fill: Callable[[Path], object]) -> Path | None:
     return path
 
 
+def forget(content_digest: str) -> None:
+    """Deletes the files that were made from the content with this digest."""
+    for path in cache_folder().glob(f"*/{content_digest}-*"):
+        path.unlink(missing_ok=True)
+
+
 def cached_digest(paths: Sequence[Path], compute: Callable[[], str]) -> str:
     """`compute()`, remembered for as long as none of `paths` changes."""
     name = digest(*((str(path), signature(path.stat())) for path in paths))

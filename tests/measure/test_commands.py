@@ -19,7 +19,9 @@ def test_bench_reports_each_measurement_and_their_ratio(cli):
 
 @pytest.mark.slow
 def test_bench_runs_on_random_weights_of_a_published_shape(cli):
+    cli.env = {"XDG_CACHE_HOME": str(cli.folder / "cache")}
     assert "130m" in cli("bench", "--shape", "130m", "--embedder", "none", "--repeats", "1").stdout
+    assert list((cli.folder / "cache/statecache/packed").iterdir()) == []
 
 
 def test_doctor_passes_a_sound_model_and_fails_a_missing_or_broken_one(cli):

@@ -95,16 +95,9 @@ def test_the_builtin_model_answers_squad_from_its_states(cli, public_data, minil
 
 @pytest.mark.slow
 def test_int8_weights_cost_the_builtin_model_at_most_half_a_point(cli, public_data):
-    options = (
-        "--data",
-        public_data,
-        "--limit",
-        "2000",
-        "--embedder",
-        "none",
-        "--backend",
-        "native",
-    )
-    process = cli.start("eval", "squad", *options, "--set", "precision=fp32,int8", "--json")
+    options = ("--data", public_data, "--limit", "2000", "--embedder", "none", "--json")
+    process = cli.start("eval", "squad", *options, "--backend=native", "--set=precision=fp32,int8")
     exact, rounded = (scores(row)[0] for row in json.loads(process.communicate()[0])["rows"])
+    assert exact > 20
+    assert exact != rounded  # or one precision served for both
     assert rounded >= exact - 0.5

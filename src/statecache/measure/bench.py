@@ -5,12 +5,14 @@ import shutil
 import statistics
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from random import Random
 
 import msgspec
 
+from statecache import cache
 from statecache.config import BUILTIN, Choices
 from statecache.engine.choose import plan_engine
 from statecache.errors import UsageError
@@ -56,11 +58,10 @@ class Benchmark(msgspec.Struct):
 
 
 def benchmark(choices: Choices, shape: str | None, repeats: int, reporter: Reporter) -> Benchmark:
-    with tempfile.TemporaryDirectory(prefix="statecache-bench-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="statecache-bench-") as scratch, ExitStack() as stack:
         if shape:
-            choices = choices.with_flags(
-                model=str(write_random_model(Path(scratch, "model"), shape))
-            )
+            drawn = stack.enter_context(random_model(Path(scratch, "model"), shape))
+            choices = choices.with_flags(model=str(drawn))
         model = find_model(choices.resolve().model)
         reader = Reader(model, choices.resolve(model.settings))
         corpus, store = Path(scratch, "corpus.jsonl"), Path(scratch, "store")
@@ -89,13 +90,19 @@ def benchmark(choices: Choices, shape: str | None, repeats: int, reporter: Repor
     )
 
 
-def write_random_model(folder: Path, shape: str) -> Path:
+@contextmanager
+def random_model(folder: Path, shape: str) -> Iterator[Path]:
+    """Writes one to `folder`. Afterwards its packed weights leave the user's cache."""
     config = PUBLISHED_SHAPES.get(shape) or PUBLISHED_SHAPES.get(f"mamba2-{shape}")
     if config is None:
         raise UsageError(f"there is no shape {shape}: use one of {', '.join(PUBLISHED_SHAPES)}")
     write_random_weights(folder, config)
     shutil.copy(find_model(BUILTIN).tokenizer.path, folder)
-    return folder
+    digest = find_model(str(folder)).weights.digest
+    try:
+        yield folder
+    finally:
+        cache.forget(digest)
 
 
 def write_corpus(path: Path, reader: Reader, chunks: int) -> None:
