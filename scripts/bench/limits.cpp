@@ -15,19 +15,18 @@
 
 namespace {
 
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512BW__)
 using Vector = __m512i;
 constexpr int products_per_step = 32;
 #define REGISTER "+v"
+#if defined(__AVX512VNNI__)
 Vector multiply_add(Vector sum, Vector a) {
     asm("vpdpwssd %1, %1, %0" : REGISTER(sum) : "v"(a));
     return sum;
 }
-#elif defined(__AVX512BW__)
-using Vector = __m512i;
-constexpr int products_per_step = 32;
-#define REGISTER "+v"
+#else
 Vector multiply_add(Vector sum, Vector a) { return _mm512_add_epi32(sum, _mm512_madd_epi16(a, a)); }
+#endif
 #elif defined(__x86_64__)
 using Vector = __m256i;
 constexpr int products_per_step = 16;

@@ -81,14 +81,12 @@ inline void transpose(Floats (&rows)[lanes]) {
 }  // namespace
 }  // namespace statecache
 
-#include "generic/forward.h"
-#include "generic/states.h"
+#include "generic/all.h"
 
 #if defined(__clang__)
 #pragma clang attribute pop
 #endif
 
-const statecache::Kernels statecache::avx2_kernels{
-    "avx2", forward, quantize, mix, mix_halves};
+const statecache::Kernels statecache::avx2_kernels = all_kernels("avx2");
 
 #endif

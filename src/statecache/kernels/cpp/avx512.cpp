@@ -17,9 +17,7 @@ namespace statecache {
 namespace {
 
 inline void add_dots(const Pairs (&pairs)[1], const std::int16_t* other, Ints (&sums)[1]) {
-    std::int32_t both;
-    std::memcpy(&both, other, sizeof both);
-    Ints sum = sums[0] + Ints(_mm512_madd_epi16(__m512i(pairs[0]), _mm512_set1_epi32(both)));
+    Ints sum = sums[0] + Ints(_mm512_madd_epi16(__m512i(pairs[0]), repeat_pair(other)));
     asm("" : "+v"(sum));  // or the compiler regroups the additions, and spills their terms
     sums[0] = sum;
 }
@@ -27,14 +25,12 @@ inline void add_dots(const Pairs (&pairs)[1], const std::int16_t* other, Ints (&
 }  // namespace
 }  // namespace statecache
 
-#include "generic/forward.h"
-#include "generic/states.h"
+#include "generic/all.h"
 
 #if defined(__clang__)
 #pragma clang attribute pop
 #endif
 
-const statecache::Kernels statecache::avx512_kernels{
-    "avx512", forward, quantize, mix, mix_halves};
+const statecache::Kernels statecache::avx512_kernels = all_kernels("avx512");
 
 #endif

@@ -26,6 +26,12 @@ inline Pairs load_pairs(const std::int8_t* from) {
     return Pairs(_mm512_cvtepi8_epi16(bytes));
 }
 
+inline __m512i repeat_pair(const std::int16_t* from) {
+    std::int32_t both;
+    std::memcpy(&both, from, sizeof both);
+    return _mm512_set1_epi32(both);
+}
+
 inline void store_narrowed(std::int16_t* to, Ints values) {
     _mm512_mask_cvtepi32_storeu_epi16(to, all_lanes, __m512i(values));
 }

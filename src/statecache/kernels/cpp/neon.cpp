@@ -58,10 +58,8 @@ inline void transpose(Floats (&rows)[lanes]) {
 }  // namespace
 }  // namespace statecache
 
-#include "generic/forward.h"
-#include "generic/states.h"
+#include "generic/all.h"
 
-const statecache::Kernels statecache::neon_kernels{
-    "neon", forward, quantize, mix, mix_halves};
+const statecache::Kernels statecache::neon_kernels = all_kernels("neon");
 
 #endif

@@ -52,8 +52,6 @@ inline void transpose(Floats (&rows)[lanes]) {
 }  // namespace
 }  // namespace statecache
 
-#include "generic/forward.h"
-#include "generic/states.h"
+#include "generic/all.h"
 
-const statecache::Kernels statecache::portable_kernels{
-    "portable", forward, quantize, mix, mix_halves};
+const statecache::Kernels statecache::portable_kernels = all_kernels("portable");

@@ -17,25 +17,21 @@ namespace statecache {
 namespace {
 
 inline void add_dots(const Pairs (&pairs)[1], const std::int16_t* other, Ints (&sums)[1]) {
-    std::int32_t both;
-    std::memcpy(&both, other, sizeof both);
     Ints sum = sums[0];
     // With the intrinsic, GCC copies each sum to another register and back.
-    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(pairs[0]), "v"(_mm512_set1_epi32(both)));
+    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(pairs[0]), "v"(repeat_pair(other)));
     sums[0] = sum;
 }
 
 }  // namespace
 }  // namespace statecache
 
-#include "generic/forward.h"
-#include "generic/states.h"
+#include "generic/all.h"
 
 #if defined(__clang__)
 #pragma clang attribute pop
 #endif
 
-const statecache::Kernels statecache::vnni_kernels{
-    "vnni", forward, quantize, mix, mix_halves};
+const statecache::Kernels statecache::vnni_kernels = all_kernels("vnni");
 
 #endif

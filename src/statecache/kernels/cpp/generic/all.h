@@ -1,0 +1,16 @@
+// Every kernel, for an instruction set to include once it has defined its primitives.
+#pragma once
+
+#include "forward.h"
+#include "states.h"
+
+namespace statecache {
+namespace {
+
+// constexpr, so that loading the module runs no instruction that the processor may lack.
+constexpr Kernels all_kernels(const char* instruction_set) {
+    return {instruction_set, forward, quantize, mix, mix_halves};
+}
+
+}  // namespace
+}  // namespace statecache
