@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from support import TINY, random_state
 
-from statecache.codec.packing import CODECS, pack, unpack, weighted_sum
+from statecache.codec.packing import CODECS, pack, unpack, unpack_part, weighted_sum
 from statecache.errors import ModelError
 
 ERROR_BY_CODEC = {"fp32": 0, "fp16": 2**-11, "int8": 0.5 / 127}
@@ -37,3 +37,9 @@ def test_summing_packed_states_equals_unpacking_them_first(codec):
     weights = np.random.default_rng(0).random((3, TINY.layers, TINY.heads), np.float32)
     expected = np.einsum("klh,klhpn->lhpn", weights, [unpack(state).ssm for state in packed])
     np.testing.assert_allclose(weighted_sum("ssm", weights, packed), expected, atol=1e-5)
+
+
+def test_every_half_is_unpacked_as_numpy_converts_it():
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(256, 256)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_equal(unpack_part({"conv": halves}, "conv"), halves.astype(np.float32))
