@@ -101,6 +101,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     temperature: Annotated[float, Meta(ge=0, le=100)] = 0.0
     seed: Annotated[int, Meta(ge=0)] | None = None
     echo_penalty: Annotated[float, Meta(ge=0)] = 0.0
+    beam: Annotated[int, Meta(ge=1, le=256)] = 1
+    unmix: Annotated[float, Meta(ge=0, le=1000)] = 0.0
+    chunk_prior: Annotated[float, Meta(ge=0, le=100)] = 0.0
     stop: str = "\n"
     max_tokens: Annotated[int, Meta(ge=1, le=8192)] = 48
     confidence_slope: Annotated[float, Meta(gt=0, le=100)] = 1.0

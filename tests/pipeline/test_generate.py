@@ -13,6 +13,7 @@ from statecache.pipeline.generate import (
     log_softmax,
     sampler,
 )
+from statecache.pipeline.quotable import Quotable
 from statecache.pipeline.quote import quote
 from statecache.pipeline.span import SpanDecoder, echo_penalties
 
@@ -51,7 +52,7 @@ def wanting(tokenizer, text):
 
 
 def test_a_span_follows_the_text_when_the_model_would_leave_it(tokenizer):
-    decoder = SpanDecoder(tokenizer, "", ["at the station", "on the island"])
+    decoder = SpanDecoder(Quotable(tokenizer, "", ["at the station", "on the island"]))
     [the], [boat, *_], [island] = map(tokenizer.encode, (" the", " boat", " island"))
     answer, result = run(decoder, [the], [boat, island])
     assert (answer, result.tokens) == ("the island", [the, island])
@@ -61,25 +62,25 @@ def test_a_span_follows_the_text_when_the_model_would_leave_it(tokenizer):
 @pytest.mark.parametrize(("text", "whole"), [("Go to Zyxqw now", "Zyxqw"), ("Go to 北京", "北")])
 def test_a_span_is_never_empty_and_never_ends_inside_a_word_or_character(tokenizer, text, whole):
     first = tokenizer.encode(whole)[0]
-    assert run(SpanDecoder(tokenizer, "", [text]), [END, first])[0] == whole
+    assert run(SpanDecoder(Quotable(tokenizer, "", [text])), [END, first])[0] == whole
 
 
 @pytest.mark.parametrize(("penalty", "expected"), [(0.5, "station"), (2, "island")])
 def test_the_echo_penalty_turns_a_span_from_the_questions_words(tokenizer, penalty, expected):
     penalties = echo_penalties(tokenizer, "Station?", penalty)
-    decoder = SpanDecoder(tokenizer, "", ["a station", "an island"], penalties)
+    decoder = SpanDecoder(Quotable(tokenizer, "", ["a station", "an island"]), penalties)
     assert run(decoder, tokenizer.encode(" station island"))[0] == expected
 
 
 def test_a_span_never_starts_inside_a_word(tokenizer):
     inner = tokenizer.encode("Zyxqw")[2]
-    assert run(SpanDecoder(tokenizer, "", ["Zyxqw"]), [inner])[0] == "Zyxqw"
+    assert run(SpanDecoder(Quotable(tokenizer, "", ["Zyxqw"])), [inner])[0] == "Zyxqw"
 
 
 def test_a_span_ends_at_the_stop_text_or_at_the_token_limit(tokenizer):
     texts, steps = ["on the island of the station"], wanting(tokenizer, " the island\n")
-    assert run(SpanDecoder(tokenizer, "\n", texts), *steps)[0] == "the island"
-    assert run(SpanDecoder(tokenizer, "\n", texts), *steps, max_tokens=1)[0] == "the"
+    assert run(SpanDecoder(Quotable(tokenizer, "\n", texts)), *steps)[0] == "the island"
+    assert run(SpanDecoder(Quotable(tokenizer, "\n", texts)), *steps, max_tokens=1)[0] == "the"
 
 
 def test_free_decoding_skips_padding_rows_and_ends_at_the_stop_text(tokenizer):
@@ -89,7 +90,7 @@ def test_free_decoding_skips_padding_rows_and_ends_at_the_stop_text(tokenizer):
 
 def test_of_several_places_the_quote_is_the_one_that_fits_the_question(tokenizer):
     texts = ["Rats came to the island. Terns nest on the island too."]
-    decoder = SpanDecoder(tokenizer, "", texts)
+    decoder = SpanDecoder(Quotable(tokenizer, "", texts))
     run(decoder, *wanting(tokenizer, " the island"))
     found = quote(decoder.places(), texts, "Where do terns nest?")
     assert texts[0][found.sentence_start : found.sentence_end] == "Terns nest on the island too."
@@ -104,7 +105,7 @@ def test_reading_ahead_in_a_quotation_changes_nothing(tiny_model, max_tokens):
     def decode(seed, lookahead):
         stream, decoder = (
             engine.stream(random_state(TINY, seed)),
-            SpanDecoder(model.tokenizer, "", texts),
+            SpanDecoder(Quotable(model.tokenizer, "", texts)),
         )
         logprobs = log_softmax(stream.feed([5])[0])
         return generate(stream, logprobs, decoder, max_tokens, lambda text: None, lookahead)

@@ -23,6 +23,9 @@ class Stream(Protocol):
     def feed(self, tokens: Tokens, last: int = 1) -> Floats:
         """Read `tokens`; return the logits after each of the `last` ones, (last, vocab_size)."""
 
+    def fork(self) -> "Stream":
+        """A copy, which goes on by itself."""
+
     def summary(self) -> Floats:
         """As in a `Reading`, of the last token that was fed."""
 

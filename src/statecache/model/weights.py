@@ -47,6 +47,13 @@ class Weights:
         return np.ascontiguousarray(tensor, np.float32)
 
     @cached_property
+    def head(self) -> NDArray[Any]:
+        """The output embeddings, left in their stored type for callers that want a few rows."""
+        return self._readers[
+            "backbone.embeddings.weight" if self.config.tied else "lm_head.weight"
+        ]()
+
+    @cached_property
     def digest(self) -> str:
         """Names the configuration and the values, whatever the folder, format or dtype."""
         paths = [self.folder / "config.json", *self._files]

@@ -2,14 +2,12 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from statecache.config import NO_RERANKER, TEXT_METHODS
-from statecache.engine.interface import Stream, Tokens
-from statecache.errors import ModelError, UsageError
+from statecache.errors import UsageError
 from statecache.model.state import Floats, zero_state
 from statecache.pipeline.answer import (
     Answer,
@@ -19,33 +17,17 @@ from statecache.pipeline.answer import (
     WeighedSource,
 )
 from statecache.pipeline.attribute import attribute_answer
-from statecache.pipeline.confidence import calibrated
 from statecache.pipeline.context import Context
-from statecache.pipeline.generate import Decoder, FreeDecoder, generate, log_softmax, sampler
-from statecache.pipeline.quote import Quote, find_places, quote
+from statecache.pipeline.reply import Replier, Reply
 from statecache.pipeline.search import check_question, describe
 from statecache.pipeline.select import LEARNED, Selected, Selector
 from statecache.pipeline.setup import Setup
-from statecache.pipeline.span import SpanDecoder, echo_penalties
 from statecache.pipeline.states import States, Tally
 from statecache.progress import Reporter
 
 TRACED_TOKENS = 20
-LEAST_PRESENCE = 0.02  # of the best chunk's relevance
 
 Select = Callable[[str, Tally], list[Selected]]
-
-
-class _Reply(NamedTuple):
-    text: str = ""
-    confidence: float | None = None
-    quote: Quote | None = None
-    tokens: Tokens = ()
-    first_logprobs: Floats = np.empty(0, np.float32)
-
-    def likeliest(self) -> list[tuple[int, float]]:
-        ids = np.argsort(-self.first_logprobs, kind="stable")[:TRACED_TOKENS]
-        return list(zip(ids.tolist(), self.first_logprobs[ids].tolist(), strict=True))
 
 
 class Answerer:
@@ -70,9 +52,12 @@ class Answerer:
         _refuse_idle_flags(setup, bool(chunk_ids))
         self.states = states or States(setup.store, self._reader, reporter)
         self.selector = Selector(setup, self.states, reporter, many)
+        self._replier = Replier(self._reader.model, self.settings)
         if not chunk_ids:
             _ = self.selector.searcher
         self._reader.engine.stream(zero_state(self._reader.model.config)).feed([0])  # pages it in
+        if self.settings.unmix:
+            _ = self._reader.model.weights.head
         self._startup_ms = clock.total()
 
     def answer(
@@ -103,10 +88,11 @@ class Answerer:
             if on_text and not self.settings.min_confidence:  # or it may have to be taken back
                 on_text(text)
 
-        prompt, reply = [], _Reply()
+        prompt, reply = [], Reply()
         if selected or (self.settings.compose, self.settings.decode) == ("none", "free"):
             prompt = prompts.question(question)
-            reply = self._reply(question, selected[listing], stream, as_text + prompt, show)
+            [logits] = stream.feed(as_text + prompt)
+            reply = self._replier.reply(question, selected[listing], stream, logits, show)
         sources = [self._describe(each, tally) for each in selected]
         if attribute:
             attributions = attribute_answer(context, len(selected), prompt, reply.tokens)
@@ -125,7 +111,9 @@ class Answerer:
                 context.reused_tokens, context.read_tokens + len(prompt), len(reply.tokens)
             ),
             timing_ms=timing,
-            trace=Trace(prompts.prefix, context.chunk_tokens(), prompt, reply.likeliest())
+            trace=Trace(
+                prompts.prefix, context.chunk_tokens(), prompt, _likeliest(reply.first_logprobs)
+            )
             if trace
             else None,
         )
@@ -135,46 +123,16 @@ class Answerer:
             return self.selector.named(self._chunk_ids)
         return self.selector.retrieve(question, tally)
 
-    def _reply(
-        self,
-        question: str,
-        listed: Sequence[Selected],
-        stream: Stream,
-        tokens: list[int],
-        show: Callable[[str], None],
-    ) -> _Reply:
-        logprobs = log_softmax(stream.feed(tokens)[0])
-        if not np.isfinite(logprobs).any():
-            raise ModelError("the model's output is not finite: try --precision fp32")
-
-        settings, tokenizer = self.settings, self._reader.model.tokenizer
-        texts = self._quotable(listed)
-        decoder: Decoder = FreeDecoder(tokenizer, settings.stop)
-        if settings.decode == "span":
-            penalties = echo_penalties(tokenizer, question, settings.echo_penalty)
-            decoder = SpanDecoder(tokenizer, settings.stop, texts, penalties)
-        sample, most = sampler(settings.temperature, settings.seed), settings.max_tokens
-        generated, logprob = generate(stream, logprobs, decoder, most, show, sample=sample)
-        confidence = calibrated(logprob, settings.confidence_slope, settings.confidence_bias)
-        if confidence < settings.min_confidence:
-            return _Reply("", confidence, None, generated, logprobs)
-        text = decoder.answer()
-        if place := quote(decoder.places() or find_places(text, texts), texts, question):
-            text = texts[place.source][place.start : place.end]
-        return _Reply(text, confidence, place, generated, logprobs)
-
-    def _quotable(self, listed: Sequence[Selected]) -> list[str]:
-        """Empty for a chunk that the model hardly knows of: quoting it would be a guess."""
-        least = LEAST_PRESENCE * max((each.relevance for each in listed), default=0)
-        if self.settings.compose in TEXT_METHODS or self.settings.reread:
-            least = 0
-        return [each.hit.chunk.text if each.relevance >= least else "" for each in listed]
-
     def _describe(self, selected: Selected, tally: Tally) -> WeighedSource:
         fields = msgspec.structs.asdict(describe(selected.hit))
         fields["cached"] &= selected.hit.chunk.state_key not in tally.missed
         weighed = self.settings.compose not in TEXT_METHODS
         return WeighedSource(**fields, weight=selected.relevance if weighed else None)
+
+
+def _likeliest(logprobs: Floats) -> list[tuple[int, float]]:
+    ids = np.argsort(-logprobs, kind="stable")[:TRACED_TOKENS]
+    return list(zip(ids.tolist(), logprobs[ids].tolist(), strict=True))
 
 
 def _refuse_idle_flags(setup: Setup, chunks_are_named: bool) -> None:

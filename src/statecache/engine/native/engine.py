@@ -89,6 +89,9 @@ class NativeStream:
         logits, self._summary = self._engine.advance(tokens, self._state, self._state, last)
         return logits
 
+    def fork(self) -> "NativeStream":
+        return NativeStream(self._engine, Recurrent(*(part.copy() for part in self._state)))
+
     def summary(self) -> Floats:
         return self._summary
 

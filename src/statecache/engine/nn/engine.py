@@ -161,5 +161,8 @@ class TorchStream:
         self._residuals = self._engine.advance_stream(self, tokens, max(last, 1))
         return self._engine.model.logits(self._residuals)[:last].cpu().numpy()
 
+    def fork(self) -> "TorchStream":
+        return TorchStream(self._engine, Recurrent(*(part.clone() for part in self.memory)))
+
     def summary(self) -> Floats:
         return self._residuals[-1].cpu().numpy()

@@ -1,0 +1,117 @@
+"""From a stream that has read the question to an answer, by the decoding that the settings name."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from statecache.compose.unmixing import token_masses
+from statecache.config import TEXT_METHODS, Settings
+from statecache.engine.interface import Stream, Tokens
+from statecache.errors import ModelError
+from statecache.model.folder import Model
+from statecache.model.state import Floats
+from statecache.pipeline.beam import Beam, consensus
+from statecache.pipeline.confidence import calibrated
+from statecache.pipeline.generate import Decoder, FreeDecoder, Place, generate, log_softmax, sampler
+from statecache.pipeline.quotable import Quotable
+from statecache.pipeline.quote import Quote, find_places, quote
+from statecache.pipeline.select import Selected
+from statecache.pipeline.span import SpanDecoder, echo_penalties, penalised
+from statecache.pipeline.unmixed import UnmixedStream, Unmixer
+
+LEAST_PRESENCE = 0.02  # of the best chunk's relevance
+
+Show = Callable[[str], None]
+
+
+class Reply(NamedTuple):
+    text: str = ""
+    confidence: float | None = None
+    quote: Quote | None = None
+    tokens: Tokens = ()
+    first_logprobs: Floats = np.empty(0, np.float32)
+
+
+class _Decoded(NamedTuple):
+    text: str
+    places: Sequence[Place]
+    tokens: Tokens
+    logprob: float  # that it is right, by the model's own account
+
+
+class Replier:
+    def __init__(self, model: Model, settings: Settings) -> None:
+        self._model, self._settings = model, settings
+
+    def reply(
+        self, question: str, listed: Sequence[Selected], stream: Stream, logits: Floats, show: Show
+    ) -> Reply:
+        """`logits` are the first token's. `show` is given the answer each time it grows."""
+        settings, logprobs = self._settings, log_softmax(logits)
+        if not np.isfinite(logprobs).any():
+            raise ModelError("the model's output is not finite: try --precision fp32")
+
+        presence = self._presence(listed)
+        # Quoting a chunk that the model hardly knows of would be a guess.
+        known = zip(listed, presence, strict=True)
+        texts = [each.hit.chunk.text if share >= LEAST_PRESENCE else "" for each, share in known]
+        if settings.decode == "span":
+            decoded = self._quotation(question, texts, presence, stream, logits, show)
+        else:
+            decoder = FreeDecoder(self._model.tokenizer, settings.stop)
+            decoded = self._token_by_token(decoder, stream, logprobs, show)
+
+        text, places, tokens, logprob = decoded
+        confidence = calibrated(logprob, settings.confidence_slope, settings.confidence_bias)
+        if confidence < settings.min_confidence:
+            return Reply("", confidence, None, tokens, logprobs)
+        if place := quote(places or find_places(text, texts), texts, question):
+            text = texts[place.source][place.start : place.end]
+        return Reply(text, confidence, place, tokens, logprobs)
+
+    def _presence(self, listed: Sequence[Selected]) -> list[float]:
+        """Of each chunk in the state, against the best one's."""
+        if self._settings.compose in TEXT_METHODS or self._settings.reread:
+            return [1.0] * len(listed)
+        best = max((each.relevance for each in listed), default=1)
+        return [each.relevance / best for each in listed]
+
+    def _quotation(
+        self,
+        question: str,
+        texts: Sequence[str],
+        presence: Sequence[float],
+        stream: Stream,
+        logits: Floats,
+        show: Show,
+    ) -> _Decoded:
+        settings, tokenizer = self._settings, self._model.tokenizer
+        quotable = Quotable(tokenizer, settings.stop, texts)
+        priors = [settings.chunk_prior * math.log(share) for share in presence]
+        penalties = echo_penalties(tokenizer, question, settings.echo_penalty)
+        if settings.unmix:
+            masses = token_masses(quotable.tokens, presence) | dict.fromkeys(quotable.endings, 1.0)
+            unmix = Unmixer(self._model.weights.head, masses, settings.unmix)
+            stream, logits = UnmixedStream(stream, unmix), unmix(logits)
+        logits = logits + quotable.best_of(priors, len(logits))
+        if settings.beam == 1 or settings.temperature:
+            decoder = SpanDecoder(quotable, penalties)
+            return self._token_by_token(decoder, stream, log_softmax(logits), show)
+
+        logprobs = log_softmax(penalised(logits, penalties))
+        found = Beam(quotable, priors, settings.max_tokens).search(stream, logprobs, settings.beam)
+        if not found:
+            return _Decoded("", [], [], -math.inf)
+        best, overlap = consensus(found, quotable)
+        show(text := quotable.text_at(best.places[0]))
+        return _Decoded(text, best.places, best.tokens, math.log(overlap) if overlap else -math.inf)
+
+    def _token_by_token(
+        self, decoder: Decoder, stream: Stream, logprobs: Floats, show: Show
+    ) -> _Decoded:
+        settings = self._settings
+        sample, most = sampler(settings.temperature, settings.seed), settings.max_tokens
+        tokens, logprob = generate(stream, logprobs, decoder, most, show, sample=sample)
+        return _Decoded(decoder.answer(), decoder.places(), tokens, logprob)
