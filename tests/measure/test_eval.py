@@ -8,6 +8,7 @@ import shutil
 import pytest
 from support import contents, json_lines, write_files
 
+from statecache.measure.evaluation.results import Calibration
 from statecache.measure.tasks import TASKS
 
 # With span decoding, a paragraph of one word forces the answer: right, half right, not found.
@@ -83,6 +84,24 @@ def test_the_help_lists_the_tasks_and_imports_no_numpy(cli):
     result = cli("eval", "--help", python=("-X", "importtime", "-m", "statecache"))
     assert [task for task in TASKS if f"\n  {task} " not in result.stdout] == []
     assert "numpy" not in result.stderr
+
+
+def test_calibration_sets_confidence_against_f1_bin_by_bin():
+    found = Calibration.of([1.0, 0.9, 0.35, 0.05], [100, 50, 0, 25])
+    assert found.error == pytest.approx((0.4 + 0.35 + 0.2) / 4)
+    assert found.confident_half == 75
+
+
+def test_squad_can_ask_casually_and_from_the_gold_chunk_alone(cli):
+    context = "The ferry leaves Oban at dawn. " * 6 + "Puffins nest on the ferry in May."
+    qas = [{"question": "Which Ferry leaves Oban?", "answers": ["in May"]}]
+    write_files(cli.folder, {"reddit.jsonl": json_lines({"context": context, "qas": qas})})
+    options = ("--model", cli.model, "--embedder=none", "--chunk-tokens=40", "-k1", "-o", "out")
+    parameters = ("--set=domain=reddit", "--set=casual=true", "--set=gold_only=false,true")
+    rows = cli.json("eval", "squad", "--data", "reddit.jsonl", *options, *parameters)["rows"]
+    assert [(row["recall"], row["chunks"]) for row in rows] == [(0, 1), (100, 1)]
+    assert "which ferry leaves oban," in (cli.folder / "out/squad-examples.csv").read_text()
+    assert "calibration_confident_half" in (cli.folder / "out/squad.csv").read_text()
 
 
 @pytest.mark.slow

@@ -105,7 +105,7 @@ evaluate.__doc__ = "\n    ".join(
 
 
 def _print_evaluation(table: "Evaluation") -> None:
-    """Quality, then cost: one table would be too wide."""
+    """Quality, trust and cost: one table would be too wide."""
     rows, digits = table.rows, 3 if "log_perplexity" in table.rows[0].scores else 1
 
     def spread(estimate: "Estimate", sign: str = "") -> str:
@@ -120,6 +120,10 @@ def _print_evaluation(table: "Evaluation") -> None:
     quality["vs first"] = column("difference", lambda estimate: spread(estimate, "+"))
     for heading, field in (("chance", "chance"), ("recall", "recall"), ("gold", "gold_weight")):
         quality[heading] = column(field, "{:.1f}".format)
+    trust = {
+        "calibration error": column("calibration", lambda found: f"{found.error:.3f}"),
+        "F1 of the surer half": column("calibration", lambda found: f"{found.confident_half:.1f}"),
+    }
     cost = {
         "read": column("tokens_read", "{:,.0f}".format),
         "mix ms": column("compose_ms", "{:,.1f}".format),
@@ -130,7 +134,7 @@ def _print_evaluation(table: "Evaluation") -> None:
     }
     sizes = " or ".join(dict.fromkeys(counted(row.examples, "example") for row in rows))
     say(f"{table.task}: {sizes}; ± is half of a 95% bootstrap interval")
-    for columns in (quality, cost):
+    for columns in (quality, trust, cost) if rows[0].calibration else (quality, cost):
         say()
         _print_columns(settings | columns)
 

@@ -15,6 +15,7 @@ from statecache.measure.evaluation.plan import Variant
 from statecache.measure.evaluation.results import Outcome
 from statecache.measure.evaluation.stores import MeteredStates, Shelf
 from statecache.measure.metrics import exact_match, f1
+from statecache.measure.tasks.squad import Squad
 from statecache.measure.tasks.task import Example, RetrievalTask
 from statecache.pipeline.attribute import attribute_answer
 from statecache.pipeline.context import Context
@@ -29,6 +30,7 @@ class _Marks(NamedTuple):
     scores: dict[str, float]
     given: str | None = None
     chance: float | None = None
+    confidence: float | None = None
 
 
 class _Sitting(NamedTuple):
@@ -81,6 +83,7 @@ class Examiner:
             tokens_read=tokens_read,
             compose_ms=compose_ms,
             latency_ms=1000 * latency_s,
+            confidence=marks.confidence,
         )
 
     def _select(self, example: Example, tally: Tally) -> list[Selected]:
@@ -93,6 +96,11 @@ class Examiner:
             return selector.weigh(example.question, [by_digest[digest] for digest in pool], tally)
         if not self._has_context:
             return []
+        if isinstance(task, Squad) and task.gold_only:
+            own = [*self._shelf.texts(example.gold).values()]
+            hits = selector.searcher.hits(example.question, len(own), among=own)
+            gold = [hit for hit in hits if task.is_gold(example, hit.chunk)]
+            return selector.weigh(example.question, (gold or hits)[:1], tally)
         selected = selector.retrieve(example.question, tally, self._shelf.texts(example.hidden))
         if task.order == "shuffled":
             self._shuffler.shuffle(selected)
@@ -107,7 +115,7 @@ class Examiner:
 
         answer = self._answerer.answer(example.question, select=select)
         scores = {m.__name__: 100 * m(answer.answer, example.answers) for m in (f1, exact_match)}
-        marks = _Marks(scores, answer.answer)
+        marks = _Marks(scores, answer.answer, confidence=answer.confidence)
         return _Sitting(marks, selected, answer.tokens.read, answer.timing_ms.compose)
 
     def _weigh_likelihoods(self, example: Example) -> _Sitting:

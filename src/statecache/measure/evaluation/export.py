@@ -56,6 +56,8 @@ def _cells(record: dict[str, Any]) -> Iterator[tuple[str, object]]:
     for name, value in record.items():
         if name in ("settings", "scores"):
             yield from _cells(value)
+        elif name == "calibration":
+            yield from ((f"{name}_{part}", figure) for part, figure in (value or {}).items())
         elif isinstance(value, dict):
             yield from zip((name, f"{name}_low", f"{name}_high"), value.values(), strict=True)
         else:

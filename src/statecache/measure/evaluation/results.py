@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 RESAMPLES, AT_ONCE = 2000, 100
+BINS = 10
 
 
 class Estimate(msgspec.Struct):
@@ -22,6 +23,21 @@ class Estimate(msgspec.Struct):
         batches = (rng.choice(sample, (AT_ONCE, len(sample))) for _ in range(RESAMPLES // AT_ONCE))
         means = [batch.mean(1) for batch in batches]
         return cls(float(sample.mean()), *np.percentile(means, [2.5, 97.5]).tolist())
+
+
+class Calibration(msgspec.Struct):
+    """How well the answers' confidence foretells their F1."""
+
+    error: float  # the expected calibration error, from 0 to 1, over ten bins of equal width
+    confident_half: float  # the F1 of the more confident half
+
+    @classmethod
+    def of(cls, confidences: Sequence[float], f1s: Sequence[float]) -> "Calibration":
+        foretold, scored = np.array(confidences), np.array(f1s)
+        bins = np.minimum(foretold * BINS, BINS - 1).astype(int)
+        gaps = np.bincount(bins, foretold - scored / 100)
+        surer = np.argsort(-foretold, kind="stable")[: (len(scored) + 1) // 2]
+        return cls(float(np.abs(gaps).sum() / len(scored)), float(scored[surer].mean()))
 
 
 class Row(msgspec.Struct):
@@ -41,6 +57,7 @@ class Row(msgspec.Struct):
     encoded_tokens_per_s: float | None
     state_bytes: int  # that the states of the whole store take, or would
     index_bytes: int
+    calibration: Calibration | None
 
 
 class Evaluation(msgspec.Struct):
@@ -65,6 +82,7 @@ class Outcome(msgspec.Struct):
     tokens_read: int
     compose_ms: float
     latency_ms: float
+    confidence: float | None
 
     @property
     def main_score(self) -> float:

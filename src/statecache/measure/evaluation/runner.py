@@ -15,7 +15,7 @@ from statecache.engine.choose import plan_engine
 from statecache.errors import InputError
 from statecache.measure.evaluation.examiner import Examiner
 from statecache.measure.evaluation.plan import OF_RETRIEVAL, Plan, Variant
-from statecache.measure.evaluation.results import Estimate, Evaluation, Outcome, Row
+from statecache.measure.evaluation.results import Calibration, Estimate, Evaluation, Outcome, Row
 from statecache.measure.evaluation.stores import MeteredStates, Shelf, scratch_shelf, users_shelf
 from statecache.measure.tasks.own import Own
 from statecache.measure.tasks.task import Draw, Exam, RetrievalTask, Task
@@ -150,6 +150,10 @@ def _summarise(measured: _Measured, first: _Measured) -> Row:
     if measured is not first and _questions(measured) == _questions(first):
         pairs = zip(outcomes, first.outcomes, strict=True)
         difference = Estimate.of([ours.main_score - theirs.main_score for ours, theirs in pairs])
+    calibration = None
+    if "f1" in outcomes[0].scores:
+        confidences = [each.confidence or 0.0 for each in outcomes]
+        calibration = Calibration.of(confidences, [each.main_score for each in outcomes])
     means = ("chance", "recall", "gold_weight", "chunks", "tokens_read", "compose_ms", "latency_ms")
     return Row(
         settings=measured.settings,
@@ -161,6 +165,7 @@ def _summarise(measured: _Measured, first: _Measured) -> Row:
         encoded_tokens_per_s=measured.encoded_tokens_per_s,
         state_bytes=measured.state_bytes,
         index_bytes=measured.index_bytes,
+        calibration=calibration,
         **{name: mean(name) for name in means},
     )
 

@@ -5,8 +5,7 @@ from typing import Literal
 
 from statecache.corpus.chunker import chunk_spans
 from statecache.measure.datasets import read_paragraphs
-from statecache.measure.records import find
-from statecache.measure.tasks.squad import find_squad
+from statecache.measure.tasks.squad import Domain, find_shifted, find_squad
 from statecache.measure.tasks.task import (
     GIVEN,
     WEIGHTED_SOUPING,
@@ -45,11 +44,10 @@ class Distractors(Task):
 class SquadShifts(Distractors):
     """Miller et al., 2020."""
 
-    domain: Literal["reddit", "amazon", "nyt", "new_wiki"] = "reddit"
+    domain: Domain = "reddit"
 
     def file(self, data: Path) -> Path:
-        official = "amazon_reviews" if self.domain == "amazon" else self.domain
-        return find(data, "squadshifts", f"{official}_v1.0.json", f"{self.domain}.jsonl.gz")
+        return find_shifted(data, self.domain)
 
 
 class Attribution(Distractors):
