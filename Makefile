@@ -32,10 +32,14 @@ lint: $(READY)
 
 install: $(READY)
 
+# A step allocates the same large tensors again and again, which glibc would give back each time.
+builtin: export MALLOC_MMAP_MAX_ = 0
+builtin: export MALLOC_TRIM_THRESHOLD_ = 8000000000
 builtin: $(READY)
-	$(BIN)/statecache train configs/builtin/read.toml --data $(DATA) -o runs/read
-	$(BIN)/statecache train configs/builtin/choose.toml --data $(DATA) -o runs/choose
-	cd runs/choose && cp config.json model.safetensors weigher.safetensors statecache.toml \
+	$(BIN)/statecache train configs/builtin.toml --data $(DATA) -o runs/builtin --threads 2
+	$(BIN)/statecache train configs/train/weighers.toml --data $(DATA) -o runs/weighed \
+		--model runs/builtin --set steps=100
+	cd runs/weighed && cp config.json model.safetensors weigher.safetensors statecache.toml \
 		tokenizer.json $(CURDIR)/src/statecache/assets/builtin
 
 clean:

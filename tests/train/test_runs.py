@@ -31,6 +31,12 @@ step = Optimiser.step
 Optimiser.step = lambda self, number: os.kill(os.getpid(), 9) if number == 3 else step(self, number)
 import statecache.__main__
 """
+KILLED_HAND = """
+import os
+from statecache.train.gradients import Plain
+Plain.__call__ = lambda self, batch: os.kill(os.getpid(), 9)
+import statecache.__main__
+"""
 
 
 class Notes(Reporter):
@@ -189,6 +195,7 @@ def test_a_shipped_recipe_runs_at_toy_size(cli, workshop, path):
         ({"sources": [{"store": "nowhere"}]}, "no store"),
         ({"sources__1__task": "labelled"}, "has no questions"),
         ({"batches__question_tokens": 8}, "no question that fits"),
+        ({"settings__unmix": 0.05}, "set span_loss"),
         ({"optimiser__vector_rate": 1e9}, "diverged"),
     ],
     ids=str,
@@ -227,3 +234,19 @@ def test_a_run_does_not_go_on_from_data_that_has_changed(workshop):
 def test_a_bad_time_limit_is_a_usage_error(cli, workshop):
     train = ("train", "r.toml", "--model", cli.model, "-o", "run")
     assert "like 90s" in cli.fails(*train, "--max-time", "soon", exit=2)
+
+
+def test_processes_that_share_a_step_train_as_one_does(cli, workshop):
+    train = ("train", "r.toml", "--model", cli.model, "--set", "accumulate=2", "--set", "steps=2")
+    for threads in ("1", "2"):
+        cli(*train, "--threads", threads, "-o", threads)
+    base, alone, shared = (
+        model.weights["backbone.layers.0.mixer.in_proj.weight"]
+        for model in (find_model(str(cli.model)), workshop.trained("1"), workshop.trained("2"))
+    )
+    assert np.linalg.norm(shared - alone) < 0.02 * np.linalg.norm(alone - base)
+
+
+def test_a_process_that_dies_stops_the_run_with_a_reason(cli, workshop):
+    train = ("train", "r.toml", "--model", cli.model, "--set", "accumulate=2", "--threads", "2")
+    assert "process died" in cli(*train, "-o", "run", python=("-c", KILLED_HAND), exit=1).stderr

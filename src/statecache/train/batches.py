@@ -5,10 +5,10 @@ and every question retrieves its pool from among them all.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, cycle, islice
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from statecache.config import Settings
 from statecache.errors import InputError
 from statecache.model.folder import Model
 from statecache.train.bm25 import Bm25
+from statecache.train.choices import Asked, Choices, list_choices
 from statecache.train.decoys import Decoy, conflicting, perturbed
 from statecache.train.examples import Chunk, Example, ExampleMaker
 from statecache.train.pools import draw_pools
@@ -39,9 +40,17 @@ class Batch(NamedTuple):
     gold: Tensor  # (pool_size, questions)
     question_tokens: Tensor  # (questions, question_tokens): the prompt, then the target
     prompt_lengths: Tensor  # (questions,)
+    question_lengths: Tensor  # (questions,): up to the last position that is scored
     answer_positions: Tensor  # into the flattened question_tokens: where the next token is scored
     answer_weights: Tensor  # one for each of those; 0 pads
     labelled: Tensor  # (questions,)
+    choices: Choices | None = None  # with a span loss
+
+    def to(self, device: torch.device) -> "Batch":
+        def moved(tensors: Iterable[Any]) -> list[Any]:
+            return [tensor.to(device, non_blocking=True) for tensor in tensors]
+
+        return self._make([*moved(self[:-1]), self.choices and Choices(*moved(self.choices))])
 
 
 class Batches(torch.utils.data.Dataset[Batch]):
@@ -49,7 +58,7 @@ class Batches(torch.utils.data.Dataset[Batch]):
         self, recipe: Recipe, model: Model, settings: Settings, sources: Sequence[LoadedSource]
     ) -> None:
         self._recipe, self._shape, self._sources = recipe, recipe.batches, sources
-        self._chunk_tokens = settings.chunk_tokens
+        self._chunk_tokens, self._chunk_prior = settings.chunk_tokens, settings.chunk_prior
         self._maker = ExampleMaker(recipe.batches, model, settings, sources)
         self.prompts = self._maker.prompts
         weighed = settings.weighting == "retriever" and settings.compose != "max"
@@ -82,12 +91,36 @@ class Batches(torch.utils.data.Dataset[Batch]):
             shape.negatives == "retrieved",
             np.random.default_rng(rng.getrandbits(64)),
         )
-        return Batch(
+        batch = Batch(
             *self._chunk_tensors(chunks, decoys, swaps, rows, rng),
             torch.from_numpy(pools.chunks),
             torch.from_numpy(pools.relevance),
             torch.from_numpy(pools.gold),
             *self._question_tensors(examples, swaps, mix.made_weight),
+        )
+        return (
+            batch._replace(choices=self._choices(batch, rng)) if self._recipe.span_loss else batch
+        )
+
+    def _choices(self, batch: Batch, rng: Random) -> Choices:
+        lengths = (batch.chunk_lengths - len(self.prompts.separator)).clamp(min=0).tolist()
+        texts = [row[:n] for row, n in zip(batch.chunk_tokens.tolist(), lengths, strict=True)]
+        presence = batch.relevance / batch.relevance.amax(0)
+        questions = [
+            Asked(
+                [texts[chunk] for chunk in batch.pools[:, at].tolist()],
+                presence[:, at].tolist(),
+                tokens[batch.prompt_lengths[at] : batch.question_lengths[at] + 1],
+            )
+            for at, tokens in enumerate(batch.question_tokens.tolist())
+        ]
+        return list_choices(
+            questions,
+            len(batch.answer_positions),
+            self._maker.end,
+            self.prompts.tokenizer.size,
+            self._chunk_prior,
+            np.random.default_rng(rng.getrandbits(64)),
         )
 
     def _draw(
@@ -162,7 +195,7 @@ class Batches(torch.utils.data.Dataset[Batch]):
 
     def _question_tensors(
         self, examples: Sequence[Example], swaps: Sequence[Sequence[int]], made_weight: float
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
         width = self._shape.question_tokens
         rows, weights = [], []
         positions: list[int] = []
@@ -178,6 +211,7 @@ class Batches(torch.utils.data.Dataset[Batch]):
         return (
             _padded(rows, width),
             torch.tensor([len(example.prompt) for example in examples]),
+            torch.tensor([len(row) - 1 for row in rows]),
             torch.tensor(positions + padding),
             torch.tensor(weights + padding),
             torch.tensor([example.labelled for example in examples]),

@@ -1,5 +1,6 @@
 """Chunks, cut as `encode` cuts them, and what to ask about them."""
 
+import re
 from collections.abc import Iterator, Sequence
 from functools import cache
 from random import Random
@@ -20,6 +21,7 @@ from statecache.train.sources import LoadedSource
 
 SHORTER_SHARE = 0.25  # of passages get a lower limit, so that their cuts differ between epochs
 SEARCHED_SHARE = 0.55  # of a made question's words find its chunk about as often as people's do
+_ARTICLE = re.compile(r"(?:[Tt]he|an?)\s+")
 
 
 class Chunk(NamedTuple):
@@ -140,6 +142,8 @@ class ExampleMaker:
     ) -> Example | None:
         """The answer is the chunk's own tokens, which is all that span decoding can produce."""
         start, end = span
+        if article := _ARTICLE.match(chunk.text, start, end):  # people give it or not by whim
+            start = article.end()
         inside = [at for at, (a, b) in enumerate(chunk.spans) if a < end and b > start]
         if not inside:
             return None

@@ -37,17 +37,17 @@ class Replayed:
         ] = {}
 
     def __call__(self, batch: Batch) -> Tensor:
-        shapes = tuple(tensor.shape for tensor in batch)
+        shapes = tuple(tensor.shape for tensor in batch[:-1])
         if shapes not in self._recorded:
             return self._run_and_record(batch, shapes)
         graph, inputs, loss = self._recorded[shapes]
-        for kept, tensor in zip(inputs, batch, strict=True):
+        for kept, tensor in zip(inputs[:-1], batch[:-1], strict=True):
             kept.copy_(tensor, non_blocking=True)
         graph.replay()
         return loss.clone()
 
     def _run_and_record(self, batch: Batch, shapes: tuple[torch.Size, ...]) -> Tensor:
-        inputs = Batch(*(tensor.to(self._device) for tensor in batch))
+        inputs = batch.to(self._device)
         torch.cuda.synchronize(self._device)
         with torch.cuda.stream(self._stream):  # compiles whatever it needs; recording runs nothing
             loss = self._plain(inputs)
@@ -64,6 +64,7 @@ def can_replay(objective: Objective) -> bool:
     return (
         objective.device.type == "cuda"
         and not (objective.prefix or objective.recipe.chunks_at_once or settings.normalise)
+        and not objective.recipe.span_loss  # its shapes change with every batch
         and settings.compose in ("picaso-r", "soup", "sum")
         and settings.weighting in ("uniform", "retriever")
     )

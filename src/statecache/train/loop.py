@@ -3,7 +3,8 @@
 import gc
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from itertools import islice
 from pathlib import Path
@@ -20,13 +21,14 @@ from statecache.files import digest
 from statecache.model.folder import CONFIG_FILE, Model, find_model
 from statecache.progress import Reporter, human_bytes
 from statecache.train.batches import Batch, Batches
+from statecache.train.crew import crew
 from statecache.train.gradients import Plain, Replayed, can_replay
 from statecache.train.memory import device_memory, estimate_memory
 from statecache.train.objective import Objective, check_objective
 from statecache.train.optimiser import Optimiser
 from statecache.train.recipe import Recipe
 from statecache.train.run_folder import RunFolder
-from statecache.train.seed import write_seed
+from statecache.train.seed import held_entries, write_seed
 from statecache.train.sources import LoadedSource, load_source
 from statecache.train.student import Student
 from statecache.train.validation import Validation, validate, validation_batches
@@ -75,8 +77,12 @@ def train(
     reporter.note(f"memory: {needed} of the {human_bytes(available)} on {device}")
     if sum(needed) > available:
         reporter.warn(f"that may not fit: {TO_FIT}")
-    optimiser = Optimiser(student.learning(), recipe.optimiser, recipe.steps)
-    if recipe.compile:
+    # Only where each core can have a batch of its own, and all of those fit.
+    has_room = device == "cpu" and machine.threads * sum(needed) <= available
+    processes = machine.threads if has_room and recipe.accumulate % machine.threads == 0 else 1
+    held = held_entries(recipe.new_model) if recipe.new_model and not recipe.model else {}
+    optimiser = Optimiser(student.learning(), recipe.optimiser, recipe.steps, held)
+    if recipe.compile:  # for the batches that are not read raggedly
         for block in student.model.backbone.layers:
             block.compile(dynamic=False)
     add_gradients = (Replayed if recipe.compile and can_replay(objective) else Plain)(objective)
@@ -89,14 +95,17 @@ def train(
         reporter.note(f"resuming after step {done}")
 
     history, log = [], _Log(reporter, done, recipe.steps)
-    stream = _load(batches, recipe, done, device, machine.threads)
-    with reporter.task("training", recipe.steps - done, "steps") as advance:
+    with (
+        crew(lambda n: add_gradients(batches[n]), [*student.learning().values()], processes)
+        if processes > 1
+        else _alone(add_gradients, _load(batches, recipe, done, device, machine.threads)) as work,
+        reporter.task("training", recipe.steps - done, "steps") as advance,
+    ):
         while done < recipe.steps:
-            for batch in islice(stream, recipe.accumulate):
-                try:
-                    log.add(add_gradients(batch))
-                except torch.OutOfMemoryError as error:
-                    raise StatecacheError(f"{device} ran out of memory: {TO_FIT}") from error
+            try:
+                log.add(work(range(done * recipe.accumulate, (done + 1) * recipe.accumulate)))
+            except torch.OutOfMemoryError as error:
+                raise StatecacheError(f"{device} ran out of memory: {TO_FIT}") from error
             optimiser.step(done)
             done += 1
             advance(1)
@@ -127,8 +136,8 @@ class _Log:
         self._losses: list[Tensor] = []
         self._last_step, self._last_time = done, time.monotonic()
 
-    def add(self, loss: Tensor) -> None:
-        self._losses.append(loss)
+    def add(self, losses: Iterable[Tensor]) -> None:
+        self._losses += losses
 
     def is_due(self) -> bool:
         return time.monotonic() - self._last_time >= REPORT_EVERY_S
@@ -160,6 +169,14 @@ def _base_model(recipe: Recipe, run: RunFolder, sources: list[LoadedSource]) -> 
         run.claim()
         write_seed(run.seed, recipe.new_model, sources, recipe.settings, recipe.seed)
     return find_model(str(run.seed))
+
+
+@contextmanager
+def _alone(
+    add_gradients: Callable[[Batch], Tensor], stream: Iterator[Batch]
+) -> Iterator[Callable[[range], list[Tensor]]]:
+    """As `crew`, in this process."""
+    yield lambda numbers: [*map(add_gradients, islice(stream, len(numbers)))]
 
 
 def _load(

@@ -5,6 +5,7 @@ it stops at the composed state (PICASO, arXiv 2502.17605).
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -17,7 +18,9 @@ from statecache.engine.nn.mamba2 import Mamba2, Memory
 from statecache.errors import UsageError
 from statecache.train.batches import Batch
 from statecache.train.composition import Reading, last_residual
+from statecache.train.ragged import Ragged
 from statecache.train.recipe import Recipe
+from statecache.train.unmixed import unmixed_scores
 from statecache.train.weighers import Weighers
 
 
@@ -41,15 +44,53 @@ class Objective:
         return self.model.backbone.norm_f.weight.device
 
     def __call__(self, batch: Batch) -> Losses:
-        batch = Batch(*(tensor.to(self.device, non_blocking=True) for tensor in batch))
+        batch = batch.to(self.device)
+        choices, span_share = batch.choices, self.recipe.span_loss
         with autocast(self.device):
-            start, side_loss = self._context(batch)
-            residual = self._read_questions(batch, start).flatten(0, 1)
-            logits = self.model.logits(residual.index_select(0, batch.answer_positions))
+            residual, side_loss = self._read(batch)
+            logits = self.model.logits(residual, choices.candidates if choices else None)
         targets = batch.question_tokens.flatten()[batch.answer_positions + 1]
+        shares = batch.answer_weights / batch.answer_weights.sum()
+        if choices:
+            targets = torch.searchsorted(choices.candidates, targets).clamp(max=logits.shape[1] - 1)
+            free = F.cross_entropy(logits, targets, reduction="none") @ shares
+            side_loss = side_loss + (1 - span_share) * free
+            if ridge := self.settings.unmix:
+                logits = unmixed_scores(self.model, residual, choices, ridge)
+            logits = logits + choices.offsets
         by_token = F.cross_entropy(logits, targets, reduction="none")
-        answer = (by_token * batch.answer_weights).sum() / batch.answer_weights.sum()
-        return Losses(answer + side_loss, answer, by_token, logits.argmax(-1) == targets)
+        answer = by_token @ shares
+        total = (span_share or 1) * answer + side_loss
+        return Losses(total, answer, by_token, logits.argmax(-1) == targets)
+
+    def suits_ragged(self, batch: Batch) -> bool:
+        """Whether the answers' loss is the only one, and the composition a known weighted sum."""
+        recipe, settings = self.recipe, self.settings
+        return (
+            self.device.type == "cpu"
+            and recipe.objective == "bptc"
+            and not (self.prefix or recipe.chunks_at_once or recipe.language_loss)
+            and not (settings.normalise or settings.compose == "max")
+            and settings.weighting in ("uniform", "retriever")
+            and recipe.learns_to_read
+            and not self._supervises_weighers(batch)
+        )
+
+    @cached_property
+    def _ragged(self) -> Ragged:
+        return Ragged(self.model, self.settings.compose, self.recipe.compile)
+
+    def _read(self, batch: Batch) -> tuple[Tensor, Tensor | float]:
+        """The last residual at each answer position, and the losses that arise on the way."""
+        if self.suits_ragged(batch):
+            return self._ragged(batch), 0.0
+        start, side_loss = self._context(batch)
+        residual = self._read_questions(batch, start).flatten(0, 1)
+        return residual.index_select(0, batch.answer_positions), side_loss
+
+    def _supervises_weighers(self, batch: Batch) -> bool:
+        weighers = self.recipe.weighers
+        return bool(weighers.gold_loss) and len(batch.pools) >= weighers.least_pool
 
     def _context(self, batch: Batch) -> tuple[Memory, Tensor | float]:
         """Each question's state, and the losses that arise on the way to it."""
@@ -65,7 +106,7 @@ class Objective:
             loss = recipe.language_loss * notes.language_loss.sum() / scored
 
         pools, relevance = batch.pools, batch.relevance
-        supervised = recipe.weighers.gold_loss and len(pools) >= recipe.weighers.least_pool
+        supervised = self._supervises_weighers(batch)
         for kind in recipe.weighers.kinds:
             if not supervised and kind != weighting:
                 continue
@@ -95,6 +136,8 @@ def autocast(device: torch.device) -> torch.autocast:
 
 def check_objective(recipe: Recipe, settings: Settings) -> None:
     """Refuse settings that leave the objective, or a weigher, with nothing to learn from."""
+    if settings.unmix and not recipe.span_loss and recipe.tune != "weighers":
+        raise UsageError("a model with settings.unmix is tuned as it decodes: set span_loss = 0.97")
     if recipe.objective == "concat":
         return
     method, weighting, weighers = settings.compose, settings.weighting, recipe.weighers

@@ -2,18 +2,34 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from statecache.train import recipe
+from statecache.train.circuit import Masks
 from statecache.train.muon import Muon
 
 
 class Optimiser:
     def __init__(
-        self, parameters: Mapping[str, nn.Parameter], plan: recipe.Optimiser, steps: int
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        plan: recipe.Optimiser,
+        steps: int,
+        held: Masks,
     ) -> None:
+        """`held` marks entries of the parameters that must keep their values."""
+        self._held = [
+            (
+                parameter,
+                torch.from_numpy(held[name]).to(parameter.device),
+                parameter.detach().clone(),
+            )
+            for name, parameter in parameters.items()
+            if name in held
+        ]
         self._named, self._plan, self._steps = parameters, plan, steps
         by_kind = defaultdict(list)
         for name, parameter in parameters.items():
@@ -41,10 +57,14 @@ class Optimiser:
         cooldown = (self._steps - step) / max(1, self._plan.cooldown_share * self._steps)
         for group, peak in self._peaks:
             group["lr"] = peak * min(1, warmup, cooldown)
+        for parameter, mask, _ in self._held:
+            cast(Tensor, parameter.grad).masked_fill_(mask, 0)
         nn.utils.clip_grad_norm_(self._named.values(), 1.0)
         for optimiser in self._optimisers:
             optimiser.step()
             optimiser.zero_grad(set_to_none=False)
+        for parameter, mask, values in self._held:  # weight decay needs no gradient
+            parameter.data.copy_(values.where(mask, parameter.data))
 
     def tensors(self) -> dict[str, Tensor]:
         """All that a run needs to go on: the weights, and what the optimisers know of each."""

@@ -9,6 +9,7 @@ from msgspec import Meta
 
 from statecache.config import check_settings, read_toml
 from statecache.errors import UsageError
+from statecache.train.lanes import LEAST_D_MODEL
 
 Count = Annotated[int, Meta(ge=1)]
 Natural = Annotated[int, Meta(ge=0)]
@@ -23,20 +24,24 @@ class _Table(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class NewModel(_Table):
-    d_model: Annotated[int, Meta(ge=2)]
+    d_model: Annotated[int, Meta(ge=LEAST_D_MODEL)]
     layers: Count
     head_dim: Count
     d_state: Count
     vocab_size: Annotated[int, Meta(ge=257)]
     groups: Count = 1
+    expand: Count = 2
     lookup_layers: list[Count] = []
+    pointer_layers: list[Count] = []
     embeddings_from: str | None = None
 
     def __post_init__(self) -> None:
-        if 2 * self.d_model % (self.head_dim * self.groups):
-            raise ValueError("head_dim times groups must divide twice d_model")
-        if any(layer >= self.layers for layer in self.lookup_layers):
-            raise ValueError("lookup_layers names a layer past the last")
+        if self.expand * self.d_model % (self.head_dim * self.groups):
+            raise ValueError("head_dim times groups must divide expand times d_model")
+        if self.pointer_layers and min(self.pointer_layers) < 2:
+            raise ValueError("pointer_layers must come after layers 0 and 1")
+        if any(layer >= self.layers for layer in self.lookup_layers + self.pointer_layers):
+            raise ValueError("lookup_layers or pointer_layers names a layer past the last")
 
 
 class Source(_Table):
@@ -116,6 +121,7 @@ class Recipe(_Table):
     objective: Literal["bptc", "bp2c", "concat"] = "bptc"
     tune: Literal["full", "lora", "weighers"] = "full"
     language_loss: Amount = 0.0
+    span_loss: Share = 0.0
     accumulate: Count = 1
     chunks_at_once: Count | None = None
     settings: dict[str, Any] = {}

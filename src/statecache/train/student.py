@@ -24,6 +24,8 @@ class Student:
         halved = device != "cpu" and recipe.tune != "full"  # frozen weights need no fine steps
         self.model = Mamba2.load(base.weights, device, torch.bfloat16 if halved else torch.float32)
         self.model.requires_grad_(recipe.tune == "full")
+        if not recipe.optimiser.embedding_rate:  # their gradient is the dearest of all
+            self.model.backbone.embeddings.requires_grad_(False)
         if recipe.tune == "lora":
             add_adapters(self.model, recipe.lora)
         self._weigher = read_weigher(base.weights.folder, base.config.d_model)

@@ -13,7 +13,7 @@ from statecache.train.objective import Objective
 from statecache.train.recipe import Recipe
 from statecache.train.sources import LoadedSource
 
-BATCHES = 8
+BATCHES = 16
 
 
 class Validation(msgspec.Struct):

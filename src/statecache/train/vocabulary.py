@@ -1,24 +1,20 @@
-"""A new model's tokenizer, and embeddings that know from the start which words are alike."""
+"""A new model's tokenizer."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import numpy as np
 import tokenizers
-from safetensors import safe_open
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, trainers
 
-from statecache import hub
-from statecache.model.state import Floats
-from statecache.model.tokenizer import TOKENIZER_FILE, Tokenizer
-from statecache.model.weights import SINGLE_FILE
+from statecache.model.tokenizer import Tokenizer
 
 END_TOKEN = "<|endoftext|>"
-NOISE = 0.4  # of a vector's norm; tells apart tokens that share their word pieces, as cases do
+SPACE = "Ġ"  # as byte-level pieces spell it
 
 
 def train_tokenizer(texts: Iterable[str], vocab_size: int, path: Path) -> Tokenizer:
-    """A byte-level BPE in which a word is the same token wherever its line happens to break."""
+    """Byte-level pieces that cut a word alike in either case, and wherever its line breaks."""
     bpe = tokenizers.Tokenizer(models.BPE())
     bpe.normalizer = normalizers.Sequence(
         [
@@ -37,29 +33,23 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, path: Path) -> Tokeni
         show_progress=False,
     )
     bpe.train_from_iterator(texts, trainer)
+    learned = bpe.get_vocab()
+    bpe.model = models.Unigram(
+        _with_other_cases(sorted(learned, key=learned.__getitem__), vocab_size)
+    )
     bpe.save(str(path), pretty=False)
     return Tokenizer(path)
 
 
-def borrowed_meanings(tokenizer: Tokenizer, donor: str, width: int) -> Floats:
-    """Unit vectors, (tokens, at most width): the mean of a BERT's word pieces for each token."""
-    folder, _ = hub.locate(donor, [TOKENIZER_FILE, SINGLE_FILE], "model")
-    pieces = Tokenizer(folder / TOKENIZER_FILE)
-    table = safe_open(folder / SINGLE_FILE, "numpy").get_tensor("embeddings.word_embeddings.weight")
-    token_pieces = (pieces.encode(tokenizer.decode([token])) for token in range(tokenizer.size))
-    vectors = np.stack([table[ids or [0]].mean(0) for ids in token_pieces])
-    # PCA with partial whitening: a few loud directions would otherwise decide every match.
-    components, strengths, _ = np.linalg.svd(vectors - vectors.mean(0), full_matrices=False)
-    reduced: Floats = components[:, :width] * np.sqrt(strengths[:width])
-    return reduced / np.linalg.norm(reduced, axis=1, keepdims=True)
-
-
-def initial_embeddings(
-    meanings: Floats, shape: tuple[int, int], rng: np.random.Generator
-) -> Floats:
-    """Entries of unit size. The last coordinate is left for the caller."""
-    rows, width = shape[0], shape[1] - 1
-    vectors = rng.standard_normal((rows, width)) * NOISE / width**0.5
-    vectors[: meanings.shape[0], : meanings.shape[1]] += meanings
-    vectors /= np.sqrt(np.mean(vectors**2, axis=1, keepdims=True))
-    return np.pad(vectors, ((0, 0), (0, 1))).astype(np.float32)
+def _with_other_cases(pieces: Sequence[str], count: int) -> list[tuple[str, float]]:
+    """The commonest pieces and their twins, scored so that a word is cut into the fewest."""
+    ranks: dict[str, int] = {}
+    scores: dict[str, float] = {}
+    for piece in pieces:
+        forms, key = [piece], piece
+        if word := re.fullmatch(f"({SPACE}?)([A-Za-z]+)", piece):
+            key = word[1] + word[2].lower()
+            forms += [key, SPACE + word[2].capitalize()] if word[1] else [key]
+        score = -1 - ranks.setdefault(key, len(ranks)) / (10 * len(pieces))
+        scores |= dict.fromkeys(forms, score)
+    return list(scores.items())[:count]

@@ -146,6 +146,11 @@ class Mamba2(nn.Module):
             return residual, start
         return residual, Recurrent(*(torch.stack(t, 1) for t in zip(*memories, strict=True)))
 
-    def logits(self, residual: Tensor) -> Tensor:
-        head = self.backbone.embeddings.weight if self.config.tied else self.lm_head.weight
+    @property
+    def head(self) -> Tensor:
+        return self.backbone.embeddings.weight if self.config.tied else self.lm_head.weight
+
+    def logits(self, residual: Tensor, tokens: Tensor | None = None) -> Tensor:
+        """Of `tokens`, or of the whole vocabulary."""
+        head = self.head if tokens is None else self.head.index_select(0, tokens)
         return F.linear(self.backbone.norm_f(residual).to(head.dtype), head).float()
