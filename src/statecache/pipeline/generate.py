@@ -39,7 +39,7 @@ class Decoder(Protocol):
 
 class Generated(NamedTuple):
     tokens: list[int]
-    logprob: float  # of this very answer, with no constraint on the model
+    logprob: float  # of this very answer
 
 
 def log_softmax(logits: Floats) -> Floats:
@@ -63,10 +63,12 @@ def generate(
     show: Callable[[str], None],
     lookahead: int = LOOKAHEAD,
     sample: Callable[[Floats], Floats] | None = None,
+    allowed: Callable[[], list[int]] | None = None,
 ) -> Generated:
     """`logprobs` are those of the first token, which reading the question has given.
 
-    `show` is given the answer so far after every choice.
+    `show` is given the answer so far after every choice. With `allowed`, the probability of a
+    later token is taken among those that it names.
     """
     tokens: list[int] = []
     total, logits_ahead = 0.0, deque[Floats]()
@@ -80,7 +82,10 @@ def generate(
         if not logits_ahead:
             fed = [token, *decoder.foresee(lookahead)]
             logits_ahead.extend(stream.feed(fed, len(fed)))
-        logprobs = log_softmax(logits_ahead.popleft())
+        logits = logits_ahead.popleft()
+        logprobs = (
+            logits - np.logaddexp.reduce(logits[allowed()]) if allowed else log_softmax(logits)
+        )
 
 
 @dataclass

@@ -98,7 +98,9 @@ class Replier:
         logits = logits + quotable.best_of(priors, len(logits))
         if settings.beam == 1 or settings.temperature:
             decoder = SpanDecoder(quotable, penalties)
-            return self._token_by_token(decoder, stream, log_softmax(logits), show)
+            # Training never looks at the unmixed score of a token that cannot come next.
+            allowed = decoder.allowed if settings.unmix else None
+            return self._token_by_token(decoder, stream, log_softmax(logits), show, allowed)
 
         logprobs = log_softmax(penalised(logits, penalties))
         found = Beam(quotable, priors, settings.max_tokens).search(stream, logprobs, settings.beam)
@@ -109,9 +111,16 @@ class Replier:
         return _Decoded(text, best.places, best.tokens, math.log(overlap) if overlap else -math.inf)
 
     def _token_by_token(
-        self, decoder: Decoder, stream: Stream, logprobs: Floats, show: Show
+        self,
+        decoder: Decoder,
+        stream: Stream,
+        logprobs: Floats,
+        show: Show,
+        allowed: Callable[[], list[int]] | None = None,
     ) -> _Decoded:
         settings = self._settings
         sample, most = sampler(settings.temperature, settings.seed), settings.max_tokens
-        tokens, logprob = generate(stream, logprobs, decoder, most, show, sample=sample)
+        tokens, logprob = generate(
+            stream, logprobs, decoder, most, show, sample=sample, allowed=allowed
+        )
         return _Decoded(decoder.answer(), decoder.places(), tokens, logprob)

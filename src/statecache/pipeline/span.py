@@ -44,6 +44,9 @@ class SpanDecoder:
         self._live, self._length = live, self._length + 1
         return token, [token]
 
+    def allowed(self) -> list[int]:
+        return [*{*self._quotable.followers(self._live, self._length), *self._quotable.endings}]
+
     def foresee(self, most: int) -> list[int]:
         return self._quotable.ahead(self._live, self._length, most)
 
