@@ -87,6 +87,12 @@ def test_the_width_and_the_token_limit_bound_the_search(model, opened):
     assert max(len(quotation.tokens) for quotation in found) == 2
 
 
+def test_no_quotation_runs_through_the_stop_text(model, opened):
+    quotable = Quotable(model.tokenizer, "\n", ["on the\nisland"])
+    found = Beam(quotable, PRIORS, 99, math.inf).search(*opened(), 99)
+    assert {quotable.text_at(q.places[0]) for q in found} == {"on", "on the", "the", "island"}
+
+
 def test_the_consensus_is_what_the_quotations_share_and_not_the_likeliest(model):
     text = "in May 1871 at Oban"
     chances = {"Oban": 0.3, "1871": 0.2, "May 1871": 0.2, "in May 1871": 0.2}

@@ -56,10 +56,17 @@ def test_training_keeps_the_wiring_so_that_a_question_recalls_a_sum_of_embedding
     assert (recalled - basis @ basis.pinverse() @ recalled).norm() < 0.15 * recalled.norm()
 
 
-def test_pointer_layers_need_a_template_that_opens_with_a_mark(workshop):
-    settings = POINTING["settings"] | {"template": "{question} →"}
-    with pytest.raises(UsageError, match="a mark on either side"):
-        workshop.train(**POINTING | {"settings": settings})
+@pytest.mark.parametrize(
+    ("table", "change", "phrase"),
+    [
+        ("settings", {"template": "{question} →"}, "one mark on either side"),
+        ("settings", {"separator": "§"}, "3 in the separator"),
+        ("optimiser", {"embedding_rate": 0.1}, "set embedding_rate = 0"),
+    ],
+)
+def test_pointer_layers_say_what_they_need(workshop, table, change, phrase):
+    with pytest.raises(UsageError, match=phrase):
+        workshop.train(**POINTING | {table: POINTING[table] | change})
 
 
 def test_a_word_is_cut_alike_in_either_case(tmp_path):

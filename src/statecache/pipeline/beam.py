@@ -30,6 +30,13 @@ class Quotation(NamedTuple):
     logprob: float  # among the quotations that the texts allow
 
 
+class _Branch(NamedTuple):
+    logprob: float
+    tokens: list[int]
+    starts: list[Start]
+    parent: Stream  # it has read all of the tokens but the last
+
+
 class Beam:
     def __init__(
         self,
@@ -48,38 +55,45 @@ class Beam:
         """From the `width` likeliest openings, by `logprobs`. `stream` is left as it was."""
         openings = self._quotable.openings(logprobs)
         sound = ((token, [*self._quotable.sound(starts)]) for token, starts in openings)
-        for token, starts in islice((each for each in sound if each[1]), width):
-            if logprobs[token] >= self._floor:
-                self._follow(stream.fork(), [token], starts, float(logprobs[token]))
+        best = islice((each for each in sound if each[1]), width)
+        pending = [_Branch(float(logprobs[t]), [t], starts, stream) for t, starts in best][::-1]
+        while pending:  # depth first, so that a good quotation soon raises the floor
+            if (branch := pending.pop()).logprob >= self._floor:
+                pending += self._follow(branch)
         return self._found
 
-    def _follow(self, stream: Stream, tokens: list[int], live: list[Start], logprob: float) -> None:
-        """`stream` has read all of `tokens` but the last."""
-        quotable, logits_ahead = self._quotable, deque[Floats]()
+    def _follow(self, branch: _Branch) -> list[_Branch]:
+        """Note every end until the texts part; return the ways on from there, the best last."""
+        logprob, tokens, live, parent = branch
+        quotable, stream, logits_ahead = self._quotable, parent.fork(), deque[Floats]()
         while len(tokens) < self._max_tokens:
+            whole, followers = (
+                quotable.whole(live, len(tokens)),
+                quotable.followers(live, len(tokens)),
+            )
+            if whole:
+                followers = {t: s for t, s in followers.items() if t not in quotable.endings}
+            if not followers:
+                live = whole or live
+                break
             if not logits_ahead:
                 fed = [tokens[-1], *quotable.ahead(live, len(tokens), LOOKAHEAD)]
                 logits_ahead.extend(stream.feed(fed, len(fed)))
-            logits, whole = logits_ahead.popleft(), quotable.whole(live, len(tokens))
-            followers = quotable.followers(live, len(tokens))
-            if not followers:
-                break
+            logits = logits_ahead.popleft()
             odds = [logits[t] + self._prior(s) - self._prior(live) for t, s in followers.items()]
             ending = quotable.ending(logits) if whole else -math.inf
             *goes_on, ends = (logprob + log_softmax(np.array([*odds, ending]))).tolist()
             self._note(tokens, whole, ends)
 
-            ways = sorted(zip(goes_on, followers, strict=True), reverse=True)
-            if len(ways) > 1:  # so nothing has been read ahead
-                for chance, token in ways:
-                    if chance >= self._floor:
-                        self._follow(stream.fork(), [*tokens, token], followers[token], chance)
-                return
-            [(logprob, token)] = ways
-            if logprob < self._floor:
-                return
-            tokens, live = [*tokens, token], followers[token]
+            ways = [
+                _Branch(chance, [*tokens, token], followers[token], stream)
+                for chance, token in sorted(zip(goes_on, followers, strict=True))
+            ]
+            if len(ways) > 1 or ways[0].logprob < self._floor:  # nothing is read past a parting
+                return ways
+            logprob, tokens, live, _ = ways[0]
         self._note(tokens, live, logprob)
+        return []
 
     def _prior(self, starts: Sequence[Start]) -> float:
         return max(self._priors[text] for text, _ in starts)

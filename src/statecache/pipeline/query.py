@@ -56,7 +56,9 @@ class Answerer:
         if not chunk_ids:
             _ = self.selector.searcher
         self._reader.engine.stream(zero_state(self._reader.model.config)).feed([0])  # pages it in
-        if self.settings.unmix:
+        if self.settings.unmix and self.settings.decode == "free":
+            reporter.warn("this model was trained to quote: expect little of --decode free")
+        elif self.settings.unmix:
             _ = self._reader.model.weights.head
         self._startup_ms = clock.total()
 

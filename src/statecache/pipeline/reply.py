@@ -53,12 +53,11 @@ class Replier:
         if not np.isfinite(logprobs).any():
             raise ModelError("the model's output is not finite: try --precision fp32")
 
-        presence = self._presence(listed)
         # Quoting a chunk that the model hardly knows of would be a guess.
-        known = zip(listed, presence, strict=True)
+        known = zip(listed, self._presence(listed), strict=True)
         texts = [each.hit.chunk.text if share >= LEAST_PRESENCE else "" for each, share in known]
         if settings.decode == "span":
-            decoded = self._quotation(question, texts, presence, stream, logits, show)
+            decoded = self._quotation(question, listed, texts, stream, logits, show)
         else:
             decoder = FreeDecoder(self._model.tokenizer, settings.stop)
             decoded = self._token_by_token(decoder, stream, logprobs, show)
@@ -73,26 +72,30 @@ class Replier:
 
     def _presence(self, listed: Sequence[Selected]) -> list[float]:
         """Of each chunk in the state, against the best one's."""
-        if self._settings.compose in TEXT_METHODS or self._settings.reread:
-            return [1.0] * len(listed)
-        best = max((each.relevance for each in listed), default=1)
-        return [each.relevance / best for each in listed]
+        read = len(listed) if self._settings.compose in TEXT_METHODS else self._settings.reread
+        return [1.0] * len(listed[:read]) + _against_best(listed[read:])
+
+    def _priors(self, listed: Sequence[Selected]) -> list[float]:
+        """Added to the log-odds of quoting each chunk. The baselines know no relevance."""
+        power = 0 if self._settings.compose in TEXT_METHODS else self._settings.chunk_prior
+        return [power * math.log(share) for share in _against_best(listed)]
 
     def _quotation(
         self,
         question: str,
+        listed: Sequence[Selected],
         texts: Sequence[str],
-        presence: Sequence[float],
         stream: Stream,
         logits: Floats,
         show: Show,
     ) -> _Decoded:
         settings, tokenizer = self._settings, self._model.tokenizer
         quotable = Quotable(tokenizer, settings.stop, texts)
-        priors = [settings.chunk_prior * math.log(share) for share in presence]
+        priors = self._priors(listed)
         penalties = echo_penalties(tokenizer, question, settings.echo_penalty)
         if settings.unmix:
-            masses = token_masses(quotable.tokens, presence) | dict.fromkeys(quotable.endings, 1.0)
+            masses = token_masses(quotable.tokens, self._presence(listed))
+            masses |= dict.fromkeys(quotable.endings, 1.0)
             unmix = Unmixer(self._model.weights.head, masses, settings.unmix)
             stream, logits = UnmixedStream(stream, unmix), unmix(logits)
         logits = logits + quotable.best_of(priors, len(logits))
@@ -124,3 +127,8 @@ class Replier:
             stream, logprobs, decoder, most, show, sample=sample, allowed=allowed
         )
         return _Decoded(decoder.answer(), decoder.places(), tokens, logprob)
+
+
+def _against_best(listed: Sequence[Selected]) -> list[float]:
+    best = max((each.relevance for each in listed), default=1)
+    return [each.relevance / best for each in listed]

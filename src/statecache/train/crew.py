@@ -77,5 +77,5 @@ def _serve(
             numbers = line.recv()
             try:
                 line.send([work(number).item() for number in numbers])
-            except StatecacheError as error:
+            except Exception as error:  # for the parent to raise
                 line.send(error)

@@ -11,6 +11,7 @@ from statecache.errors import UsageError
 from statecache.model.state import Floats
 from statecache.model.tokenizer import TOKENIZER_FILE, Prompts, Tokenizer
 from statecache.model.weights import SINGLE_FILE
+from statecache.train.circuit import LOOKAHEAD
 from statecache.train.lanes import CONSTANT, OPENING, RARITY, Lanes, width
 
 NOISE = 0.5  # of a meaning's norm; tells apart words that are alike
@@ -63,10 +64,11 @@ def initial_embeddings(
 def mark_frame(table: Floats, prompts: Prompts, lanes: Lanes, rng: np.random.Generator) -> None:
     """For pointer layers: what frames a text is never quoted, so it stays off the token lane."""
     frame, controls = prompts.question(""), prompts.tokenizer.control_ids
-    if len(frame) < 2 or prompts.question("a")[0] != frame[0]:
+    is_marked = len(frame) == 2 and prompts.question("a")[0] == frame[0]
+    if not is_marked or len(prompts.separator) < LOOKAHEAD:
         raise UsageError(
-            'pointer_layers need a mark on either side of a question: try "¶ {question} →" '
-            "as settings.template"
+            f"pointer_layers need one mark on either side of a question, and {LOOKAHEAD} in the "
+            "separator: take settings.template and settings.separator from configs/builtin.toml"
         )
     marks = sorted({*prompts.separator, frame[0], frame[-1], *controls})
     table[marks] = 0

@@ -138,6 +138,9 @@ class Recipe(_Table):
     def __post_init__(self) -> None:
         if self.model is None and self.new_model is None:
             raise ValueError("it needs `model` (or --model), or a [new_model] table")
+        is_pointing = self.model is None and self.new_model and self.new_model.pointer_layers
+        if is_pointing and self.optimiser.embedding_rate:
+            raise ValueError("pointer_layers are wired to their embeddings: set embedding_rate = 0")
         if self.tune == "weighers" and not self.weighers.kinds:
             raise ValueError('tune = "weighers" needs weighers.kinds')
         if self.objective == "concat" and self.weighers.kinds:
