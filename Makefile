@@ -38,7 +38,7 @@ builtin: export MALLOC_TRIM_THRESHOLD_ = 8000000000
 builtin: $(READY)
 	$(BIN)/statecache train configs/builtin.toml --data $(DATA) -o runs/builtin --threads 2
 	$(BIN)/statecache train configs/train/weighers.toml --data $(DATA) -o runs/weighed \
-		--model runs/builtin --set steps=100
+		--model runs/builtin --set steps=20
 	cd runs/weighed && cp config.json model.safetensors weigher.safetensors statecache.toml \
 		tokenizer.json $(CURDIR)/src/statecache/assets/builtin
 

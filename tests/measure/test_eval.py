@@ -109,7 +109,7 @@ def test_the_builtin_model_answers_squad_from_its_states(cli, public_data, minil
     options = ("--data", public_data, "--limit", "1000", "--compose", "picaso-r,none")
     process = cli.start("eval", "squad", *options, "--json")
     composed, without = (scores(row)[0] for row in json.loads(process.communicate()[0])["rows"])
-    assert composed > max(24, 2 * without)
+    assert composed > max(38, 2 * without)
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ from statecache.pipeline.generate import Place, log_softmax
 from statecache.pipeline.quotable import Quotable, Start
 
 LOOKAHEAD = 5
-REACH = 4.0  # nats below the likeliest quotation, where the search gives up
+REACH = 3.0  # nats below the likeliest quotation, where the search gives up
 EXACTNESS = 0.2  # what being the very answer adds to an overlap of 1
 
 
