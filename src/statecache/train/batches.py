@@ -50,7 +50,8 @@ class Batch(NamedTuple):
         def moved(tensors: Iterable[Any]) -> list[Any]:
             return [tensor.to(device, non_blocking=True) for tensor in tensors]
 
-        return self._make([*moved(self[:-1]), self.choices and Choices(*moved(self.choices))])
+        choices = self.choices and Choices(*moved(self.choices))
+        return Batch(*moved(self[:-1]))._replace(choices=choices)
 
 
 class Batches(torch.utils.data.Dataset[Batch]):
