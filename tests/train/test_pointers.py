@@ -12,8 +12,8 @@ from statecache.model.folder import find_model
 from statecache.model.tokenizer import Prompts
 from statecache.pipeline.unmixed import Unmixer
 from statecache.train.choices import Asked, list_choices
+from statecache.train.held import held_entries
 from statecache.train.lanes import FEATURES, Lanes
-from statecache.train.seed import held_entries
 from statecache.train.unmixed import unmixed_scores
 from statecache.train.vocabulary import train_tokenizer
 
@@ -37,7 +37,9 @@ def test_training_keeps_the_wiring_so_that_a_question_recalls_a_sum_of_embedding
     result = workshop.train(steps=12, **POINTING)
     assert result.validation[1].loss < result.validation[0].loss
     seed, trained = workshop.trained("run/seed").weights, workshop.trained()
-    for name, mask in held_entries(workshop.recipe(**POINTING).new_model).items():
+    held = held_entries(seed)
+    assert [layer for layer in range(5) if f"backbone.layers.{layer}.mixer.D" in held] == [3, 4]
+    for name, mask in held.items():
         np.testing.assert_array_equal(trained.weights[name][mask], seed[name][mask])
 
     prompts, model = (

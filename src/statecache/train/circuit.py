@@ -1,4 +1,4 @@
-"""Layers that begin as a working retrieval circuit, and the wiring that training must not move.
+"""Layers that begin as a working retrieval circuit.
 
 From an ordinary initialisation a small Mamba-2 takes long to find any use for its state. Here
 
@@ -9,12 +9,10 @@ From an ordinary initialisation a small Mamba-2 takes long to find any use for i
                      question's token lane the sum of those tokens, each times its match.
 
 Only pointers write to the token lane, and never in a chunk. So what reaches the logits is an exact
-sum of the chunk's embeddings, which compose/unmixing.py can take apart. Gradient noise would soon
-bend that path, so it is held: pointers learn only their keys and queries.
+sum of the chunk's embeddings, which compose/unmixing.py can take apart. held.py keeps it so.
 """
 
 import math
-from types import EllipsisType
 
 import numpy as np
 from numpy.random import Generator
@@ -37,13 +35,11 @@ from statecache.train.recipe import NewModel
 GAIN = 0.4  # so small a signal passes SiLU almost linearly
 CURRENT, PREVIOUS = -1, -2  # taps of the convolution
 LOOKAHEAD = 3  # tokens that a pointer's key sees beyond the token that it stores
-
-Masks = dict[str, NDArray[np.bool_]]
-Index = int | slice | tuple[EllipsisType, int | slice]
+FINAL_NORM = "backbone.norm_f.weight"
 
 
-def wire(config: Mamba2Config, shape: NewModel, rng: Generator) -> tuple[dict[str, Floats], Masks]:
-    """Every tensor but the embeddings; and of those with entries to hold, which entries."""
+def wire(config: Mamba2Config, shape: NewModel, rng: Generator) -> dict[str, Floats]:
+    """Every tensor but the embeddings."""
     layers = [_Layer(config, rng) for _ in range(config.layers)]
     for index, layer in enumerate(layers):
         if shape.pointer_layers:
@@ -57,13 +53,11 @@ def wire(config: Mamba2Config, shape: NewModel, rng: Generator) -> tuple[dict[st
         elif index == 1:
             layer.make_question_kind()
 
-    final, size = "backbone.norm_f.weight", config.d_model
-    tensors = {final: np.full(size, 1.5 * size**-0.5, np.float32)}
-    held = {final: np.arange(size) < Lanes(size).token.stop}
+    size = config.d_model
+    tensors = {FINAL_NORM: np.full(size, 1.5 * size**-0.5, np.float32)}
     for index, layer in enumerate(layers):
         tensors |= {f"backbone.layers.{index}.{name}": t for name, t in layer.tensors.items()}
-        held |= {f"backbone.layers.{index}.{name}": mask for name, mask in layer.held.items()}
-    return tensors, held if shape.pointer_layers else {}
+    return tensors
 
 
 class _Layer:
@@ -84,7 +78,6 @@ class _Layer:
             "mixer.out_proj.weight": self._noise(d_model, d_inner) * 0.2,
         }
         self.tensors = {name: tensor.astype(np.float32) for name, tensor in tensors.items()}
-        self.held: Masks = {}
 
         _, in_proj, conv, bias, self.dt_bias, self.A_log, self.D, _, self.out = (
             self.tensors.values()
@@ -98,7 +91,6 @@ class _Layer:
 
     def keep_off_token_lane(self) -> None:
         self.out[self._lanes.token] = 0
-        self._hold("mixer.out_proj.weight", self._lanes.token)
 
     def make_bag(self) -> None:
         lanes, size = self._lanes, width(self._lanes.bag)
@@ -118,11 +110,6 @@ class _Layer:
         self._clear(slice(-1, None))
         self.x[-1, OPENING], self.out[IN_QUESTION, -1] = 0.45, 10
         self.x_taps[-1, CURRENT] = 1
-        last = self._config.d_inner - 1
-        self._hold("mixer.in_proj.weight", last, 2 * last + 1, -1)
-        self._hold("mixer.conv1d.weight", last)
-        self._hold("mixer.conv1d.bias", last)
-        self._hold("mixer.A_log", -1)
 
     def make_question_kind(self) -> None:
         size, keys = width(self._lanes.notes), len(self.B) // 4
@@ -150,7 +137,7 @@ class _Layer:
         self.B_bias[:] = self.C_bias[:] = -(GAIN**2) / 2
 
     def make_pointer(self, lookahead: int) -> None:
-        token, d_inner = self._lanes.token, self._config.d_inner
+        token = self._lanes.token
         heads = self._copy(token, 1)
         self.x_taps[token], self.x_bias[token] = 0, 0
         self.x_taps[token, CURRENT - lookahead] = 0.1  # smaller still, and so more linear
@@ -168,23 +155,6 @@ class _Layer:
         self.B_taps[:keys, CURRENT if lookahead else PREVIOUS] = GAIN
         self.B_taps[keys:, CURRENT - lookahead // 2] = self.C_taps[:, CURRENT] = GAIN
 
-        first_dt = d_inner + self._config.channels
-        x_rows, dt_rows = (
-            slice(d_inner, d_inner + token.stop),
-            slice(first_dt, first_dt + heads.stop),
-        )
-        self._hold("mixer.in_proj.weight", token, x_rows, dt_rows)
-        self._hold("mixer.out_proj.weight", (..., token))
-        for name in (
-            "norm.weight",
-            "mixer.conv1d.weight",
-            "mixer.conv1d.bias",
-            "mixer.norm.weight",
-        ):
-            self._hold(name, token)
-        for name in ("mixer.D", "mixer.A_log", "mixer.dt_bias"):
-            self._hold(name, heads)
-
     def _copy(self, lane: slice, gain: float) -> slice:
         """Make the first channels of x a linear copy of `lane`, and return their heads."""
         channels = slice(0, width(lane))
@@ -201,11 +171,6 @@ class _Layer:
         for part in (self.z, self.x, self.x_taps, self.x_bias, self.out.T):
             part[channels] = 0
         self.z[channels, CONSTANT] = 0.4
-
-    def _hold(self, name: str, *indices: Index) -> None:
-        mask = self.held.setdefault(name, np.zeros(self.tensors[name].shape, bool))
-        for index in indices:
-            mask[index] = True
 
     def _noise(self, rows: int, columns: int) -> NDArray[np.float64]:
         return self._rng.normal(0, columns**-0.5, (rows, columns))

@@ -23,12 +23,13 @@ from statecache.progress import Reporter, human_bytes
 from statecache.train.batches import Batch, Batches
 from statecache.train.crew import crew
 from statecache.train.gradients import Plain, Replayed, can_replay
+from statecache.train.held import held_entries
 from statecache.train.memory import device_memory, estimate_memory
 from statecache.train.objective import Objective, check_objective
 from statecache.train.optimiser import Optimiser
 from statecache.train.recipe import Recipe
 from statecache.train.run_folder import RunFolder
-from statecache.train.seed import held_entries, write_seed
+from statecache.train.seed import write_seed
 from statecache.train.sources import LoadedSource, load_source
 from statecache.train.student import Student
 from statecache.train.validation import Validation, validate, validation_batches
@@ -80,7 +81,7 @@ def train(
     # Only where each core can have a batch of its own, and all of those fit.
     has_room = device == "cpu" and machine.threads * sum(needed) <= available
     processes = machine.threads if has_room and recipe.accumulate % machine.threads == 0 else 1
-    held = held_entries(recipe.new_model) if recipe.new_model and not recipe.model else {}
+    held = held_entries(base.weights)
     optimiser = Optimiser(student.learning(), recipe.optimiser, recipe.steps, held)
     if recipe.compile:  # for the batches that are not read raggedly
         for block in student.model.backbone.layers:

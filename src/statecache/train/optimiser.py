@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from statecache.train import recipe
-from statecache.train.circuit import Masks
+from statecache.train.held import Masks
 from statecache.train.muon import Muon
 
 

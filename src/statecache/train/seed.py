@@ -9,7 +9,7 @@ from statecache.config import Choices, Values
 from statecache.model.config import Mamba2Config
 from statecache.model.folder import write_model
 from statecache.model.tokenizer import TOKENIZER_FILE, Prompts
-from statecache.train.circuit import Masks, wire
+from statecache.train.circuit import wire
 from statecache.train.embeddings import initial_embeddings, mark_frame
 from statecache.train.lanes import Lanes
 from statecache.train.recipe import NewModel
@@ -36,15 +36,10 @@ def write_seed(
     embeddings = initial_embeddings(tokenizer, sample, donor, config.vocab_size, lanes, rng)
     if shape.pointer_layers:
         mark_frame(embeddings, Prompts(tokenizer, frame), lanes, rng)
-    tensors, _ = wire(config, shape, rng)
+    tensors = wire(config, shape, rng)
     tensors["backbone.embeddings.weight"] = embeddings
     halved = {name: tensor.astype(np.float16) for name, tensor in tensors.items()}
     write_model(folder, config, halved, tokenizer, settings)
-
-
-def held_entries(shape: NewModel) -> Masks:
-    """Of the seed's tensors, the entries that training must leave as they are."""
-    return wire(_config(shape), shape, np.random.default_rng(0))[1]
 
 
 def _config(shape: NewModel) -> Mamba2Config:
