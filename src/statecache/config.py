@@ -58,7 +58,7 @@ BYTES = Units(
     },
     "500M, 20G or 1.5TiB",
 )
-_UNITS = {"max_state_size": BYTES, "max_time": SECONDS, "wait": SECONDS}
+_UNITS = {"codec_size": BYTES, "max_state_size": BYTES, "max_time": SECONDS, "wait": SECONDS}
 
 
 def _usable_cores() -> int:
@@ -74,6 +74,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     embedder: str = "Xenova/all-MiniLM-L6-v2"
     chunk_tokens: Annotated[int, Meta(ge=8, le=8192)] = 256
     codec: CodecName = "auto"
+    codec_tolerance: Annotated[float, Meta(gt=0, lt=1)] = 0.01
+    codec_size: int | None = None  # of one state, in bytes
     prefix: str = ""
     separator: str = "\n\n"
 

@@ -19,7 +19,7 @@ from statecache.errors import Exit, StatecacheError, UsageError
 COMMANDS = {
     **{name: name for name in ("encode", "query", "search", "status", "ls", "show", "rm")},
     **{name: name for name in ("check", "repair", "gc", "snapshot", "demo", "doctor")},
-    "train": "train",
+    **{name: name for name in ("calibrate", "train")},
     "eval": "evaluate",
     "bench": "bench",
 }

@@ -47,7 +47,7 @@ def evaluate(
     ],
     model: Annotated[str | None, _rows_by("model", "builtin, a Hub id or a folder")] = None,
     chunk_tokens: Annotated[str | None, _rows_by("chunk_tokens", "the most in a chunk")] = None,
-    codec: Annotated[str | None, _rows_by("codec", "fp32, fp16 or int8")] = None,
+    codec: Annotated[str | None, _rows_by("codec", "auto, fp32, fp16 or int8")] = None,
     retriever: Annotated[str | None, _rows_by("retriever", "hybrid, dense or bm25")] = None,
     compose: Annotated[str | None, _rows_by("compose", "a method of `query`")] = None,
     weighting: Annotated[str | None, _rows_by("weighting", "a weighting of `query`")] = None,

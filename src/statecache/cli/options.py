@@ -25,7 +25,9 @@ _VALUED: dict[str, tuple[Any, str | None, str]] = {
     "model": (str, "NAME", "builtin, HUB_ID[@REVISION], or a folder."),
     "embedder": (str, "NAME", "A Hub id or a folder; none for BM25 alone."),
     "chunk_tokens": (int, "N", "The most tokens in a chunk."),
-    "codec": (config.CodecName, None, "How states are stored; auto is int8."),
+    "codec": (config.CodecName, None, "How states are stored; auto calibrates itself."),
+    "codec_tolerance": (float, "SHARE", "How much of what a state tells auto may lose."),
+    "codec_size": (str, "SIZE", "Instead: the most that auto spends on a state, such as 40k."),
     "include": (list[str], "GLOB", "Read only what matches; repeatable, and remembered."),
     "exclude": (list[str], "GLOB", "Leave out what matches; repeatable, and remembered."),
     "text_field": (str, "NAME", "The field of a JSON row that holds its text; remembered."),
@@ -63,7 +65,7 @@ _SWITCHES = {
 
 _UNSET: tuple[object, ...] = (None, [])
 
-ENCODING = ("model", "embedder", "chunk_tokens", "codec")
+ENCODING = ("model", "embedder", "chunk_tokens", "codec", "codec_tolerance", "codec_size")
 RETRIEVAL = ("k", "retriever", "path", "reranker", "candidates")
 ANSWERING = ("weighting", "normalise", "reread", "decode", "max_tokens", "min_confidence")
 ENGINE = ("threads", "device", "backend", "precision")

@@ -20,6 +20,18 @@ def _as_flags(rules: Rules | None) -> str:
     return f"  {' '.join(flags)}"
 
 
+def _codec(status: pipeline.Status) -> str:
+    size = f"{human_bytes(status.state_bytes)} a state"
+    if status.codec != "auto":
+        return f"{status.codec}; {size}"
+    return {
+        None: "auto, not calibrated yet",
+        "corpus": f"auto, calibrated on this corpus; {size}",
+        "model": f"auto, with the model's own calibration; {size}",
+        "int8": f"auto, as int8: there was too little text to calibrate on; {size}",
+    }[status.calibration]
+
+
 def _print_status(status: pipeline.Status) -> None:
     sizes, hint = status.bytes, " (run `statecache encode`)"
     print_table(
@@ -36,9 +48,10 @@ def _print_status(status: pipeline.Status) -> None:
                 f"{status.documents:,}, {status.stale:,} stale{hint * bool(status.stale)}",
             ),
             ("chunks", f"{status.chunks:,} of at most {status.chunk_tokens} tokens"),
+            ("codec", _codec(status)),
             (
                 "states",
-                f"{status.states:,} in {status.codec}, "
+                f"{status.states:,} stored, "
                 f"{status.pending:,} pending{hint * bool(status.pending)}, "
                 f"{status.capped:,} past the limit of {human_bytes(status.max_state_bytes)}",
             ),

@@ -1,7 +1,8 @@
 """The codecs. A state is rounded once, to be stored; composition and decoding are in float32.
 
 A packed state has the parts `ssm`, `conv` and `log_decay`. Where `<part>_scale` stands beside
-one, the values are their product, so any packed state can be read without knowing its codec.
+one, the values are their product, so it can be read without knowing its codec. Only a `Coded`
+state, of the codec `auto`, is otherwise.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -11,10 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from statecache import kernels
+from statecache.codec.calibration import Calibration, Coded
 from statecache.errors import ModelError
 from statecache.model.state import Floats, Recurrent, State
 
 Packed = Mapping[str, NDArray[Any]]
+Codec = str | Calibration  # one of CODECS, or what `auto` has come to
 
 FP16_PEAK = 2.0**15  # the largest value of each head is scaled to this, as fp16 ends at 65,504
 NOT_FINITE = (
@@ -40,8 +43,12 @@ def _int8(state: State, threads: int) -> Packed:
 CODECS: dict[str, Callable[[State, int], Packed]] = {"fp32": _fp32, "fp16": _fp16, "int8": _int8}
 
 
-def pack(state: State, codec: str, threads: int = 1) -> Packed:
+def pack(state: State, codec: Codec, threads: int = 1) -> Packed:
     with np.errstate(invalid="ignore"):
+        if isinstance(codec, Calibration):
+            if (coded := codec.pack(state, threads)) is None:
+                raise ModelError(NOT_FINITE)
+            return coded
         packed = {**CODECS[codec](state, threads), "log_decay": state.log_decay}
     # A value that is not finite spoils its scale, so the float32 parts tell for all.
     if not all(np.isfinite(part).all() for part in packed.values() if part.dtype == np.float32):
@@ -50,7 +57,17 @@ def pack(state: State, codec: str, threads: int = 1) -> Packed:
 
 
 def unpack(packed: Packed) -> State:
+    packed = decoded(packed)
     return Recurrent(*(unpack_part(packed, part) for part in Recurrent._fields))
+
+
+def decoded(packed: Packed) -> Packed:
+    """With the parts `ssm` and `conv`, whatever its codec."""
+    return packed.unpack()._asdict() if isinstance(packed, Coded) else packed
+
+
+def calibration_of(packed: Packed) -> Calibration | None:
+    return packed.calibration if isinstance(packed, Coded) else None
 
 
 def unpack_part(packed: Packed, part: str, weight: Floats | float = 1) -> Floats:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-from statecache.codec.packing import Packed
+from statecache.codec.packing import Codec, Packed
 from statecache.compose.mixing import Mixture
 from statecache.model.state import Floats, State
 
@@ -41,7 +41,7 @@ class Engine(Protocol):
         Sequences may differ in length, but none is empty.
         """
 
-    def encode(self, chunks: Iterable[Tokens], start: State, codec: str) -> Iterator[Reading]:
+    def encode(self, chunks: Iterable[Tokens], start: State, codec: Codec) -> Iterator[Reading]:
         """Read each chunk from `start`, in order and in bounded memory, batching as it likes."""
 
     def stream(self, start: State | Mixture) -> Stream:

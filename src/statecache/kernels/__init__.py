@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from statecache.kernels import plain
-from statecache.kernels.plain import Bytes, Floats, Halves
+from statecache.kernels.plain import Bytes, Floats, Halves, Planes, Ranks
 
 # An extension that is there but cannot be loaded is an error, not a reason to be slow.
 _BUILT = find_spec("statecache.kernels.compiled") is not None
@@ -69,6 +69,61 @@ def mix_halves(weights: Floats, values: Sequence[Halves], threads: int = 1) -> F
     total = np.empty(values[0].shape, np.float32)
     bits = [_dense(halves).view(np.int16) for halves in values]  # C++17 has no float16
     compiled.mix_halves(_dense(weights), bits, total, threads)
+    return total
+
+
+def to_columns(matrices: Floats, bases: Floats, ranks: Ranks, threads: int = 1) -> Floats:
+    """Each matrix times the first few vectors of its basis: (the sum of `ranks`, padded rows).
+
+    matrices  (count, rows, size)
+    bases     (groups, size, size), of which each serves a run of matrices
+    ranks     (count,)
+    """
+    if not _BUILT:
+        return plain.to_columns(matrices, bases, ranks, threads)
+    columns = np.empty((ranks.sum(), plain.padded(matrices.shape[1])), np.float32)
+    compiled.to_columns(_dense(matrices), _dense(bases), _dense(ranks), columns, threads)
+    return columns
+
+
+def add_columns(
+    matrices: Floats, bases: Floats, ranks: Ranks, columns: Floats, threads: int = 1
+) -> None:
+    """The way back, for orthonormal bases. It adds to `matrices`, which are contiguous."""
+    if not _BUILT:
+        return plain.add_columns(matrices, bases, ranks, columns, threads)
+    return compiled.add_columns(matrices, _dense(bases), _dense(ranks), _dense(columns), threads)
+
+
+def to_planes(
+    columns: Floats, bits: Bytes, spreads: Floats, threads: int = 1
+) -> tuple[Planes, Bytes]:
+    """Round each of `columns`, (count, padded rows), to `bits`, as (level - middle)·step size.
+
+    A column's levels take one row of the planes for each bit, the lowest first. Its step is a byte,
+    which `plain.step_sizes` takes as relative to its spread.
+    """
+    if not _BUILT:
+        return plain.to_planes(columns, bits, spreads, threads)
+    planes = np.empty((bits.sum(), columns.shape[-1] // 8), np.uint8)
+    steps = np.empty(len(columns), np.int8)
+    compiled.to_planes(_dense(columns), _dense(bits), _dense(spreads), planes, steps, threads)
+    return planes, steps
+
+
+def mix_planes(factors: Floats, bits: Bytes, planes: Sequence[Planes], threads: int = 1) -> Floats:
+    """The sum over k of `factors[k] * (levels[k] - middle)`, for what `to_planes` gave.
+
+    factors  (states, columns)
+    bits     (columns,), each from 1 to 8
+    planes   each (the sum of `bits`, bytes); the result is (columns, 8 * bytes)
+    """
+    if not _BUILT:
+        return plain.mix_planes(factors, bits, planes, threads)
+    if not planes:
+        raise ValueError("there are no states to mix")
+    total = np.empty((len(bits), 8 * planes[0].shape[-1]), np.float32)
+    compiled.mix_planes(_dense(factors), _dense(bits), [*map(_dense, planes)], total, threads)
     return total
 
 

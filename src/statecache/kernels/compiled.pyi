@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from statecache.kernels.plain import Bytes, Floats
+from statecache.kernels.plain import Bytes, Floats, Planes, Ranks
 
 PANEL_WIDTH: int  # outputs in one panel of a packed matrix
 STRANDS: int  # among which an int8 panel is dealt out
@@ -26,6 +26,18 @@ def mix(
 ) -> None: ...
 def mix_halves(
     weights: Floats, bits: Sequence[NDArray[np.int16]], sum: Floats, threads: int
+) -> None: ...
+def to_columns(
+    matrices: Floats, bases: Floats, ranks: Ranks, columns: Floats, threads: int
+) -> None: ...
+def add_columns(
+    matrices: Floats, bases: Floats, ranks: Ranks, columns: Floats, threads: int
+) -> None: ...
+def to_planes(
+    columns: Floats, bits: Bytes, spreads: Floats, planes: Planes, steps: Bytes, threads: int
+) -> None: ...
+def mix_planes(
+    factors: Floats, bits: Bytes, planes: Sequence[Planes], sum: Floats, threads: int
 ) -> None: ...
 
 class Mamba2:

@@ -1,6 +1,6 @@
 """The kernels' twins in numpy, which run when the extension is absent. They use one thread."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,6 +8,13 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float32]
 Halves = NDArray[np.float16]
 Bytes = NDArray[np.int8]
+Planes = NDArray[np.uint8]
+Ranks = NDArray[np.int64]
+
+WORD_BITS = 16  # a column is padded with zeros to a multiple of this
+STEPS_PER_OCTAVE = 8
+# Steps to try, below the one that clips nothing: at few bits it pays to clip the largest values.
+TRIED_STEPS = (0, 2, 5)
 
 
 def quantize(values: Floats, threads: int = 1) -> tuple[Bytes, Floats]:
@@ -43,6 +50,72 @@ def mix_halves(weights: Floats, values: Sequence[Halves], threads: int = 1) -> F
     for weight, halves in zip(weights[..., None], values, strict=True):
         _check("values", halves, np.float16, total.shape)
         total += weight * halves
+    return total
+
+
+def padded(rows: int) -> int:
+    return rows + -rows % WORD_BITS
+
+
+def to_columns(matrices: Floats, bases: Floats, ranks: Ranks, threads: int = 1) -> Floats:
+    columns = np.zeros((ranks.sum(), padded(matrices.shape[1])), np.float32)
+    for matrix, basis, own in _by_matrix(matrices, bases, ranks, columns):
+        own[:] = basis @ matrix.T
+    return columns
+
+
+def add_columns(
+    matrices: Floats, bases: Floats, ranks: Ranks, columns: Floats, threads: int = 1
+) -> None:
+    for matrix, basis, own in _by_matrix(matrices, bases, ranks, columns):
+        matrix += own.T @ basis
+
+
+def _by_matrix(
+    matrices: Floats, bases: Floats, ranks: Ranks, columns: Floats
+) -> Iterator[tuple[Floats, Floats, Floats]]:
+    count, rows, _ = matrices.shape
+    _check("columns", columns, np.float32, (ranks.sum(), padded(rows)))
+    for at, own in enumerate(np.split(columns[:, :rows], np.cumsum(ranks)[:-1])):
+        yield matrices[at], bases[at * len(bases) // count, : len(own)], own
+
+
+def step_sizes(steps: Bytes, spreads: Floats) -> Floats:
+    return spreads * np.exp2(steps / np.float32(STEPS_PER_OCTAVE))
+
+
+def to_planes(
+    columns: Floats, bits: Bytes, spreads: Floats, threads: int = 1
+) -> tuple[Planes, Bytes]:
+    top = np.exp2(bits, dtype=np.float32)[:, None] - 1
+    clipping_nothing = np.abs(columns).max(1, initial=1e-30) / (spreads * (top[:, 0] + 1) / 2)
+    widest = np.ceil(STEPS_PER_OCTAVE * np.log2(clipping_nothing))
+    tried = np.stack([widest - less for less in TRIED_STEPS]).clip(-128, 127).astype(np.int8)
+
+    def rounded(steps: Bytes) -> tuple[Floats, Floats]:
+        """The levels, and each column's squared error."""
+        sizes = step_sizes(steps, spreads)
+        exact = columns / sizes[:, None] + top / 2
+        levels = np.rint(exact).clip(0, top)
+        return levels, ((exact - levels) ** 2).sum(1) * (sizes / spreads) ** 2
+
+    steps = np.choose(np.argmin([rounded(steps)[1] for steps in tried], axis=0), tried)
+    every = np.unpackbits(rounded(steps)[0].astype(np.uint8)[:, None], 1, bitorder="little")
+    return np.packbits(every[np.arange(8) < bits[:, None]], 1, bitorder="little"), steps
+
+
+def mix_planes(factors: Floats, bits: Bytes, planes: Sequence[Planes], threads: int = 1) -> Floats:
+    if not planes:
+        raise ValueError("there are no states to mix")
+    _check("factors", factors, np.float32, (len(planes), len(bits)))
+    is_used = np.arange(8) < bits[:, None]
+    every = np.zeros((len(bits), 8, planes[0].shape[-1]), np.uint8)
+    total = np.zeros((len(bits), 8 * every.shape[-1]), np.float32)
+    for factor, own in zip(factors, planes, strict=True):
+        _check("planes", own, np.uint8, (is_used.sum(), every.shape[-1]))
+        every[is_used] = own
+        levels = np.packbits(np.unpackbits(every, 2, bitorder="little"), 1, bitorder="little")[:, 0]
+        total += factor[:, None] * (levels - (np.exp2(bits, dtype=np.float32)[:, None] - 1) / 2)
     return total
 
 

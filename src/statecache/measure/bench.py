@@ -79,7 +79,9 @@ def benchmark(choices: Choices, shape: str | None, repeats: int, reporter: Repor
                 )
                 advance(1)
         with Store.reading(store, reporter.warn) as opened:
-            codec = opened.makeup().codec
+            with opened.transaction():
+                calibrated = opened.calibrations.current()
+            codec = "int8" if calibrated and calibrated.origin == "int8" else opened.makeup().codec
 
     encoding, decoding, cached, concat = map(Sample.of, zip(*rounds, strict=True))
     settings, plan = reader.settings, plan_engine(reader.settings)

@@ -20,6 +20,8 @@ from statecache.model.weights import SHARD_INDEX, SINGLE_FILE, Weights, serialis
 
 BUILTIN_FOLDER = Path(__file__).parents[1] / "assets" / "builtin"
 CONFIG_FILE = "config.json"
+CALIBRATION_FILE = "calibration.safetensors"
+OPTIONAL_FILES = (SETTINGS_FILE, WEIGHER_FILE, CALIBRATION_FILE, SHARD_INDEX)
 NEOX_TOKENIZER = "EleutherAI/gpt-neox-20b"  # the state-spaces repositories use it, but hold none
 NEOX_VOCAB_SIZE = 50277
 
@@ -43,7 +45,7 @@ class Model:
     def files(self) -> dict[str, Path]:
         """All that a copy needs, by its name there."""
         folder = self.weights.folder
-        names = (CONFIG_FILE, SETTINGS_FILE, WEIGHER_FILE, SHARD_INDEX, *weight_files(folder))
+        names = (CONFIG_FILE, *OPTIONAL_FILES, *weight_files(folder))
         found = {name: folder / name for name in names if (folder / name).is_file()}
         return found | {TOKENIZER_FILE: self.tokenizer.path}
 
@@ -52,8 +54,7 @@ def find_model(name: str) -> Model:
     """Open `builtin`, a folder, or `HUB_ID[@REVISION]`, which is downloaded if need be."""
     if name == BUILTIN:
         return open_model(BUILTIN_FOLDER, name)
-    small_files = [CONFIG_FILE, TOKENIZER_FILE, SETTINGS_FILE, SHARD_INDEX]
-    folder, pinned = hub.locate(name, small_files, "model")
+    folder, pinned = hub.locate(name, [CONFIG_FILE, TOKENIZER_FILE, *OPTIONAL_FILES], "model")
     _read_config(folder)  # refuse an unsupported model before its weights are fetched
     hub.locate(pinned, [SINGLE_FILE], "model")
     hub.locate(pinned, weight_files(folder), "model")

@@ -21,7 +21,7 @@ from statecache.pipeline.intake import DocumentCounts
 from statecache.pipeline.scope import Scope, require_text
 from statecache.pipeline.setup import Setup
 from statecache.pipeline.sync import Failure, Sync
-from statecache.pipeline.upkeep import Work, catch_up, plan
+from statecache.pipeline.upkeep import Work, announce, catch_up, plan
 from statecache.progress import Reporter
 from statecache.store.location import has_store, require_store
 from statecache.store.makeup import Makeup
@@ -88,9 +88,13 @@ def encode(
 
         sync = Sync(setup, budget, reporter)
         sync.run()
+        with store.transaction():
+            if run.rebuild and store.calibrations.could_improve():
+                store.calibrations.drop()
         work = Work()
         if run.dry_run:
-            plan(setup, reporter)
+            if pending := plan(setup, reporter):
+                announce(store, pending, reporter)
         elif not budget.ran_out:
             work = catch_up(setup, budget, reporter)
         with store.transaction():

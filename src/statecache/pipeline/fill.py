@@ -8,6 +8,7 @@ from contextlib import closing
 from statecache.codec.packing import pack
 from statecache.errors import StatecacheError
 from statecache.pipeline.budget import Budget
+from statecache.pipeline.calibrate import stored_calibration
 from statecache.pipeline.setup import Setup
 from statecache.progress import Reporter, human_bytes
 from statecache.retrieve.embedder import Embedder
@@ -41,8 +42,10 @@ def write_states(
     setup: Setup, pending: Pending, budget: Budget, reporter: Reporter
 ) -> tuple[int, int, float]:
     """Returns how many were made, from how many tokens, and in how many seconds, loading aside."""
-    store, reader, about = setup.store, setup.reader, setup.makeup.about_states()
-    _require_space(store, len(pending.text_ids) * setup.makeup.state_bytes)
+    store, reader, about = setup.store, setup.reader, setup.store.about_states()
+    with store.transaction():
+        _require_space(store, len(pending.text_ids) * store.state_bytes())
+        reader.calibration = stored_calibration(store)
     _ = reader.engine
     started = time.perf_counter()
     prefix = reader.read_prefix()

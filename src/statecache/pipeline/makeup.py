@@ -5,18 +5,18 @@ import os
 from msgspec.structs import replace
 
 from statecache.codec.packing import pack
-from statecache.config import BUILTIN, NO_EMBEDDER, Choices, CodecName, Settings
+from statecache.config import BUILTIN, NO_EMBEDDER, Choices, Settings
 from statecache.errors import UsageError
 from statecache.model.folder import Model, find_model, open_model
 from statecache.model.state import zero_state
 from statecache.model.tokenizer import Prompts
+from statecache.pipeline.reader import Reader
 from statecache.pipeline.setup import pin
 from statecache.retrieve.embedder import find_embedder
-from statecache.store.makeup import Makeup, Pinned
+from statecache.store.makeup import OF_CODEC, OF_READING, Makeup, Pinned
 from statecache.store.shard_files import size_of
 from statecache.store.store import Originals, Store
 
-AUTO_CODEC: CodecName = "int8"
 LEAST_TEXT_TOKENS = 6  # one character can take four
 
 
@@ -24,6 +24,7 @@ def new_makeup(choices: Choices) -> tuple[Makeup, Originals]:
     """Downloads and checks the model and the embedder."""
     model = find_model(choices.resolve().model)
     settings = choices.resolve(model.settings)
+    _refuse_idle_flags(choices, settings)
     return _makeup(model, settings, _embedder(settings.embedder))
 
 
@@ -37,13 +38,23 @@ def rebuilt_makeup(store: Store, choices: Choices) -> tuple[Makeup, Originals]:
     else:
         model = find_model(old.model.name)
     is_same = model.digest == old.model.digest
-    kept = ("codec", "chunk_tokens", "prefix", "separator") if is_same else ("codec",)
-    settings = choices.resolve({name: getattr(old, name) for name in kept}, model.settings)
+    kept = {name: getattr(old, name) for name in OF_CODEC + (OF_READING if is_same else ())}
+    if "codec_tolerance" in choices:
+        del kept["codec_size"]  # which would outrank it
+    settings = choices.resolve(kept, model.settings)
+    _refuse_idle_flags(choices, settings)
     embedder = _embedder(settings.embedder) if "embedder" in choices else old.embedder
     makeup, originals = _makeup(model, settings, embedder)
     if model.weights.folder == store.folder / old.model.folder:
         makeup = replace(makeup, model=replace(makeup.model, folder=old.model.folder))
     return makeup, originals
+
+
+def _refuse_idle_flags(choices: Choices, settings: Settings) -> None:
+    if settings.codec != "auto":
+        choices.forbid("codec_tolerance", "codec_size", because=f"to --codec {settings.codec}")
+    if settings.codec_size is not None:
+        choices.forbid("codec_tolerance", because="with --codec-size")
 
 
 def _embedder(name: str) -> Pinned | None:
@@ -56,10 +67,12 @@ def _makeup(model: Model, settings: Settings, embedder: Pinned | None) -> tuple[
         raise UsageError(
             f"the separator leaves no room for text: use --chunk-tokens {least} or more"
         )
-    codec = AUTO_CODEC if settings.codec == "auto" else settings.codec
-    makeup = Makeup(
-        *(pin(model), embedder, settings.chunk_tokens, codec, settings.prefix, settings.separator),
-        state_bytes=size_of(pack(zero_state(model.config), codec)),
-    )
+    state = pack(zero_state(model.config), Reader(model, settings).codec)
+    if settings.codec_size is not None and settings.codec_size < (
+        least := state["log_decay"].nbytes
+    ):
+        raise UsageError(f"a state's decays alone take {least:,} bytes: raise --codec-size")
+    fixed = {name: getattr(settings, name) for name in OF_CODEC + OF_READING}
+    makeup = Makeup(model=pin(model), embedder=embedder, state_bytes=size_of(state), **fixed)
     # The store keeps its own copy of the builtin model, which an upgrade would replace.
     return makeup, {"model": model.files()} if model.name == BUILTIN else {}

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import tee
 
+from statecache.codec.calibration import Calibration
+from statecache.codec.packing import Codec
 from statecache.config import Settings
 from statecache.engine.choose import open_engine
 from statecache.engine.interface import Engine, Reading, Tokens
@@ -21,6 +23,12 @@ class Reader:
     def __init__(self, model: Model, settings: Settings) -> None:
         self.model, self.settings = model, settings
         self.prompts = Prompts(model.tokenizer, settings)
+        self.calibration: Calibration | None = None  # the store's, once a caller has loaded it
+
+    @property
+    def codec(self) -> Codec:
+        named = self.settings.codec
+        return self.calibration or ("int8" if named == "auto" else named)
 
     @cached_property
     def engine(self) -> Engine:
@@ -29,7 +37,8 @@ class Reader:
     def measure(self, text: str) -> tuple[int, str]:
         """A chunk's count of tokens, and its state's key.
 
-        Back end and precision are left out, so a store made on a GPU serves on a laptop.
+        Back end and precision are left out, so a store made on a GPU serves on a laptop. So is the
+        calibration, which comes after the keys: the store drops all states when that changes.
         """
         tokens = self.prompts.chunk(text)
         shaped_by = (STATE_VERSION, self.model.digest, self.prompts.prefix, self.settings.codec)
@@ -44,6 +53,6 @@ class Reader:
     ) -> Iterator[tuple[str, Tokens, Reading]]:
         """Each (key, tokens) with its reading, in order and in bounded memory."""
         named, ahead = tee(chunks)
-        readings = self.engine.encode((tokens for _, tokens in ahead), prefix, self.settings.codec)
+        readings = self.engine.encode((tokens for _, tokens in ahead), prefix, self.codec)
         for reading, (key, tokens) in zip(readings, named, strict=True):
             yield key, tokens, reading

@@ -14,7 +14,7 @@ import msgspec
 from statecache.config import BUILTIN, NO_EMBEDDER, Choices, Values, flag_name, own_settings
 from statecache.errors import DamagedStoreError, IncompatibleError, ModelError
 from statecache.files import folder_signature
-from statecache.store.makeup import Pinned
+from statecache.store.makeup import OF_CODEC, OF_READING, Pinned
 from statecache.store.store import Store
 
 if TYPE_CHECKING:
@@ -32,15 +32,11 @@ class Setup:
 
     def __init__(self, store: Store, choices: Choices) -> None:
         self.store, self.choices, self.makeup = store, choices, store.makeup()
-        self._fixed: Values = {
-            name: getattr(self.makeup, name)
-            for name in ("chunk_tokens", "codec", "prefix", "separator")
-        }
+        self._fixed: Values = {name: getattr(self.makeup, name) for name in OF_CODEC + OF_READING}
         # All that `search` needs, with no need for the model to be there.
         self.chosen = choices.resolve(self._fixed, own_settings(self._folder(self.makeup.model)))
         for name, value in self._fixed.items():
-            wanted = getattr(self.chosen, name)
-            if wanted != value and (name, wanted) != ("codec", "auto"):
+            if (wanted := getattr(self.chosen, name)) != value:
                 raise self._refusal(name, value, wanted)
 
     @cached_property

@@ -7,12 +7,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from statecache.codec.packing import Packed
+from statecache.codec.calibration import Coded
+from statecache.codec.packing import Packed, calibration_of
 from statecache.engine.interface import Reading
 from statecache.errors import DamagedStoreError, MissError
 from statecache.model.state import Floats, Recurrent, State, zero_state
+from statecache.pipeline.calibrate import stored_calibration
 from statecache.pipeline.reader import Reader
 from statecache.progress import Reporter, counted
+from statecache.store.calibrations import Calibrated
 from statecache.store.chunks import Chunk
 from statecache.store.shard_files import Stored, size_of
 from statecache.store.shards import PREFIX_KEY
@@ -41,6 +44,9 @@ class States:
         self._kept_bytes = kept_bytes
         self._prefix: State | None = None
         self._checkers = ThreadPoolExecutor(reader.settings.threads)
+        self._calibrated: Calibrated | None = None
+        with store.transaction():
+            self._follow_calibration()
 
     def prefix(self, tally: Tally) -> State:
         """Read-only where it is shared, so that a stream copies it."""
@@ -78,6 +84,8 @@ class States:
         keys, engine = dict.fromkeys(chunk.state_key for chunk in chunks), self._reader.engine
         found = {} if on_host else {key: kept for key in keys if (kept := engine.resident(key))}
         found |= self._sound(key for key in keys if key not in found and key not in self._kept)
+        calibration = self._reader.calibration  # which may have changed just now
+        found = {key: it for key, it in found.items() if calibration_of(it) is calibration}
         read = self._read([chunk for chunk in chunks if chunk.state_key not in found], tally)
         return [found.get(chunk.state_key) or read[chunk.state_key].packed for chunk in chunks]
 
@@ -90,17 +98,30 @@ class States:
         found |= {key: reading.summary for key, reading in read.items()}
         return np.stack([found[chunk.state_key] for chunk in chunks])
 
+    def _follow_calibration(self) -> None:
+        """A running `encode` may settle it after a query has begun."""
+        if (current := self._store.calibrations.current()) != self._calibrated:
+            self._calibrated, self._reader.calibration = current, None
+            self._kept.clear()
+            try:
+                self._reader.calibration = stored_calibration(self._store)
+            except DamagedStoreError as error:  # its states are then misses
+                self._reporter.warn(str(error))
+
     def _sound(self, keys: Iterable[str]) -> dict[str, Packed]:
         with self._store.transaction():
             mapped = self._store.shards.map(set(keys))
-        sound = {}
+            self._follow_calibration()
+        sound: dict[str, Packed] = {}
         for state, is_sound in zip(
             mapped, self._checkers.map(Stored.is_sound, mapped), strict=True
         ):
-            if is_sound:
-                sound[state.key] = state.arrays
-            else:
+            if not is_sound:
                 self._reporter.warn(f"a state in {state.path} is unreadable or damaged: {REPAIR}")
+            elif "planes" not in state.arrays:
+                sound[state.key] = state.arrays
+            elif self._reader.calibration:
+                sound[state.key] = Coded(self._reader.calibration, state.arrays)
         return sound
 
     def _read(self, chunks: Sequence[Chunk], tally: Tally) -> dict[str, Reading]:

@@ -7,6 +7,7 @@ import msgspec
 from statecache.config import NO_EMBEDDER
 from statecache.corpus.patterns import Rules
 from statecache.progress import Reporter
+from statecache.store.calibrations import Origin
 from statecache.store.store import Store
 
 
@@ -23,6 +24,8 @@ class Status(msgspec.Struct):
     model: str
     embedder: str
     codec: str
+    calibration: Origin | None  # what `auto` has come to
+    state_bytes: int  # of one
     chunk_tokens: int
     sources: list[str]
     rules: dict[str, Rules]  # of each source that has any
@@ -45,6 +48,7 @@ def status(folder: Path, reporter: Reporter) -> Status:
             standing = store.sources.standing_rules()
             chunks, states = store.counted_chunks(), store.shards.count()
             usage, limit = store.shards.usage(), store.state_limit()
+            calibrated, state_bytes = store.calibrations.current(), store.state_bytes()
             last_run = store.catalog.fact("last_run")
         rules = {source.path: source.rules.within(standing) for source in sources}
         return Status(
@@ -53,6 +57,8 @@ def status(folder: Path, reporter: Reporter) -> Status:
             model=makeup.model.name,
             embedder=makeup.embedder.name if makeup.embedder else NO_EMBEDDER,
             codec=makeup.codec,
+            calibration=calibrated.origin if calibrated else None,
+            state_bytes=state_bytes,
             chunk_tokens=makeup.chunk_tokens,
             sources=[str(source.path) for source in sources],
             rules={str(path): it for path, it in rules.items() if it.says_anything()},

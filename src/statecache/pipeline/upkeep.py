@@ -21,7 +21,7 @@ class Work(NamedTuple):
 
 def plan(setup: Setup, reporter: Reporter) -> Pending | None:
     """Settle in the catalog alone which states are wanted. None if there is nothing to do."""
-    store, state_bytes = setup.store, setup.makeup.state_bytes
+    store = setup.store
     with store.transaction():
         for file in store.inventory.listed():
             if fault := file.fault(store.folder, deep=False):
@@ -38,21 +38,29 @@ def plan(setup: Setup, reporter: Reporter) -> Pending | None:
             store.documents.rekey(setup.reader.measure)
             store.catalog.set_fact("has_old_keys", False)
         drop_unwanted(store)
-        pending, capped = store.shards.pending(), store.chunks.counts().capped
-    if capped and (limit := store.state_limit()):
+        return store.shards.pending()
+
+
+def announce(store: Store, pending: Pending, reporter: Reporter) -> None:
+    with store.transaction():
+        capped, limit = store.chunks.counts().capped, store.state_limit()
+        size = human_bytes(len(pending.text_ids) * store.state_bytes())
+        bound, calibrated = "at most " * store.is_uncalibrated(), store.calibrations.current()
+        could_shrink = store.calibrations.could_improve() and calibrated and not calibrated.digest
+    if capped and limit:
         reporter.note(
-            f"the limit of {human_bytes(limit)} leaves {counted(capped, 'older chunk')} without "
-            "a state: a query reads those as text, unless you raise --max-state-size"
+            f"the limit of {human_bytes(limit)} leaves {bound}{counted(capped, 'older chunk')} "
+            "without a state: a query reads those as text, unless you raise --max-state-size"
         )
     if count := len(pending.text_ids):
-        size = human_bytes(count * state_bytes)
-        reporter.note(f"the states of {counted(count, 'chunk')} will take {size}")
-    return pending
+        reporter.note(f"the states of {counted(count, 'chunk')} will take {bound}{size}")
+        if could_shrink:
+            reporter.note("there is now enough text to calibrate on: --rebuild shrinks the states")
 
 
 def drop_unwanted(store: Store) -> None:
     store.documents.remove_unused_texts()
-    store.shards.keep_newest(store.state_limit() // store.makeup_now().state_bytes)
+    store.shards.keep_newest(store.state_limit() // store.state_bytes())
 
 
 def catch_up(setup: Setup, budget: Budget, reporter: Reporter) -> Work:
@@ -62,24 +70,30 @@ def catch_up(setup: Setup, budget: Budget, reporter: Reporter) -> Work:
     if pending is None:
         return Work()
 
+    pending = _make_room(store, pending, budget, reporter)
     with store.transaction():
-        live, dead = store.shards.usage()
         vectors = store.vectors.count_missing() if setup.makeup.embedder else 0
-    coming = len(pending.text_ids) * setup.makeup.state_bytes
-    is_wasteful = dead >= MOST_DEAD_SHARE * (live + coming + dead)
-    if dead and (is_wasteful or live + coming + dead > store.state_limit()):
-        compact_shards(store, budget, reporter)
-        with store.transaction():
-            pending = store.shards.pending()  # with any that turned out to be damaged
-    with store.transaction():
-        lacks_prefix = store.shards.lacks_prefix()
-
-    work = Work()
+        will_calibrate = store.is_uncalibrated() and store.shards.count_keys()
+    if not will_calibrate:
+        announce(store, pending, reporter)
     if vectors and not budget.is_spent():
         from statecache.pipeline.fill import write_vectors  # a removal alone needs no model
 
         write_vectors(setup, vectors, budget, reporter)
     write_indexes(store, budget)
+    if will_calibrate and not budget.is_spent():
+        from statecache.pipeline.calibrate import calibrate
+
+        if calibrate(setup, reporter) == "corpus":
+            budget.note_work()
+        with store.transaction():
+            drop_unwanted(store)  # the limit has room for more of the smaller states
+            pending = store.shards.pending()
+        announce(store, pending, reporter)
+
+    with store.transaction():
+        lacks_prefix = store.shards.lacks_prefix()
+    work = Work()
     if (pending.text_ids or lacks_prefix) and not budget.is_spent():
         from statecache.pipeline.fill import write_states
 
@@ -90,6 +104,19 @@ def catch_up(setup: Setup, budget: Budget, reporter: Reporter) -> Work:
         store.set_settled(not budget.ran_out)
     store.tidy()
     return work
+
+
+def _make_room(store: Store, pending: Pending, budget: Budget, reporter: Reporter) -> Pending:
+    """Returns what is pending then, with any states that turned out to be damaged."""
+    with store.transaction():
+        live, dead = store.shards.usage()
+        total = live + dead + len(pending.text_ids) * store.state_bytes()
+        is_crowded = dead >= MOST_DEAD_SHARE * total or total > store.state_limit()
+    if not (dead and is_crowded):
+        return pending
+    compact_shards(store, budget, reporter)
+    with store.transaction():
+        return store.shards.pending()
 
 
 def write_indexes(store: Store, budget: Budget) -> None:

@@ -28,7 +28,7 @@ def merge(store: Store, names: Collection[str]) -> int:
     """Replace these shards by one. Returns how many states were damaged, and so dropped."""
     listed = [state for name in names for state in store.shards.map_whole(name)]
     sound = {state.key: state.arrays for state in listed if state.is_sound()}
-    about = store.makeup().about_states()
+    about = store.about_states()
     written = write_shard(store.shards.folder, sound, about) if sound else None
     store.shards.commit_merged(names, written)
     for name in names:  # at once, as the disk may be nearly full

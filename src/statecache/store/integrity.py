@@ -5,10 +5,13 @@ from collections.abc import Iterator
 
 from statecache.files import digest
 from statecache.progress import counted
+from statecache.store.calibrations import Calibrations
 from statecache.store.catalog import Catalog
 from statecache.store.words import Words
 
 _BAD_VECTORS = "FROM vectors WHERE checksum != checksum(CAST(windows AS BLOB))"
+_BAD_CALIBRATION = """FROM calibration
+    WHERE origin != 'int8' AND digest IS NOT checksum(CAST(ifnull(data, '') AS BLOB))"""
 _BAD_SUMMARIES = "FROM summaries WHERE checksum != checksum(CAST(residual AS BLOB))"
 
 
@@ -34,6 +37,8 @@ def mend_catalog(catalog: Catalog) -> int:
         catalog.execute("DELETE FROM texts WHERE id = ?", text_id)
     catalog.execute(f"DELETE {_BAD_VECTORS}")
     catalog.execute(f"DELETE FROM states WHERE key IN (SELECT key {_BAD_SUMMARIES})")
+    if catalog.value(f"SELECT 1 {_BAD_CALIBRATION}"):
+        Calibrations(catalog).drop()
     Words(catalog).rebuild()
     catalog.note_change()
     return len(lost)
@@ -54,6 +59,7 @@ def _faults_in_rows(catalog: Catalog) -> Iterator[str]:
         "text": len(_bad_texts(catalog)),
         "embedding": catalog.value(f"SELECT count(*) {_BAD_VECTORS}"),
         "state summary": catalog.value(f"SELECT count(*) {_BAD_SUMMARIES}"),
+        "calibration": catalog.value(f"SELECT count(*) {_BAD_CALIBRATION}"),
     }
     return (f"the checksum fails for {n:,} {kind} rows" for kind, n in counts.items() if n)
 

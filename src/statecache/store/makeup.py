@@ -6,6 +6,10 @@ import msgspec
 
 from statecache.config import CodecName
 
+# The settings that a store fixes, beside its model and embedder.
+OF_CODEC = ("codec", "codec_tolerance", "codec_size")
+OF_READING = ("chunk_tokens", "prefix", "separator")
+
 
 class Pinned(msgspec.Struct, frozen=True):
     """A model or an embedder: what it was called, where it lies, and what it is."""
@@ -24,13 +28,11 @@ class Makeup(msgspec.Struct, frozen=True):
     embedder: Pinned | None
     chunk_tokens: int
     codec: CodecName
+    codec_tolerance: float
+    codec_size: int | None
     prefix: str
     separator: str
-    state_bytes: int  # of one, known here so that planning needs no model
-
-    def about_states(self) -> dict[str, str]:
-        """What a shard says of itself."""
-        return {"model": self.model.digest, "codec": self.codec}
+    state_bytes: int  # of one without a calibration, known here so that planning needs no model
 
     @property
     def for_chunks(self) -> object:
@@ -43,6 +45,10 @@ class Makeup(msgspec.Struct, frozen=True):
     @property
     def for_states(self) -> object:
         return self.model.digest, self.codec, self.prefix, self.separator
+
+    @property
+    def for_calibration(self) -> object:
+        return self.for_states, self.codec_tolerance, self.codec_size
 
     @property
     def for_readers(self) -> object:

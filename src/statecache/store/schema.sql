@@ -99,6 +99,14 @@ CREATE TRIGGER vector_removed AFTER DELETE ON vectors BEGIN
     DELETE FROM indexes WHERE segment = old.text_id / 8192;
 END;
 
+-- At most one row: what the codec `auto` has come to. All shards go when it does.
+CREATE TABLE calibration (
+    origin TEXT NOT NULL,  -- corpus, model or int8
+    state_bytes INTEGER NOT NULL,
+    digest TEXT,
+    data BLOB  -- in the safetensors format
+);
+
 CREATE TABLE shards (
     name TEXT PRIMARY KEY,
     bytes INTEGER NOT NULL,

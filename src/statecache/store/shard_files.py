@@ -16,7 +16,7 @@ from statecache.files import atomic_write, make_folder
 
 Arrays = Mapping[str, NDArray[Any]]
 
-_DTYPES = {"F32": np.float32, "F16": np.float16, "I8": np.int8}
+_DTYPES = {"F32": np.float32, "F16": np.float16, "I8": np.int8, "U8": np.uint8}
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 

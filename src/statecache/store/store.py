@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from statecache.errors import IncompatibleError
 from statecache.files import atomic_write, make_folder
 from statecache.store import location
+from statecache.store.calibrations import Calibrations
 from statecache.store.catalog import Catalog
 from statecache.store.chunks import Chunks, Counts
 from statecache.store.documents import Documents
@@ -39,6 +40,7 @@ class Store:
         self.documents = Documents(catalog, self.words)
         self.chunks = Chunks(catalog)
         self.shards = Shards(catalog, self.folder / location.SHARDS)
+        self.calibrations = Calibrations(catalog)
         self.vectors = Vectors(catalog, self.folder)
         self.inventory = Inventory(catalog)
         self._opened_for: object = None
@@ -113,13 +115,17 @@ class Store:
             return
         with self.transaction():
             self.set_makeup(new, copies)
-            if new.for_chunks != old.for_chunks:
+            if is_cut_anew := new.for_chunks != old.for_chunks:
                 self.documents.cut_again()
             if new.for_vectors != old.for_vectors:
                 self.vectors.clear()
             if new.for_states != old.for_states:
                 self.shards.clear()
                 self.catalog.set_fact("has_old_keys", True)
+            calibrated = self.calibrations.current()
+            is_of_old_chunks = calibrated and calibrated.origin == "corpus" and is_cut_anew
+            if new.for_calibration != old.for_calibration or is_of_old_chunks:
+                self.calibrations.drop()
             self.catalog.note_change()
 
     def copy_in(self, makeup: Makeup, originals: Originals) -> tuple[Makeup, list[Listed]]:
@@ -136,6 +142,20 @@ class Store:
         in_use = (pinned.folder for pinned in (makeup.model, makeup.embedder) if pinned)
         self.inventory.list_copies(copies or ())
         self.inventory.unlist_models_but(in_use)
+
+    def state_bytes(self) -> int:
+        """Of one state."""
+        return (self.calibrations.current() or self.makeup_now()).state_bytes
+
+    def is_uncalibrated(self) -> bool:
+        return self.makeup_now().codec == "auto" and not self.calibrations.current()
+
+    def about_states(self) -> dict[str, str]:
+        """What a shard says of itself."""
+        with self.transaction():
+            makeup, calibrated = self.makeup_now(), self.calibrations.current()
+        about = {"model": makeup.model.digest, "codec": makeup.codec}
+        return about | ({"calibration": calibrated.digest or "int8"} if calibrated else {})
 
     def state_limit(self) -> int:
         return int(self.catalog.fact("max_state_bytes"))

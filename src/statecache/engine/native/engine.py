@@ -35,7 +35,9 @@ class NativeEngine:
             self.advance(tokens, _in_layout(start, "CA"), end, last=0)
         return ends
 
-    def encode(self, chunks: Iterable[Tokens], start: State, codec: str) -> Iterator[Reading]:
+    def encode(
+        self, chunks: Iterable[Tokens], start: State, codec: codecs.Codec
+    ) -> Iterator[Reading]:
         # A dozen tokens already make arithmetic the limit, not the weights' trip from memory. So
         # chunks are read one by one, and none can affect another.
         start = _in_layout(start, "CA")

@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache, partial
 from itertools import chain, pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from statecache.codec.packing import NOT_FINITE, Packed
+from statecache.codec.calibration import Coded
+from statecache.codec.packing import NOT_FINITE, Codec, Packed, calibration_of
 from statecache.compose.mixing import Mixture
 from statecache.engine.interface import Reading, Tokens
 from statecache.engine.nn import packing
 from statecache.engine.nn.batching import in_batches, needing_room_for
+from statecache.engine.nn.coding import CODING_BYTES, Coder
 from statecache.engine.nn.mamba2 import Mamba2, Memory
 from statecache.engine.nn.resident import ResidentStates
 from statecache.engine.nn.transfer import Download, Tensors, upload
@@ -46,6 +48,7 @@ class TorchEngine:
             self._copy_stream = torch.cuda.Stream()
             capacity_bytes = int(RESIDENT_SHARE * torch.cuda.mem_get_info()[0])
         self.residents = ResidentStates(self.device, capacity_bytes, threads)
+        self._coder = lru_cache(1)(partial(Coder, device=self.device))
 
     def read(self, batch: Sequence[Tokens], starts: Sequence[State]) -> list[State]:
         states: list[State] = []
@@ -58,7 +61,7 @@ class TorchEngine:
             states += (Recurrent(**row) for row in download.rows())
         return states
 
-    def encode(self, chunks: Iterable[Tokens], start: State, codec: str) -> Iterator[Reading]:
+    def encode(self, chunks: Iterable[Tokens], start: State, codec: Codec) -> Iterator[Reading]:
         on_device = cache(lambda: self._upload([start]))  # a query seldom has chunks to encode
 
         def launch(batch: list[Tokens]) -> Download:
@@ -74,7 +77,8 @@ class TorchEngine:
             if not row.pop("is_finite"):
                 raise ModelError(NOT_FINITE)
             summary = row.pop("summary")
-            yield Reading(row, summary)
+            row.pop("peak", None)
+            yield Reading(row if isinstance(codec, str) else Coded(codec, row), summary)
 
     @needing_room_for("the states that are being composed")
     def stream(self, start: State | Mixture) -> "TorchStream":
@@ -103,10 +107,11 @@ class TorchEngine:
         return residuals
 
     def _in_batches(
-        self, launch: Callable[[list[Tokens]], Download], chunks: Iterable[Tokens], codec: str
+        self, launch: Callable[[list[Tokens]], Download], chunks: Iterable[Tokens], codec: Codec
     ) -> Iterator[Download]:
         most_tokens, most_bytes = BATCH_LIMITS[self.device.type]
-        state_bytes = packing.BYTES_PER_VALUE[codec] * math.prod(state_shapes(self.config).ssm)
+        per_value = packing.BYTES_PER_VALUE[codec] if isinstance(codec, str) else CODING_BYTES
+        state_bytes = per_value * math.prod(state_shapes(self.config).ssm)
         most_chunks = min(max(1, most_bytes // state_bytes), MOST_BATCH_CHUNKS)
         return in_batches(launch, chunks, most_chunks, most_tokens, self.residents.release)
 
@@ -120,10 +125,12 @@ class TorchEngine:
         return [row[:length] for row, length in zip(residuals, lengths, strict=True)], memory
 
     def _read_packed(
-        self, batch: Sequence[Tokens], start: Memory, codec: str
+        self, batch: Sequence[Tokens], start: Memory, codec: Codec
     ) -> tuple[Tensor, Tensors]:
         """The summaries and the packed states, both with the batch as their first axis."""
         ends, memory = self.advance(batch, start)
+        if not isinstance(codec, str):
+            return torch.cat(ends), self._coder(codec).pack(memory)
         packed: dict[str, Tensor] = {}
         for part, values in memory._asdict().items():
             packed |= packing.pack_part(part, values, codec)
@@ -139,8 +146,14 @@ class TorchEngine:
         for first in range(0, len(mixture.states), MIXED_AT_ONCE):
             some = slice(first, first + MIXED_AT_ONCE)
             states = self.residents.fetch(mixture.states[some], mixture.keys[some])
-            self._add_ssms(total.ssm, upload(mixture.weights[some], self.device), states)
-            packing.add_tails(total.conv, upload(mixture.tail_weights[some], self.device), states)
+            weights, tails = mixture.weights[some], mixture.tail_weights[some]
+            if calibration := calibration_of(states[0]):
+                factors = upload(calibration.factors(weights, tails, states), self.device)
+                shares = upload(weights.sum(0), self.device), float(tails.sum())
+                self._coder(calibration).add(total, factors, shares, states)
+            else:
+                self._add_ssms(total.ssm, upload(weights, self.device), states)
+                packing.add_tails(total.conv, upload(tails, self.device), states)
         return Recurrent(*(part[None] for part in total))
 
     def _add_ssms(self, total: Tensor, weights: Tensor, states: Sequence[Tensors]) -> None:

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from statecache.codec.calibration import Coded
 from statecache.engine.nn.transfer import upload
 
-# A packed state whose parts are tensors, except `log_decay`, which only the host needs.
+# A packed state whose parts are tensors, except those that only the host needs.
 Resident = Mapping[str, Any]
 
 
@@ -28,7 +29,7 @@ class ResidentStates:
 
     def fetch(self, states: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> list[Resident]:
         """`states` on the device, where some may be already. Those that have a key are kept."""
-        are_here = all(isinstance(state["ssm"], Tensor) for state in states)
+        are_here = all(map(_is_here, states))
         fetched = list(states if are_here else self._uploaders.map(self._on_device, states))
         for key, state in zip(keys, fetched, strict=False):
             self._bytes += _size(state) - _size(self._by_key.pop(key, {}))
@@ -43,13 +44,18 @@ class ResidentStates:
         return had_some
 
     def _on_device(self, state: Mapping[str, Any]) -> Resident:
-        if isinstance(state["ssm"], Tensor):
+        if _is_here(state):
             return state
-        return {
+        parts: dict[str, Any] = {
             # A view would keep its file mapped.
-            name: part.copy() if name == "log_decay" else upload(part, self._device)
+            name: part.copy() if name in ("log_decay", "steps") else upload(part, self._device)
             for name, part in state.items()
         }
+        return Coded(state.calibration, parts) if isinstance(state, Coded) else parts
+
+
+def _is_here(state: Mapping[str, Any]) -> bool:
+    return any(isinstance(part, Tensor) for part in state.values())
 
 
 def _size(state: Resident) -> int:

@@ -212,6 +212,77 @@ void mix_halves(Array<const float> weights, const std::vector<Array<const std::i
     kernels.load()->mix_halves(shape[0], shape[1], factors, states, to, Pool::of(threads));
 }
 
+// Zero, and then the running sums of `sizes`, each of which is from `least` to `most`.
+template <class T>
+std::vector<Index> starts(const Array<const T>& sizes, const char* name, Index count, Index least,
+                          Index most) {
+    const T* each = checked(sizes, name, {count});
+    std::vector<Index> found{0};
+    for (Index i = 0; i < count; ++i) {
+        require(least <= each[i] && each[i] <= most, "a rank or a count of bits is out of range");
+        found.push_back(found.back() + each[i]);
+    }
+    return found;
+}
+
+// From `matrices` to `columns`, or back: into whichever is not const.
+template <class Matrices, class Values>
+void change_basis(Array<Matrices> matrices, Array<const float> vectors,
+                  Array<const std::int64_t> ranks, Array<Values> columns, int threads) {
+    Shape shape = shape_of(matrices);
+    require(shape.size() == 3 && vectors.ndim() == 3, "matrices and bases have three axes");
+    Index count = vectors.shape(0);
+    require(count > 0 && shape[0] % count == 0, "each basis serves as many matrices");
+    std::vector<Index> first_column = starts(ranks, "ranks", shape[0], 0, shape[2]);
+    Stack stack{shape[0], shape[1], shape[2]};
+    Bases bases{count, checked(vectors, "bases", {count, shape[2], shape[2]}), first_column.data()};
+    Matrices* whole = checked(matrices, "matrices", shape);
+    Values* parts = checked(columns, "columns", {first_column.back(), round_up(shape[1], word_bits)});
+    nb::gil_scoped_release released;
+    if constexpr (std::is_const_v<Matrices>) {
+        kernels.load()->to_columns(stack, bases, whole, parts, Pool::of(threads));
+    } else {
+        kernels.load()->add_columns(stack, bases, parts, whole, Pool::of(threads));
+    }
+}
+
+template <class T>
+Shape shape_of_columns(const Array<T>& columns) {
+    Shape shape = shape_of(columns);
+    require(shape.size() == 2 && shape[1] % word_bits == 0, "a column is a whole number of words");
+    return shape;
+}
+
+void to_planes(Array<const float> columns, Array<const std::int8_t> bits,
+               Array<const float> spreads, Array<std::uint8_t> planes, Array<std::int8_t> steps,
+               int threads) {
+    Shape shape = shape_of_columns(columns);
+    std::vector<Index> first_plane = starts(bits, "bits", shape[0], 1, 8);
+    const float* from = checked(columns, "columns", shape);
+    const float* by_column = checked(spreads, "spreads", {shape[0]});
+    std::uint8_t* levels = checked(planes, "planes", {first_plane.back(), shape[1] / 8});
+    std::int8_t* chosen = checked(steps, "steps", {shape[0]});
+    nb::gil_scoped_release released;
+    kernels.load()->to_planes({shape[0], shape[1] / word_bits, first_plane.data()}, from, by_column,
+                              levels, chosen, Pool::of(threads));
+}
+
+void mix_planes(Array<const float> factors, Array<const std::int8_t> bits,
+                const std::vector<Array<const std::uint8_t>>& planes, Array<float> sum,
+                int threads) {
+    Shape shape = shape_of_columns(sum);
+    std::vector<Index> first_plane = starts(bits, "bits", shape[0], 1, 8);
+    std::vector<const std::uint8_t*> states;
+    for (const auto& state : planes) {
+        states.push_back(checked(state, "planes", {first_plane.back(), shape[1] / 8}));
+    }
+    const float* by_column = checked(factors, "factors", {Index(states.size()), shape[0]});
+    float* to = checked(sum, "sum", shape);
+    nb::gil_scoped_release released;
+    kernels.load()->mix_planes({shape[0], shape[1] / word_bits, first_plane.data()}, by_column,
+                               states, to, Pool::of(threads));
+}
+
 std::vector<std::string> instruction_sets() {
     std::vector<std::string> names;
     for (const Kernels* usable : usable_kernels()) names.emplace_back(usable->instruction_set);
@@ -247,6 +318,14 @@ NB_MODULE(compiled, module) {
                "sum"_a.noconvert(), "threads"_a);
     module.def("mix_halves", mix_halves, "weights"_a.noconvert(), "bits"_a.noconvert(),
                "sum"_a.noconvert(), "threads"_a);
+    module.def("to_columns", change_basis<const float, float>, "matrices"_a.noconvert(),
+               "bases"_a.noconvert(), "ranks"_a.noconvert(), "columns"_a.noconvert(), "threads"_a);
+    module.def("add_columns", change_basis<float, const float>, "matrices"_a.noconvert(),
+               "bases"_a.noconvert(), "ranks"_a.noconvert(), "columns"_a.noconvert(), "threads"_a);
+    module.def("to_planes", to_planes, "columns"_a.noconvert(), "bits"_a.noconvert(),
+               "spreads"_a.noconvert(), "planes"_a.noconvert(), "steps"_a.noconvert(), "threads"_a);
+    module.def("mix_planes", mix_planes, "factors"_a.noconvert(), "bits"_a.noconvert(),
+               "planes"_a.noconvert(), "sum"_a.noconvert(), "threads"_a);
     nb::class_<Mamba2>(module, "Mamba2")
         .def(nb::init<nb::handle, const nb::dict&, int>(), "config"_a, "arrays"_a, "threads"_a)
         .def("forward", &Mamba2::forward, "tokens"_a.noconvert(), "ssm"_a.noconvert(),

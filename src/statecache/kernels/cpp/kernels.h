@@ -31,6 +31,23 @@ struct QuantizedState {
     const float* scales;        // (matrices, columns)
 };
 
+// Runs of matrices share a basis. Each matrix has a column for each of its first few vectors.
+struct Bases {
+    Index count;
+    const float* vectors;       // (count, the matrices' columns, the same)
+    const Index* first_column;  // of each matrix, and then the count of all columns
+};
+
+// Columns whose levels are kept as bit planes, the lowest bit first.
+struct Columns {
+    Index count, words;        // a plane is `words` words of `word_bits` bits
+    const Index* first_plane;  // of each column, and then the count of all planes
+};
+
+// These three are as in plain.py.
+constexpr Index word_bits = 16;
+constexpr int steps_per_octave = 8, tried_steps[] = {0, 2, 5};
+
 struct Kernels {
     const char* instruction_set;
     void (*forward)(const Model&, const Pass&, Workspace&, Pool&);
@@ -40,6 +57,14 @@ struct Kernels {
     // The same for float16 matrices of `size` values, given as their bits, with no scales.
     void (*mix_halves)(Index matrices, Index size, const float* weights,
                        const std::vector<const std::int16_t*>&, float* sum, Pool&);
+    // A column has a value for each row of its matrix, and zeros up to a whole word.
+    void (*to_columns)(Stack, Bases, const float* matrices, float* columns, Pool&);
+    void (*add_columns)(Stack, Bases, const float* columns, float* matrices, Pool&);
+    void (*to_planes)(Columns, const float* values, const float* spreads, std::uint8_t* planes,
+                      std::int8_t* steps, Pool&);
+    // `factors` is (states, columns), and `sum` (columns, words * word_bits).
+    void (*mix_planes)(Columns, const float* factors, const std::vector<const std::uint8_t*>&,
+                       float* sum, Pool&);
 };
 
 extern const Kernels vnni_kernels, avx512_kernels, avx2_kernels, neon_kernels, portable_kernels;

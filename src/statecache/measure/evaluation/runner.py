@@ -22,10 +22,11 @@ from statecache.measure.tasks.task import Draw, Exam, RetrievalTask, Task
 from statecache.pipeline.select import Selector
 from statecache.pipeline.setup import Setup
 from statecache.progress import Reporter
+from statecache.store.makeup import OF_CODEC, OF_READING
 
 # Rows that agree in these, and in their documents, share a store, an engine and a cache of states.
 _SHARED = (
-    *("model", "embedder", "chunk_tokens", "codec", "prefix", "separator"),
+    *("model", "embedder", *OF_CODEC, *OF_READING),
     *("threads", "device", "backend", "precision"),
 )
 
@@ -102,9 +103,9 @@ class Runner:
                     advance(1)
 
         with store.transaction():
-            keys = store.shards.count_keys()
+            state_bytes = store.shards.count_keys() * store.state_bytes()
         rate = states.tokens / states.seconds if states.tokens else None
-        sizes = keys * first.makeup.state_bytes, store.disk_bytes()[0]
+        sizes = state_bytes, store.disk_bytes()[0]
         for at, setup in setups.items():
             yield at, _Measured(_settings(variants[at], setup), outcomes[at], rate, *sizes)
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from statecache.codec.packing import Codec
 from statecache.engine.interface import Tokens
 from statecache.engine.nn import packing
 from statecache.engine.nn.engine import TorchEngine, TorchStream
@@ -45,7 +46,7 @@ class FusedEngine(TorchEngine):
         return residuals, Recurrent(ssm, *rest)
 
     def _read_packed(
-        self, batch: Sequence[Tokens], start: Memory, codec: str
+        self, batch: Sequence[Tokens], start: Memory, codec: Codec
     ) -> tuple[Tensor, Tensors]:
         if codec != "int8" or max(map(len, batch)) > self.slice_tokens:
             return super()._read_packed(batch, start, codec)
@@ -58,7 +59,7 @@ class FusedEngine(TorchEngine):
         residuals, conv, log_decay = self._run(batch, start, quantize)
         packed = {"ssm": values, "ssm_scale": scales, "log_decay": log_decay}
         summaries = torch.stack([residual[-1] for residual in residuals])
-        return summaries, packed | packing.pack_part("conv", conv, codec)
+        return summaries, packed | packing.pack_part("conv", conv, "int8")
 
     def _add_ssms(self, total: Tensor, weights: Tensor, states: Sequence[Tensors]) -> None:
         are_int8 = all(state["ssm"].dtype == torch.int8 for state in states)

@@ -1,6 +1,7 @@
 // Every kernel, for an instruction set to include once it has defined its primitives.
 #pragma once
 
+#include "columns.h"
 #include "forward.h"
 #include "states.h"
 
@@ -9,7 +10,8 @@ namespace {
 
 // constexpr, so that loading the module runs no instruction that the processor may lack.
 constexpr Kernels all_kernels(const char* instruction_set) {
-    return {instruction_set, forward, quantize, mix, mix_halves};
+    return {instruction_set, forward,     quantize,  mix,       mix_halves,
+            to_columns,      add_columns, to_planes, mix_planes};
 }
 
 }  // namespace

@@ -1,0 +1,94 @@
+"""What a model's states look like on some corpus, and what each part of them is worth.
+
+A state is seen as columns of head_dim numbers. A head has d_state of them, one for each vector of
+a basis that all heads of its group share, as they share B. Then come each layer's conv tail, cut
+into columns as it is. Every column is of the state less the mean state.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from statecache import kernels
+from statecache.kernels.plain import Bytes, Halves
+from statecache.model.config import Mamba2Config
+from statecache.model.state import Floats, Recurrent, State, zero_state
+
+TINY = 1e-30
+
+
+class Survey(NamedTuple):
+    mean_ssm: Bytes  # (layers, heads, head_dim, d_state), with `mean_scale` as in the int8 codec
+    mean_scale: Floats
+    mean_conv: Floats  # (layers, channels, d_conv - 1)
+    bases: Halves  # (layers, groups, d_state, d_state): orthonormal rows, the most telling first
+    spreads: Floats  # (columns,): the root mean square of each
+    worths: Floats  # (columns,): the loss if it is dropped. Within a head they never rise
+
+
+class Moments:
+    """The mean and the covariance of states, taken one at a time as they may be large."""
+
+    def __init__(self, config: Mamba2Config) -> None:
+        self._config, self._count = config, 0
+        self._sums = zero_state(config)
+        self._grams = np.zeros((config.layers, config.heads, *[config.d_state] * 2), np.float32)
+        self._tail_squares = np.zeros_like(self._sums.conv)
+
+    def add(self, state: State) -> None:
+        if not self._count:
+            self._first = state  # sums are of differences from it, lest a large mean swamp them
+        self._count += 1
+        ssm, conv, _ = moved = [part - base for part, base in zip(state, self._first, strict=True)]
+        for total, part in zip(self._sums, moved, strict=True):
+            total += part
+        for grams, layer in zip(self._grams, ssm, strict=True):
+            grams += layer.mT @ layer
+        self._tail_squares += conv * conv
+
+    def mean(self) -> State:
+        pairs = zip(self._first, self._sums, strict=True)
+        return Recurrent(*(base + total / np.float32(self._count) for base, total in pairs))
+
+    def survey(self, head_worths: Floats, tail_worths: Floats) -> Survey:
+        """The worths are (layers, heads) and (layers,). A column's goes by its share of energy."""
+        config, mean = self._config, self.mean()
+        layers = [self._basis(layer, worths) for layer, worths in enumerate(head_worths)]
+        bases, heads = map(np.stack, zip(*layers, strict=True))
+        count = np.float32(self._count)
+        variances = self._tail_squares / count - np.square(self._sums.conv / count)
+        tails = tail_columns(variances, config.head_dim).sum(-1)
+
+        def shared_out(worths: Floats, energies: Floats) -> Floats:
+            energies = np.maximum(energies, 0)
+            return worths[..., None] * (energies / (energies.sum(-1, keepdims=True) + TINY))
+
+        falling = np.maximum.accumulate(shared_out(head_worths, heads)[..., ::-1], -1)[..., ::-1]
+        worths = np.concatenate([falling, shared_out(tail_worths, tails)], axis=None)
+        energies = np.concatenate([heads, tails], axis=None)
+        return Survey(
+            *(*kernels.quantize(mean.ssm), mean.conv, bases.astype(np.float16)),
+            spreads=np.sqrt(np.maximum(energies / config.head_dim, TINY), dtype=np.float32),
+            worths=worths.astype(np.float32),
+        )
+
+    def _basis(self, layer: int, worths: Floats) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """Each group's basis, and in it each head's energy by column, (heads, d_state)."""
+        groups, d_state = self._config.groups, self._config.d_state
+        offset = self._sums.ssm[layer].astype(np.float64) / self._count
+        covariances = self._grams[layer] / self._count - offset.mT @ offset
+        weights = (worths + TINY) / (np.abs(np.linalg.trace(covariances)) + TINY)
+        by_group = covariances.reshape(groups, -1, d_state, d_state)
+        weighed = (weights.reshape(groups, -1, 1, 1) * by_group).sum(1)
+        bases = np.linalg.eigh(weighed).eigenvectors.mT[:, ::-1]
+        energies = np.vecdot(bases[:, None] @ by_group, bases[:, None])
+        return bases, energies.reshape(-1, d_state)
+
+
+def tail_columns(conv: Floats, head_dim: int) -> Floats:
+    """(layers, columns, padded head_dim), ending in zeros. A column holds one token's channels."""
+    flat, width = conv.mT.reshape(len(conv), -1), kernels.plain.padded(head_dim)
+    padded = np.zeros((len(conv), -(-flat.shape[1] // width) * width), conv.dtype)
+    padded[:, : flat.shape[1]] = flat
+    return padded.reshape(len(conv), -1, width)

@@ -1,0 +1,150 @@
+"""What each part of a state is worth, measured with no labels and by forward passes alone.
+
+A probe asks about a chunk in the chunk's own words: those around a gap. Its loss is the KL
+divergence of the next tokens' distributions from those that the exact state gives. Losses are
+stated as shares of that of the mean state, which knows nothing of the chunk.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
+from random import Random
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from statecache.codec.allotment import allot, expected_loss
+from statecache.codec.calibration import Calibration
+from statecache.codec.packing import pack, unpack
+from statecache.codec.survey import TINY, Moments, Survey
+from statecache.compose.unmixing import token_masses
+from statecache.engine.interface import Tokens
+from statecache.model.state import Floats, Recurrent, State
+from statecache.pipeline.generate import log_softmax
+from statecache.pipeline.reader import Reader
+from statecache.pipeline.unmixed import Unmixer
+from statecache.progress import Advance, Reporter
+
+DESCRIBING_CHUNKS = 128  # give the mean and the bases
+CHECKING_CHUNKS = 96  # measure what the finished codec loses
+LEAST_PROBES = 12  # these, or all the rest of the sample, measure each part's worth
+# Each part costs a pass for each probe, so the heads of a large model are measured in bands.
+MOST_BANDS, MOST_TAIL_BANDS, MOST_PASSES = 96, 4, 1536
+CORRECTIONS = (0.25, 16.0)  # the least and the most
+BEFORE_GAP, GAP, AFTER_GAP = 8, 2, 5  # in tokens
+
+
+class _Part(NamedTuple):
+    """Some heads of a layer, or the conv tails of some layers."""
+
+    field: str
+    place: Any
+    shares: NDArray[np.float64]  # of its worth, for each of them
+
+
+class _Probe:
+    def __init__(self, reader: Reader, text: str, state: State) -> None:
+        self._engine, self.state = reader.engine, state
+        tokenizer, ridge = reader.model.tokenizer, reader.settings.unmix
+        ids = tokenizer.encode(text) or reader.prompts.separator
+        at = Random(text).randrange(len(ids))
+        around = ids[max(0, at - BEFORE_GAP) : at] + ids[at + GAP :][:AFTER_GAP]
+        answer = ids[at : at + GAP]
+        self._tokens: Tokens = reader.prompts.question(tokenizer.decode(around).strip()) + answer
+        self._last = min(len(answer) + 1, len(self._tokens))
+
+        self._scores: Callable[[Floats], Floats] = lambda logits: logits
+        if ridge:  # then only the chunk's tokens are ever chosen from, by their unmixed scores
+            masses = token_masses([ids + reader.prompts.separator], [1.0])
+            unmix = Unmixer(reader.model.weights.head, masses, ridge)
+            self._scores = lambda logits: unmix(logits)[:, [*masses]]
+        self._exact = self._logprobs(_copy(state))
+
+    def loss(self, stand_in: State) -> float:
+        """`stand_in` is overwritten."""
+        divergences = np.vecdot(np.exp(self._exact), self._exact - self._logprobs(stand_in))
+        return max(0.0, divergences.mean())
+
+    def _logprobs(self, state: State) -> Floats:
+        logits = self._engine.stream(state).feed(self._tokens, self._last)
+        return log_softmax(self._scores(logits).astype(np.float64))
+
+
+class Surveyor:
+    def __init__(self, reader: Reader, texts: Sequence[str]) -> None:
+        """`texts` are a store's sample: distinct chunks, in no particular order."""
+        self._reader, self._prefix = reader, reader.read_prefix()
+        self._describing, rest = texts[:DESCRIBING_CHUNKS], texts[DESCRIBING_CHUNKS:]
+        self._checking, self._probing = rest[:CHECKING_CHUNKS], rest[CHECKING_CHUNKS:]
+
+    def survey(self, reporter: Reporter) -> Survey:
+        config, tokens = self._reader.model.config, 0
+        moments = Moments(config)
+        with reporter.task("calibrating", len(self._describing), "chunks") as advance:
+            for text, state in self._read(self._describing):
+                moments.add(state)
+                tokens += len(self._reader.prompts.chunk(text))
+                advance(1)
+        mean = moments.mean()
+        parts = list(_parts(mean.log_decay * np.float32(len(self._describing) / tokens)))
+        probing = self._probing[: max(LEAST_PROBES, MOST_PASSES // len(parts))]
+        with reporter.task("weighing heads", len(probing), "chunks") as advance:
+            losses = np.sum(
+                [self._losses(probe, parts, mean, advance) for probe in self._probes(probing)], 0
+            )
+
+        worths = {"ssm": np.zeros_like(mean.log_decay), "conv": np.zeros(config.layers, np.float32)}
+        for part, loss in zip(parts, losses / (np.sum(losses) + TINY), strict=True):
+            worths[part.field][part.place] = loss * part.shares
+        survey = moments.survey(worths["ssm"], worths["conv"])
+        return self._corrected(survey, mean, reporter)
+
+    def _corrected(self, survey: Survey, mean: State, reporter: Reporter) -> Survey:
+        """Dropping a head and rounding it do not cost alike, so the worths are held to a trial."""
+        settings = self._reader.settings
+        trial = Calibration(survey, allot(survey, settings.codec_tolerance, settings.codec_size))
+        lost = whole = 0.0
+        with reporter.task("checking the codec", len(self._checking), "chunks") as advance:
+            for probe in self._probes(self._checking):
+                lost += probe.loss(unpack(pack(probe.state, trial)))
+                whole += probe.loss(_copy(mean))
+                advance(1)
+        # A trial that loses next to nothing measures only rounding, so the correction is bounded.
+        factor = np.clip(lost / (whole * expected_loss(survey, trial.bits) + TINY), *CORRECTIONS)
+        return survey._replace(worths=survey.worths * np.float32(factor))
+
+    def _losses(
+        self, probe: _Probe, parts: Sequence[_Part], mean: State, advance: Advance
+    ) -> NDArray[np.float64]:
+        """Of putting the mean in the place of each part."""
+        losses = np.empty(len(parts))
+        for at, (field, place, _) in enumerate(parts):
+            lacking = _copy(probe.state)
+            getattr(lacking, field)[place] = getattr(mean, field)[place]
+            losses[at] = probe.loss(lacking)
+        advance(1)
+        return losses
+
+    def _probes(self, texts: Sequence[str]) -> Iterator[_Probe]:
+        return (_Probe(self._reader, *pair) for pair in self._read(texts))
+
+    def _read(self, texts: Sequence[str]) -> Iterator[tuple[str, State]]:
+        chunks = map(self._reader.prompts.chunk, texts)
+        readings = self._reader.engine.encode(chunks, self._prefix, "fp32")
+        return zip(texts, (Recurrent(**reading.packed) for reading in readings), strict=True)
+
+
+def _parts(rates: Floats) -> Iterator[_Part]:
+    """`rates`, (layers, heads), are log decays per token. Heads that forget alike share a band."""
+    layers, heads = rates.shape
+    count = min(heads, max(2, MOST_BANDS // layers))
+    for layer, band in product(range(layers), range(count)):
+        members = np.array_split(np.argsort(rates[layer]), count)[band]
+        remembered = np.exp(log_softmax(BEFORE_GAP * rates[layer, members].astype(np.float64)))
+        yield _Part("ssm", (layer, members), remembered)
+    for members in np.array_split(np.arange(layers), min(layers, MOST_TAIL_BANDS)):
+        yield _Part("conv", members, np.full(len(members), 1 / len(members)))
+
+
+def _copy(state: State) -> State:
+    return Recurrent(*(part.copy() for part in state))

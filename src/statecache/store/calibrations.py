@@ -1,0 +1,62 @@
+"""The calibration of the codec `auto`, as bytes. No state outlives the one it was packed by."""
+
+from typing import Literal
+
+import msgspec
+
+from statecache.errors import DamagedStoreError
+from statecache.files import bytes_digest
+from statecache.store.catalog import Catalog
+
+SAMPLE_TEXTS = 256
+
+Origin = Literal["corpus", "model", "int8"]
+
+
+class Calibrated(msgspec.Struct, frozen=True):
+    origin: Origin
+    state_bytes: int
+    digest: str | None  # of its bytes; int8 has none
+
+
+class Calibrations:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    def sample(self) -> list[str]:
+        """Chosen by digest: at random, yet alike for alike corpora. A small store has too few."""
+        sql = "SELECT text FROM texts ORDER BY digest LIMIT ?"
+        with self._catalog.transaction():
+            return self._catalog.column(sql, SAMPLE_TEXTS)
+
+    def current(self) -> Calibrated | None:
+        """None until it is settled, and for the other codecs."""
+        rows = self._catalog.rows("SELECT origin, state_bytes, digest FROM calibration")
+        return Calibrated(*rows[0]) if rows else None
+
+    def read(self) -> bytes | None:
+        sql = "SELECT digest, CAST(data AS BLOB) FROM calibration WHERE origin != 'int8'"
+        for digest, data in self._catalog.rows(sql):
+            if bytes_digest(data or b"") != digest:
+                raise DamagedStoreError(
+                    f"the calibration in {self._catalog.path} is damaged: run `statecache repair`"
+                )
+            return data
+        return None
+
+    def commit(self, origin: Origin, state_bytes: int, data: bytes | None = None) -> None:
+        with self._catalog.transaction():
+            self.drop()
+            row = (origin, state_bytes, data and bytes_digest(data), data)
+            self._catalog.execute("INSERT INTO calibration VALUES (?, ?, ?, ?)", *row)
+
+    def could_improve(self) -> bool:
+        """Whether the corpus has grown large enough since it was settled."""
+        current, sql = self.current(), "SELECT 1 FROM texts LIMIT 1 OFFSET ?"
+        is_borrowed = current is not None and current.origin != "corpus"
+        return is_borrowed and bool(self._catalog.value(sql, SAMPLE_TEXTS - 1))
+
+    def drop(self) -> None:
+        self._catalog.execute("DELETE FROM calibration")
+        self._catalog.execute("DELETE FROM shards")
+        self._catalog.note_change()
