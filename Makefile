@@ -39,8 +39,11 @@ builtin: $(READY)
 	$(BIN)/statecache train configs/builtin.toml --data $(DATA) -o runs/builtin --threads 2
 	$(BIN)/statecache train configs/train/weighers.toml --data $(DATA) -o runs/weighed \
 		--model runs/builtin --set steps=20
+	$(BIN)/statecache encode $(DATA)/squad/train.jsonl.gz --text-field context --store runs/text \
+		--model runs/weighed --embedder none --codec int8 --max-state-size 0 --rebuild
+	$(BIN)/statecache calibrate --store runs/text -o runs/weighed/calibration.safetensors
 	cd runs/weighed && cp config.json model.safetensors weigher.safetensors statecache.toml \
-		tokenizer.json $(CURDIR)/src/statecache/assets/builtin
+		calibration.safetensors tokenizer.json $(CURDIR)/src/statecache/assets/builtin
 
 clean:
 	rm -rf .venv build dist

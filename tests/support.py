@@ -89,6 +89,12 @@ def random_tokens(count, seed=0):
     return np.random.default_rng(seed).integers(2, 500, count).tolist()
 
 
+def sentences(count, rng, words=12):
+    """Made of the sample corpus's words, each as often as it is there."""
+    pool = [word for file in sorted(SAMPLE_CORPUS.iterdir()) for word in file.read_text().split()]
+    return [" ".join(rng.choices(pool, k=words)) for _ in range(count)]
+
+
 def log_softmax(logits):
     return logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
 

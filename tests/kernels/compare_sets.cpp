@@ -115,14 +115,38 @@ void add_states(const Kernels& kernels, int threads, Stack shape, Results& resul
                        Pool::of(threads));
 }
 
+void add_coded(const Kernels& kernels, int threads, Stack shape, Results& results) {
+    Arrays arrays;
+    Pool& pool = Pool::of(threads);
+    Index size = shape.matrices * shape.rows * shape.columns;
+    Index width = round_up(shape.rows, word_bits);
+    std::vector<Index> first_column{0}, first_plane{0};
+    for (Index i = 0; i < shape.matrices; ++i) first_column.push_back(first_column[i] + 7 * i);
+    Index count = first_column.back();
+    for (Index i = 0; i < count; ++i) first_plane.push_back(first_plane[i] + 1 + i % 8);
+    Bases bases{1, arrays.floats(shape.columns * shape.columns), first_column.data()};
+    Columns columns{count, width / word_bits, first_plane.data()};
+
+    kernels.to_columns(shape, bases, arrays.floats(size),
+                       results.emplace_back(count * width).data(), pool);
+    std::vector<std::uint8_t> planes(first_plane.back() * width / 8);
+    kernels.to_planes(columns, arrays.floats(count * width), arrays.floats(count, 0.5, 1),
+                      planes.data(), arrays.ints(count), pool);
+    float* sum = results.emplace_back(count * width).data();
+    kernels.mix_planes(columns, arrays.floats(2 * count), {planes.data(), planes.data()}, sum, pool);
+    kernels.add_columns(shape, bases, sum, results.emplace_back(size).data(), pool);
+}
+
 Results compute(const Kernels& kernels, int threads) {
     Results results;
     for (const Config& config : {Config{64, 2, 4, 32, 16, 96, 1, 4, 1e-5, 0, 100},
                                  Config{37, 2, 3, 19, 13, 51, 3, 6, 1e-5, 0.05, 0.2}}) {
         for (bool is_int8 : {false, true}) add_forward(kernels, threads, config, is_int8, results);
     }
-    for (Stack shape : {Stack{3, 16, 32}, Stack{5, 7, 75}})
+    for (Stack shape : {Stack{3, 16, 32}, Stack{5, 7, 75}}) {
         add_states(kernels, threads, shape, results);
+        add_coded(kernels, threads, shape, results);
+    }
     return results;
 }
 

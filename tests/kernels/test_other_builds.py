@@ -71,7 +71,7 @@ def test_the_fast_tests_pass_under_address_and_undefined_behaviour_sanitizers(tm
     runtimes = [
         run("g++", f"-print-file-name={name}.so").strip() for name in ("libasan", "libstdc++")
     ]
-    tests = [TESTS / "kernels/test_state_kernels.py", TESTS / "engine/test_native.py"]
+    tests = [*TESTS.glob("kernels/test_*_kernels.py"), TESTS / "engine/test_native.py"]
     report = run(
         sys.executable,
         *("-c", PYTEST_ON_ANOTHER_BUILD, extension, "-q", "--capture=sys", *tests),

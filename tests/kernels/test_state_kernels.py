@@ -6,23 +6,9 @@ import sys
 import numpy as np
 import pytest
 
-from statecache import kernels
 from statecache.kernels import plain
 
-SETS = kernels.compiled.instruction_sets() if kernels.instruction_set() else []
 SHAPES = [(2, 3, 64, 128), (1, 1, 1, 1), (3, 2, 5, 13), (2, 2, 7, 75)]
-
-
-@pytest.fixture(params=["numpy", *SETS])
-def under_test(request):
-    if request.param == "numpy":
-        yield plain
-        return
-    before = kernels.instruction_set()
-    kernels.compiled.use_instruction_set(request.param)
-    assert kernels.instruction_set() == request.param
-    yield kernels
-    kernels.compiled.use_instruction_set(before)
 
 
 def random_values(shape, seed=0):
