@@ -140,12 +140,12 @@ def substance(store):
                 (SELECT count(*) FROM words WHERE words.rowid = texts.id)
             FROM texts LEFT JOIN chunks ON text_id = texts.id
             LEFT JOIN documents ON documents.id = document_id
-            LEFT JOIN files ON files.id = file_id""",
+            LEFT JOIN files ON files.id = documents.file_id""",
         "states": """
             SELECT key, states.checksum, summaries.checksum FROM states
             LEFT JOIN summaries USING (key)""",
         "words": "SELECT term, doc, cnt FROM temp.vocabulary",
-        "indexes": "SELECT count(*) FROM indexes",
+        "indexes": "SELECT count(*) > 0 FROM indexes",
     }
     with closing(sqlite3.connect(store / "catalog.sqlite")) as catalog:
         catalog.execute("CREATE VIRTUAL TABLE temp.vocabulary USING fts5vocab(main, words, row)")

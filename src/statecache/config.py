@@ -86,6 +86,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     max_time: float = math.inf  # this and the next in seconds
     wait: float = 0.0
     strict: bool = False
+    ray: Annotated[str, Meta(min_length=1)] | None = None
+    workers: Annotated[int, Meta(ge=1)] | None = None
 
     k: Annotated[int, Meta(ge=1, le=1024)] = 5
     retriever: RetrieverName = "hybrid"

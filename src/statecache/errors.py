@@ -59,6 +59,10 @@ class MissError(StatecacheError):
     code = "state_missing"
 
 
+class ClusterError(StatecacheError):
+    code = "cluster_failed"
+
+
 class DamagedStoreError(StatecacheError):
     code = "store_damaged"
     exit_code = Exit.DAMAGED

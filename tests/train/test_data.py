@@ -11,6 +11,7 @@ from support import json_lines, write_files
 from statecache.corpus.chunker import sentence_spans
 from statecache.errors import InputError
 from statecache.model.folder import find_model
+from statecache.store import bm25
 from statecache.store.store import Store
 from statecache.train.bm25 import Bm25, terms
 from statecache.train.cloze import Cloze
@@ -84,7 +85,7 @@ def test_a_store_and_its_documents_are_sources_and_bm25_scores_as_the_store_does
 
     question = "Which boats carry peat?"
     with Store.reading(cli.store, print) as store, store.transaction():
-        best = store.words.best(question, 10, None)
+        best = bm25.Bm25(store.catalog, question).best(10, None)
     scores = Bm25([*notes, "x = 1"]).scores(terms(question))
     assert sorted(scores[scores > 0]) == pytest.approx(sorted(best.values()), rel=1e-5)
 

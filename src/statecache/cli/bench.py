@@ -1,30 +1,96 @@
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from statecache.cli.options import ENCODING, ENGINE, Call, command
+from statecache.cli.options import ENCODING, ENGINE, Call, as_paths, command
 from statecache.cli.terminal import print_table, safe, say
-from statecache.progress import counted
+from statecache.errors import UsageError
+from statecache.progress import counted, human_bytes
 
 if TYPE_CHECKING:
     from statecache.measure.bench import Benchmark
+    from statecache.measure.scale import Scale
+
+SIZES = (10_000, 100_000, 1_000_000)
+MOST_REAL = 20_000
 
 
-@command(*ENCODING, "k", *ENGINE)
+def _of_scale(flag: str, metavar: str, description: str, **limits: Any) -> Any:
+    return typer.Option(flag, metavar=metavar, help=f"For scale: {description}", **limits)
+
+
+@command(*ENCODING, "text_field", "k", *ENGINE)
 def bench(
     call: Call,
+    subject: Annotated[
+        Literal["speed", "scale"], typer.Argument(metavar="[speed|scale]", show_default=False)
+    ] = "speed",
+    paths: Annotated[
+        list[str] | None, typer.Argument(metavar="[PATH]...", help="For scale: the real text.")
+    ] = None,
     shape: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="Random weights of a published shape, e.g. mamba2-130m."),
     ] = None,
     repeats: Annotated[int, typer.Option(metavar="N", min=1, help="Runs of each measurement.")] = 5,
+    sizes: Annotated[
+        list[int] | None, _of_scale("--size", "N", "a store's chunks; repeatable.", min=1)
+    ] = None,
+    real: Annotated[
+        int | None, _of_scale("--real", "N", "the most chunks of real text to embed.", min=1)
+    ] = None,
+    questions: Annotated[Path | None, _of_scale("--questions", "FILE", "one on each line.")] = None,
+    keep: Annotated[
+        Path | None, _of_scale("--keep", "DIR", "build the stores there, or use those there.")
+    ] = None,
 ) -> None:
-    """Measure encoding, decoding, and the time to the first token."""
-    from statecache.measure.bench import benchmark
+    """Measure speed, or how it holds up with scale.
+
+    speed, the default, times encoding, decoding and the first token. scale builds stores of
+    10,000, 100,000 and 1,000,000 chunks, which takes half an hour and 5 GB, and times whole
+    commands on them.
+    """
+    if subject == "speed":
+        from statecache.measure.bench import benchmark
+
+        if paths or sizes or real or questions or keep:
+            raise UsageError("a path, --size, --real, --questions and --keep need `bench scale`")
+        call.choices.forbid("text_field", because="to `bench speed`")
+        if shape:
+            call.choices.forbid("model", because="with --shape")
+        return call.show(benchmark(call.choices, shape, repeats, call.reporter), _print_benchmark)
+
+    from statecache.measure.sample import SAMPLE_CORPUS
+    from statecache.measure.scale import Plan, benchmark_scale
 
     if shape:
-        call.choices.forbid("model", because="with --shape")
-    call.show(benchmark(call.choices, shape, repeats, call.reporter), _print_benchmark)
+        raise UsageError("--shape does not apply to `bench scale`: leave it out")
+    call.choices.forbid("k", "device", "backend", "precision", because="to `bench scale`")
+    lines = questions.read_text("utf-8-sig", errors="replace").splitlines() if questions else []
+    plan = Plan(
+        as_paths(paths) or [SAMPLE_CORPUS],
+        [line for line in lines if line.strip()],
+        *(sorted({*(sizes or SIZES)}), real or MOST_REAL, repeats, keep),
+    )
+    return call.show(benchmark_scale(plan, call.choices, call.reporter), _print_scale)
+
+
+def _print_scale(result: "Scale") -> None:
+    sizes = result.sizes
+    rows = [
+        ("chunks", *(f"{size.chunks:,}" for size in sizes)),
+        ("of them made up", *(f"{size.chunks - size.real_chunks:,}" for size in sizes)),
+        ("on disk", *(human_bytes(size.bytes) for size in sizes)),
+        ("recall at 10, by meaning", *(f"{size.recall_by_meaning:.3f}" for size in sizes)),
+        ("recall at 10, by words", *(f"{size.recall_by_words:.3f}" for size in sizes)),
+    ]
+    for name in sizes[0].commands:
+        timed = [size.commands[name] for size in sizes]
+        rows.append((name, *(f"{it.seconds.median:.2f} s, x{it.ratio.median:.2f}" for it in timed)))
+        rows.append(("  peak memory", *(human_bytes(it.peak_bytes) for it in timed)))
+    print_table(rows, header=True)
+    say("\nA made-up chunk joins parts of two real ones, and its vector is the sum of theirs.")
 
 
 def _print_benchmark(result: "Benchmark") -> None:

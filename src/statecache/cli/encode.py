@@ -20,7 +20,7 @@ STDIN = "-"
 
 @command(
     *(*ENCODING, "include", "exclude", "text_field"),
-    *("max_state_size", "max_time", "wait", "strict", *ENGINE, "store"),
+    *("max_state_size", "max_time", "wait", "strict", "ray", "workers", *ENGINE, "store"),
 )
 def encode(
     call: Call,

@@ -35,6 +35,8 @@ _VALUED: dict[str, tuple[Any, str | None, str]] = {
     "max_time": (str, "TIME", "Stop after, say, 4h, and exit 4; the next run goes on."),
     "wait": (str, "TIME", "Wait, say, 10m for another writer to finish."),
     "strict": (bool, None, "Exit 3 also for files that an earlier run could not read."),
+    "ray": (str, "ADDRESS", "Spread the work over a Ray cluster: HOST:PORT, or local."),
+    "workers": (int, "N", "The most Ray actors; by default one for each GPU, or else core."),
     "k": (int, "N", "How many chunks to retrieve."),
     "retriever": (config.RetrieverName, None, "By words and meaning, or by one alone."),
     "path": (str, "GLOB", "Only documents whose path matches."),

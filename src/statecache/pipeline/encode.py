@@ -4,9 +4,11 @@ import math
 import shlex
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -27,6 +29,9 @@ from statecache.store.location import has_store, require_store
 from statecache.store.makeup import Makeup
 from statecache.store.store import Originals, Store
 
+if TYPE_CHECKING:
+    from statecache.pipeline.workers import Workers
+
 
 @dataclass(frozen=True)
 class Run:
@@ -41,6 +46,7 @@ class Run:
     rebuild: bool = False
     dry_run: bool = False
     stamp: Path | None = None
+    workers: "Workers | None" = None  # in place of this process or the cluster
 
 
 class ChunkCounts(msgspec.Struct):
@@ -96,7 +102,7 @@ def encode(
             if pending := plan(setup, reporter):
                 announce(store, pending, reporter)
         elif not budget.ran_out:
-            work = catch_up(setup, budget, reporter)
+            work = _catch_up(setup, budget, reporter, run)
         with store.transaction():
             if not (budget.ran_out or sync.out_of_reach):
                 store.catalog.set_fact("last_run", datetime.now(UTC).isoformat(timespec="seconds"))
@@ -116,6 +122,15 @@ def encode(
     return result
 
 
+def _catch_up(setup: Setup, budget: Budget, reporter: Reporter, run: Run) -> Work:
+    if run.workers or not setup.chosen.ray:
+        return catch_up(setup, budget, reporter, run.workers)
+    from statecache.pipeline.cluster.workers import Cluster
+
+    with closing(Cluster(setup.chosen, budget, reporter)) as cluster:
+        return catch_up(setup, budget, reporter, cluster)
+
+
 def _refuse_early(
     folder: Path, sources: Sequence[Path], choices: Choices, reporter: Reporter, run: Run
 ) -> bool:
@@ -123,6 +138,12 @@ def _refuse_early(
     run.rules.within(run.standing_rules).check()
     if run.stamp and not run.stamp.parent.is_dir():
         raise InputError(f"the folder of --stamp {run.stamp} does not exist: make it")
+    if address := choices.resolve().ray:
+        from statecache.pipeline.cluster.connection import check_address
+
+        check_address(address)
+    else:
+        choices.forbid("workers", because="without --ray")
     is_new = not has_store(folder)
     if is_new or run.rebuild or any(name in choices for name in ("backend", "device", "precision")):
         from statecache.engine.choose import plan_engine

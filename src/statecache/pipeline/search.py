@@ -12,6 +12,7 @@ from statecache.progress import Reporter, counted
 from statecache.retrieve.embedder import Embedder
 from statecache.retrieve.hybrid import Hit, best_chunks
 from statecache.retrieve.reranker import Reranker
+from statecache.store.ids import texts_under
 
 MAX_QUESTION_CHARS = 8000
 WEAK_COSINE = 0.2
@@ -73,7 +74,7 @@ class Searcher:
         if settings.retriever != "bm25" and setup.embedder:
             self._embedder = Embedder(setup.embedder, settings.threads, bulk=many)
             with self._store.transaction():
-                self._store.nearest.load_indexes()
+                self._store.nearest.map_indexes()
                 missing = self._store.vectors.count_missing()
             if missing:
                 reporter.warn(
@@ -106,6 +107,6 @@ class Searcher:
 
     def _why_no_hits(self) -> str:
         glob = self._settings.path
-        if glob is not None and not self._store.chunks.text_ids_under(glob):
+        if glob is not None and not len(texts_under(self._store.catalog, glob)):
             return f"no document matches --path {glob}: paths are relative to the encoded folder"
         return "no chunk matches the question: try other words, or encode more text"

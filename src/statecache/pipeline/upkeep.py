@@ -1,14 +1,17 @@
 """From the catalog's texts to all that is derived from them, and the space that is left over."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from statecache.errors import DamagedStoreError
 from statecache.pipeline.budget import Budget
 from statecache.pipeline.setup import Setup
 from statecache.progress import Reporter, counted, human_bytes
-from statecache.store.shards import Pending
+from statecache.store.needs import Pending
 from statecache.store.store import Store
+
+if TYPE_CHECKING:
+    from statecache.pipeline.workers import Workers
 
 MOST_DEAD_SHARE = 1 / 3
 
@@ -38,12 +41,12 @@ def plan(setup: Setup, reporter: Reporter) -> Pending | None:
             store.documents.rekey(setup.reader.measure)
             store.catalog.set_fact("has_old_keys", False)
         drop_unwanted(store)
-        return store.shards.pending()
+        return store.needs.pending()
 
 
 def announce(store: Store, pending: Pending, reporter: Reporter) -> None:
     with store.transaction():
-        capped, limit = store.chunks.counts().capped, store.state_limit()
+        capped, limit = store.needs.counts().capped, store.state_limit()
         size = human_bytes(len(pending.text_ids) * store.state_bytes())
         bound, calibrated = "at most " * store.is_uncalibrated(), store.calibrations.current()
         could_shrink = store.calibrations.could_improve() and calibrated and not calibrated.digest
@@ -60,10 +63,13 @@ def announce(store: Store, pending: Pending, reporter: Reporter) -> None:
 
 def drop_unwanted(store: Store) -> None:
     store.documents.remove_unused_texts()
-    store.shards.keep_newest(store.state_limit() // store.state_bytes())
+    store.needs.keep_newest(store.state_limit() // store.state_bytes())
+    store.shards.unlist_empty()
 
 
-def catch_up(setup: Setup, budget: Budget, reporter: Reporter) -> Work:
+def catch_up(
+    setup: Setup, budget: Budget, reporter: Reporter, workers: "Workers | None" = None
+) -> Work:
     """Vectors come before states, as a query can make a state for itself."""
     store, pending = setup.store, plan(setup, reporter)
     store.tidy()
@@ -79,7 +85,9 @@ def catch_up(setup: Setup, budget: Budget, reporter: Reporter) -> Work:
     if vectors and not budget.is_spent():
         from statecache.pipeline.fill import write_vectors  # a removal alone needs no model
 
-        write_vectors(setup, vectors, budget, reporter)
+        for _ in write_vectors(setup, workers or _here(), vectors, budget, reporter):
+            write_indexes(store, budget)
+            store.tidy()
     write_indexes(store, budget)
     if will_calibrate and not budget.is_spent():
         from statecache.pipeline.calibrate import calibrate
@@ -88,7 +96,7 @@ def catch_up(setup: Setup, budget: Budget, reporter: Reporter) -> Work:
             budget.note_work()
         with store.transaction():
             drop_unwanted(store)  # the limit has room for more of the smaller states
-            pending = store.shards.pending()
+            pending = store.needs.pending()
         announce(store, pending, reporter)
 
     with store.transaction():
@@ -97,13 +105,19 @@ def catch_up(setup: Setup, budget: Budget, reporter: Reporter) -> Work:
     if (pending.text_ids or lacks_prefix) and not budget.is_spent():
         from statecache.pipeline.fill import write_states
 
-        work = Work(*write_states(setup, pending, budget, reporter))
+        work = Work(*write_states(setup, workers or _here(), pending, budget, reporter))
     with store.transaction():
         if store.catalog.free_share() >= MOST_DEAD_SHARE:
             store.catalog.release_free_pages()
         store.set_settled(not budget.ran_out)
     store.tidy()
     return work
+
+
+def _here() -> "Workers":
+    from statecache.pipeline.workers import ThisProcess
+
+    return ThisProcess()
 
 
 def _make_room(store: Store, pending: Pending, budget: Budget, reporter: Reporter) -> Pending:
@@ -116,12 +130,12 @@ def _make_room(store: Store, pending: Pending, budget: Budget, reporter: Reporte
         return pending
     compact_shards(store, budget, reporter)
     with store.transaction():
-        return store.shards.pending()
+        return store.needs.pending()
 
 
-def write_indexes(store: Store, budget: Budget) -> None:
-    for segment in budget.allow(store.vectors.unindexed()):
-        store.vectors.write_index(segment)
+def write_indexes(store: Store, budget: Budget, *, purge: bool = False) -> None:
+    for span in budget.allow(store.indexes.due(purge=purge)):
+        store.indexes.write(span)
 
 
 def compact_shards(store: Store, budget: Budget, reporter: Reporter) -> None:

@@ -3,7 +3,11 @@
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
+from statecache.store.bm25 import Bm25
 from statecache.store.chunks import Chunk
+from statecache.store.ids import Ids, texts_under
 from statecache.store.store import Store
 
 if TYPE_CHECKING:
@@ -32,17 +36,19 @@ def best_chunks(
     With `among`, the ids of some texts, each of those is a hit, however badly it matches.
     """
     scores = dict.fromkeys(among or (), 0.0)
-    if among is None and path_glob is not None:
-        among = store.chunks.text_ids_under(path_glob)
-    limit = k + CANDIDATES
-    bm25 = {} if words is None else store.words.best(words, limit, among)
+    wanted = None
+    if among is not None:
+        wanted = _as_ids(among)
+    elif path_glob is not None:
+        wanted = texts_under(store.catalog, path_glob)
+    limit, by_words = k + CANDIDATES, Bm25(store.catalog, words or "")
+    bm25 = by_words.best(limit, wanted)
     cosines = {}
     if vector is not None:
-        near = store.nearest.best(vector, limit, among)
+        near = store.nearest.best(vector, limit, wanted)
         cosines = store.nearest.cosines(vector, {*near, *bm25})
-        unscored = set(near) - bm25.keys()
-        if words is not None and unscored and len(bm25) == limit:  # else it has every match
-            bm25 |= store.words.best(words, limit, unscored)
+        if len(bm25) == limit:  # else it has every match
+            bm25 |= by_words.best(limit, _as_ids(set(near) - bm25.keys()))
     scores |= {id: bm25.get(id, 0) + COSINE_WEIGHT * cosines.get(id, 0) for id in bm25 | cosines}
 
     hits: list[Hit] = []
@@ -52,6 +58,10 @@ def best_chunks(
         if chunk := store.chunks.by_text(text_id, path_glob):
             hits.append(Hit(chunk, scores[text_id], cosines.get(text_id)))
     return best_first(hits)[:k]
+
+
+def _as_ids(text_ids: Iterable[int]) -> Ids:
+    return np.array(sorted(text_ids), np.int64)
 
 
 def best_first(hits: Iterable[Hit]) -> list[Hit]:

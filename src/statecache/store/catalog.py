@@ -1,10 +1,12 @@
 """The SQLite catalog. Its transactions are the store's only commit points."""
 
 import json
+import os
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +37,10 @@ class DamagedCatalogError(DamagedStoreError):
         self.reason = str(reason)
 
 
+def _path_matches(path: bytes, glob: bytes) -> bool:
+    return fnmatchcase(os.fsdecode(path), os.fsdecode(glob))
+
+
 class Catalog:
     def __init__(self, path: Path, *, writer: bool, is_private: bool = False) -> None:
         self.path = path
@@ -57,6 +63,7 @@ class Catalog:
                 self.execute("PRAGMA cache_spill = OFF")  # a spill would shut readers out
                 self.execute("PRAGMA synchronous = EXTRA")  # the journal's removal is the commit
             self._connection.create_function("checksum", 1, bytes_digest, deterministic=True)
+            self._connection.create_function("fnmatch", 2, _path_matches, deterministic=True)
         if self.format > FORMAT:
             raise IncompatibleError(
                 f"{path.parent} has format {self.format}, and this statecache reads up to "

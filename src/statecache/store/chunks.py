@@ -1,4 +1,4 @@
-"""Chunks and totals, as a reader sees them."""
+"""Chunks and files, as a reader sees them."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from statecache.store.catalog import Catalog
 
 _PLACES = """chunks
     JOIN documents ON documents.id = document_id
-    JOIN files ON files.id = file_id"""
+    JOIN files ON files.id = documents.file_id"""
 _ORIGIN = "root, files.path, signature, files.digest"
 
 
@@ -66,14 +66,6 @@ class FileSummary(NamedTuple):
     states: int  # chunks that have one
 
 
-class Counts(NamedTuple):
-    """Of chunks."""
-
-    total: int
-    pending: int  # their state is still to be made
-    capped: int  # the size limit leaves their state out
-
-
 class Chunks:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
@@ -84,12 +76,6 @@ class Chunks:
     def by_text(self, text_id: int, path_glob: str | None) -> Chunk | None:
         """The first place of a text. None for one that a running `encode` is about to drop."""
         return self._first("text_id = ?", text_id, path_glob)
-
-    def text_ids_under(self, path_glob: str) -> set[int]:
-        files = self._catalog.execute("SELECT id, path FROM files")
-        matching = [id for id, path in files if fnmatchcase(os.fsdecode(path), path_glob)]
-        sql = f"SELECT text_id FROM {_PLACES} WHERE files.id IN (SELECT value FROM json_each(?))"
-        return set(self._catalog.column(sql, json.dumps(matching)))
 
     def texts_by_line(self) -> dict[int, dict[str, int]]:
         """Of a store of one JSON Lines file: each row's texts in order, as ids by their digests."""
@@ -107,22 +93,14 @@ class Chunks:
         """Every file that has documents or a problem, by path."""
         sql = f"""
             SELECT files.id, {_ORIGIN}, problem,
-                count(DISTINCT documents.id), count(text_id), count(states.key)
+                (SELECT count(*) FROM documents WHERE file_id = files.id) AS documents,
+                count(text_id), count(text_id) FILTER (WHERE has_state)
             FROM files JOIN sources ON sources.id = source_id
-            LEFT JOIN documents ON files.id = file_id LEFT JOIN chunks ON documents.id = document_id
-            LEFT JOIN texts ON texts.id = text_id LEFT JOIN states ON states.key = state_key
-            GROUP BY files.id HAVING count(documents.id) OR problem NOTNULL
+            LEFT JOIN chunks ON files.id = file_id LEFT JOIN needs USING (text_id)
+            GROUP BY files.id HAVING documents OR problem NOTNULL
             ORDER BY root, files.path"""
         rows = self._catalog.execute(sql)
         return [FileSummary(row[0], self._origin(*row[1:5]), *row[5:]) for row in rows]
-
-    def counts(self) -> Counts:
-        sql = """SELECT
-            (SELECT count(*) FROM chunks),
-            (SELECT count(*) FROM chunks WHERE text_id IN (SELECT id FROM pending_texts)),
-            (SELECT count(*) FROM chunks
-             WHERE text_id IN (SELECT id FROM capped JOIN texts ON key = state_key))"""
-        return Counts(*self._catalog.rows(sql)[0])
 
     def _first(self, condition: str, value: object, path_glob: str | None = None) -> Chunk | None:
         for place in self._places(condition, value, 1 if path_glob is None else -1):
@@ -140,9 +118,8 @@ class Chunks:
     def _chunk(self, place: tuple[Any, ...]) -> Chunk:
         name, line, page, text_id, metadata, origin = place
         sql = """
-            SELECT text, tokens, digest, state_key,
-                state_key IN (SELECT key FROM states), state_key IN (SELECT key FROM capped)
-            FROM texts WHERE id = ?"""
+            SELECT text, tokens, digest, state_key, has_state, is_capped AND NOT has_state
+            FROM texts JOIN needs ON id = text_id WHERE id = ?"""
         [(text, tokens, digest, key, cached, capped)] = self._catalog.rows(sql, text_id)
         fields = json.loads(metadata or "null")
         return Chunk(

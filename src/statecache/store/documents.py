@@ -100,7 +100,7 @@ class Documents:
     def add_chunk(
         self, name: str, document_id: int, text_id: int, line_offset: int, page: int | None
     ) -> None:
-        sql = "INSERT INTO chunks VALUES (?, ?, ?, ?, ?)"
+        sql = "INSERT INTO chunks SELECT ?1, id, file_id, ?3, ?4, ?5 FROM documents WHERE id = ?2"
         self._catalog.execute(sql, name, document_id, text_id, line_offset, page)
 
     def cut_again(self) -> None:
@@ -119,7 +119,7 @@ class Documents:
 
     def remove_unused_texts(self) -> None:
         """Left until all sources are read, so that text which has only moved keeps its state."""
-        sql = "SELECT id FROM texts WHERE id NOT IN (SELECT text_id FROM chunks)"
+        sql = "SELECT text_id FROM needs WHERE modified ISNULL AND NOT chunks"
         for text_id in self._catalog.column(sql):
             text = self._catalog.value("DELETE FROM texts WHERE id = ? RETURNING text", text_id)
             self._words.remove(text_id, text)

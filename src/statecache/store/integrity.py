@@ -7,6 +7,7 @@ from statecache.files import digest
 from statecache.progress import counted
 from statecache.store.calibrations import Calibrations
 from statecache.store.catalog import Catalog
+from statecache.store.needs import Needs
 from statecache.store.words import Words
 
 _BAD_VECTORS = "FROM vectors WHERE checksum != checksum(CAST(windows AS BLOB))"
@@ -40,6 +41,7 @@ def mend_catalog(catalog: Catalog) -> int:
     if catalog.value(f"SELECT 1 {_BAD_CALIBRATION}"):
         Calibrations(catalog).drop()
     Words(catalog).rebuild()
+    Needs(catalog).rebuild()
     catalog.note_change()
     return len(lost)
 
@@ -61,7 +63,9 @@ def _faults_in_rows(catalog: Catalog) -> Iterator[str]:
         "state summary": catalog.value(f"SELECT count(*) {_BAD_SUMMARIES}"),
         "calibration": catalog.value(f"SELECT count(*) {_BAD_CALIBRATION}"),
     }
-    return (f"the checksum fails for {n:,} {kind} rows" for kind, n in counts.items() if n)
+    yield from (f"the checksum fails for {n:,} {kind} rows" for kind, n in counts.items() if n)
+    if wrong := Needs(catalog).count_wrong():
+        yield f"the record of what is left to do is wrong for {counted(wrong, 'text')}"
 
 
 def _bad_texts(catalog: Catalog) -> list[int]:

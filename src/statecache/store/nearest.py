@@ -1,96 +1,91 @@
-"""Search by meaning: in the FAISS files, or in the catalog where a range has no sound one."""
+"""Search by meaning. The FAISS files propose texts, and the catalog's exact vectors score them."""
 
 import heapq
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
-from statecache.store.vectors import Vectors, ids_in
-
-Floats = NDArray[np.float32]
-
-FEW_TEXTS = 1024  # are searched sooner than FAISS is imported
+from statecache.store import indexes
+from statecache.store.faiss_files import Floats, MappedIndex, windows_of
+from statecache.store.ids import Ids
+from statecache.store.indexes import Indexes, IndexFile, gaps_between
+from statecache.store.vectors import Rows, Vectors
 
 
 class Nearest:
-    def __init__(self, vectors: Vectors, warn: Callable[[str], None]) -> None:
-        self._vectors, self._warn = vectors, warn
-        self._index_by_name: dict[str, Any] = {}
+    def __init__(self, vectors: Vectors, files: Indexes, warn: Callable[[str], None]) -> None:
+        self._vectors, self._files, self._warn = vectors, files, warn
+        self._index_by_name: dict[str, MappedIndex | None] = {}
 
     def cosines(self, vector: Floats, text_ids: Iterable[int]) -> dict[int, float]:
         """For each of the texts that has vectors, the cosine of its closest window."""
         return _cosines(self._vectors.rows(text_ids), vector)
 
-    def best(self, vector: Floats, limit: int, among: Collection[int] | None) -> list[int]:
-        if among is not None:
-            cosines = self.cosines(vector, among)
-        else:
-            cosines, indexes = {}, self.load_indexes()
-            for segment in self._vectors.segments():
-                if segment in indexes:
-                    cosines |= _search(indexes[segment], vector, limit)
-                else:
-                    cosines |= _cosines(self._vectors.rows_in(ids_in(segment)), vector)
-        return heapq.nlargest(limit, cosines, key=cosines.__getitem__)
+    def best(self, vector: Floats, limit: int, among: Ids | None) -> list[int]:
+        """`among` rises."""
+        best: dict[int, float] = {}
+        for cosines in self._candidates(vector, limit, among):
+            best = dict(heapq.nlargest(limit, (best | cosines).items(), key=lambda pair: pair[1]))
+        return list(best)
 
-    def load_indexes(self) -> dict[int, Any]:
-        """The current FAISS indexes by segment. Each file is read once."""
-        listed = self._vectors.indexes() if self._vectors.are_more_than(FEW_TEXTS) else []
-        known = self._index_by_name
-        self._index_by_name = loaded = {
-            name: known[name] if name in known else self._load(name, checksum)
-            for _, name, checksum in listed
+    def map_indexes(self) -> dict[IndexFile, MappedIndex]:
+        """The sound ones. Each file is mapped once."""
+        listed, known = self._files.listed(), self._index_by_name
+        if sum(file.texts for file in listed) <= indexes.FEW_TEXTS:
+            listed = []
+        self._index_by_name = mapped = {
+            file.name: known[file.name] if file.name in known else self._map(file)
+            for file in listed
         }
-        return {segment: loaded[name] for segment, name, _ in listed if loaded[name] is not None}
+        return {file: index for file in listed if (index := mapped[file.name])}
 
-    def _load(self, name: str, checksum: str) -> Any:
-        if data := self._vectors.read_index(name, checksum):
-            return _faiss().deserialize_index(np.frombuffer(data, np.uint8))
+    def _map(self, file: IndexFile) -> MappedIndex | None:
+        if data := self._files.map(file):
+            return MappedIndex(data)
         self._warn(
-            f"{self._vectors.folder / name} is missing or damaged, so search is slower: "
+            f"{self._files.path(file)} is missing or damaged, so search is slower: "
             "`statecache repair` makes it again"
         )
         return None
 
+    def _candidates(
+        self, vector: Floats, limit: int, among: Ids | None
+    ) -> Iterator[dict[int, float]]:
+        if among is not None and len(among) <= indexes.FEW_TEXTS:
+            yield self.cosines(vector, among.tolist())
+            return
+        mapped = self.map_indexes()
+        for file, index in mapped.items():
+            wanted = None if among is None else among[slice(*among.searchsorted(_ends(file)))]
+            if wanted is None or len(wanted):
+                yield self._proposed(index, vector, limit, wanted)
+        for gap in gaps_between([*mapped]):
+            for page in self._vectors.pages(gap):
+                yield _cosines(page if among is None else _only(page, among), vector)
 
-def build_index(rows: Sequence[tuple[int, bytes]], dimensions: int) -> memoryview:
-    faiss = _faiss()
-    index = faiss.IndexIDMap(faiss.IndexFlatIP(dimensions))
-    index.add_with_ids(*_windows(rows, dimensions))
-    return faiss.serialize_index(index).data
+    def _proposed(
+        self, index: MappedIndex, vector: Floats, limit: int, wanted: Ids | None
+    ) -> dict[int, float]:
+        """`limit` texts or more, though removed ones or one text's windows take many places."""
+        mask, places = None if wanted is None else np.bincount(wanted) > 0, 2 * limit
+        while True:
+            found = index.search(vector, places, mask)
+            if len(cosines := self.cosines(vector, found)) >= limit or len(found) < places:
+                return cosines
+            places *= 4
 
 
-def _faiss() -> Any:
-    import faiss
-
-    faiss.omp_set_num_threads(1)  # one question gains nothing, and an idle pool would spin
-    return faiss
+def _ends(file: IndexFile) -> tuple[int, int]:
+    return file.ids.start, file.ids.stop
 
 
-def _windows(
-    rows: Sequence[tuple[int, bytes]], dimensions: int
-) -> tuple[Floats, NDArray[np.int64]]:
-    """The vectors of all `rows`, (windows, dimensions), and the text id of each."""
-    windows = np.frombuffer(b"".join(blob for _, blob in rows), np.float32)
-    ids = [text_id for text_id, blob in rows for _ in range(len(blob) // (4 * dimensions))]
-    return windows.reshape(-1, dimensions), np.array(ids, np.int64)
+def _only(rows: Rows, among: Ids) -> Rows:
+    is_wanted = np.isin([text_id for text_id, _ in rows], among)
+    return [rows[at] for at in np.flatnonzero(is_wanted)]
 
 
-def _cosines(rows: Sequence[tuple[int, bytes]], vector: Floats) -> dict[int, float]:
-    windows, ids = _windows(rows, len(vector))
+def _cosines(rows: Rows, vector: Floats) -> dict[int, float]:
+    windows, ids = windows_of(rows, len(vector))
     cosines = np.vecdot(windows, vector)  # row by row, so that no score depends on its neighbours
     rising = np.argsort(cosines)  # a text's best comes last
     return dict(zip(ids[rising].tolist(), cosines[rising].tolist(), strict=True))
-
-
-def _search(index: Any, vector: Floats, limit: int) -> dict[int, float]:
-    """At least `limit` distinct texts, though one text's windows may take many of the places."""
-    places = limit
-    while True:
-        places = min(2 * places, index.ntotal)
-        cosines, ids = (found[0][::-1].tolist() for found in index.search(vector[None], places))
-        best = dict(zip(ids, cosines, strict=True))  # reversed, so that a text's best comes last
-        if len(best) >= limit or places == index.ntotal:
-            return best

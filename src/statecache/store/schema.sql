@@ -68,12 +68,14 @@ CREATE INDEX texts_by_state ON texts (state_key, tokens);
 CREATE TABLE chunks (
     name TEXT NOT NULL,  -- the id that users see
     document_id INTEGER NOT NULL REFERENCES documents ON DELETE CASCADE,
+    file_id INTEGER NOT NULL,  -- its document's, repeated so that a filter by path reads one index
     text_id INTEGER NOT NULL REFERENCES texts,
     line_offset INTEGER NOT NULL,
     page INTEGER
 );
 CREATE INDEX chunks_by_name ON chunks (name);
 CREATE INDEX chunks_by_document ON chunks (document_id);
+CREATE INDEX chunks_by_file ON chunks (file_id, text_id);
 CREATE INDEX chunks_by_text ON chunks (text_id);
 
 CREATE VIRTUAL TABLE words USING fts5 (terms, content = '', tokenize = 'porter unicode61');
@@ -84,19 +86,24 @@ CREATE TABLE vectors (
     checksum TEXT NOT NULL
 );
 
--- A FAISS file for the texts whose id / 8192 is `segment`. Any change among their vectors drops
--- the row in the same commit, so a listed file is never out of date.
+-- A FAISS file of the vectors in a range of ids. It never lacks one, but may hold removed ones.
 CREATE TABLE indexes (
-    segment INTEGER PRIMARY KEY,
+    first_id INTEGER PRIMARY KEY,
+    last_id INTEGER NOT NULL,
+    texts INTEGER NOT NULL,
+    dead INTEGER NOT NULL,
     name TEXT NOT NULL,
     bytes INTEGER NOT NULL,
+    head_bytes INTEGER NOT NULL,  -- which are verified whenever it is mapped
+    head_checksum TEXT NOT NULL,
     checksum TEXT NOT NULL
 );
-CREATE TRIGGER vector_added AFTER INSERT ON vectors BEGIN
-    DELETE FROM indexes WHERE segment = new.text_id / 8192;
+CREATE TRIGGER index_outdated AFTER INSERT ON vectors BEGIN
+    DELETE FROM indexes WHERE new.text_id BETWEEN first_id AND last_id;
 END;
-CREATE TRIGGER vector_removed AFTER DELETE ON vectors BEGIN
-    DELETE FROM indexes WHERE segment = old.text_id / 8192;
+CREATE TRIGGER index_thinned AFTER DELETE ON vectors BEGIN
+    UPDATE indexes SET dead = dead + 1 WHERE old.text_id BETWEEN first_id AND last_id;
+    DELETE FROM indexes WHERE dead = texts;
 END;
 
 -- At most one row: what the codec `auto` has come to. All shards go when it does.
@@ -121,7 +128,11 @@ CREATE TABLE states (
     checksum TEXT NOT NULL,
     layout TEXT NOT NULL  -- JSON: the dtype, shape and offset of each of its arrays
 );
-CREATE INDEX states_by_shard ON states (shard);
+CREATE INDEX states_by_shard ON states (shard, bytes);
+CREATE TRIGGER state_orphaned AFTER DELETE ON texts BEGIN
+    DELETE FROM states WHERE key = old.state_key
+    AND NOT EXISTS (SELECT 1 FROM texts WHERE state_key = old.state_key);
+END;
 
 -- What a learned weighting reads of a chunk: its last residual, in float32.
 CREATE TABLE summaries (
@@ -130,11 +141,60 @@ CREATE TABLE summaries (
     checksum TEXT NOT NULL
 );
 
--- The keys of states that the size limit leaves out.
-CREATE TABLE capped (key TEXT PRIMARY KEY) WITHOUT ROWID;
+-- What each text has and lacks, in rows so narrow that planning a run need not read the others.
+CREATE TABLE needs (
+    text_id INTEGER PRIMARY KEY REFERENCES texts ON DELETE CASCADE,
+    tie TEXT NOT NULL,  -- orders texts of one age by their content
+    chunks INTEGER NOT NULL,
+    has_vector INTEGER NOT NULL,
+    has_state INTEGER NOT NULL,
+    is_capped INTEGER NOT NULL,  -- the size limit leaves its state out
+    modified REAL,  -- of its newest file; NULL from any change to its places until the next plan
+    line INTEGER  -- in a file of rows, the later ones are the newer
+);
+CREATE INDEX needs_by_age ON needs (modified, line, tie);
+CREATE INDEX needs_of_vectors ON needs (text_id) WHERE NOT has_vector;
 
-CREATE VIEW pending_texts AS SELECT id, state_key, tokens FROM texts
-WHERE state_key NOT IN (SELECT key FROM states) AND state_key NOT IN (SELECT key FROM capped);
+-- What the triggers below keep true, and `check --deep` holds them to.
+CREATE VIEW needs_afresh AS SELECT
+    id,
+    substr(digest, 1, 12),
+    (SELECT count(*) FROM chunks WHERE text_id = id),
+    EXISTS (SELECT 1 FROM vectors WHERE text_id = id),
+    EXISTS (SELECT 1 FROM states WHERE key = state_key)
+FROM texts;
+
+CREATE TRIGGER text_added AFTER INSERT ON texts BEGIN
+    INSERT INTO needs SELECT *, FALSE, NULL, NULL FROM needs_afresh WHERE id = new.id;
+END;
+CREATE TRIGGER chunk_added AFTER INSERT ON chunks BEGIN
+    UPDATE needs SET chunks = chunks + 1, modified = NULL WHERE text_id = new.text_id;
+END;
+CREATE TRIGGER chunk_removed AFTER DELETE ON chunks BEGIN
+    UPDATE needs SET chunks = chunks - 1, modified = NULL WHERE text_id = old.text_id;
+END;
+CREATE TRIGGER row_moved AFTER UPDATE OF line ON documents WHEN old.line IS NOT new.line BEGIN
+    UPDATE needs SET modified = NULL
+    WHERE text_id IN (SELECT text_id FROM chunks WHERE document_id = new.id);
+END;
+CREATE TRIGGER file_modified AFTER UPDATE OF modified ON files WHEN old.modified != new.modified BEGIN
+    UPDATE needs SET modified = NULL
+    WHERE text_id IN (SELECT text_id FROM chunks WHERE file_id = new.id);
+END;
+CREATE TRIGGER vector_added AFTER INSERT ON vectors BEGIN
+    UPDATE needs SET has_vector = TRUE WHERE text_id = new.text_id;
+END;
+CREATE TRIGGER vector_removed AFTER DELETE ON vectors BEGIN
+    UPDATE needs SET has_vector = FALSE WHERE text_id = old.text_id;
+END;
+CREATE TRIGGER state_added AFTER INSERT ON states BEGIN
+    UPDATE needs SET has_state = TRUE
+    WHERE text_id IN (SELECT id FROM texts WHERE state_key = new.key);
+END;
+CREATE TRIGGER state_removed AFTER DELETE ON states BEGIN
+    UPDATE needs SET has_state = FALSE
+    WHERE text_id IN (SELECT id FROM texts WHERE state_key = old.key);
+END;
 
 -- The store's own copies: of a model, an embedder, or what was piped in.
 CREATE TABLE copies (path TEXT PRIMARY KEY, bytes INTEGER NOT NULL, checksum TEXT NOT NULL);

@@ -1,4 +1,4 @@
-"""The catalog's record of the states: which there are, where each lies, and which are wanted."""
+"""The catalog's record of the states: which there are, and where each lies."""
 
 import json
 from collections import defaultdict
@@ -14,16 +14,6 @@ if TYPE_CHECKING:
 PREFIX_KEY = "prefix"  # the state after the shared prefix, from which every chunk was read
 
 _KEY_IS_GIVEN = "key IN (SELECT value FROM json_each(?))"
-# In a file of rows, the later ones are the newer.
-_NEWEST_FIRST = """
-    JOIN chunks ON text_id = t.id JOIN documents ON documents.id = document_id
-    JOIN files ON files.id = file_id
-    GROUP BY state_key ORDER BY max(modified) DESC, max(line) DESC, state_key"""
-
-
-class Pending(NamedTuple):
-    text_ids: list[int]  # one for each state that is still to be made, the newest first
-    tokens: int
 
 
 class Usage(NamedTuple):
@@ -45,38 +35,16 @@ class Shards:
         held = self._catalog.value("SELECT 1 FROM states WHERE key = ?", PREFIX_KEY)
         return bool(self._catalog.fact("has_prefix")) and not held
 
-    def pending(self) -> Pending:
-        text_ids, total = [], 0
-        sql = f"SELECT t.id, tokens FROM pending_texts AS t {_NEWEST_FIRST}"
-        for text_id, tokens in self._catalog.execute(sql):
-            text_ids.append(text_id)
-            total += tokens
-        return Pending(text_ids, total)
-
     def keyed_text(self, text_id: int) -> tuple[str, str]:
         with self._catalog.transaction():
             return self._catalog.rows("SELECT state_key, text FROM texts WHERE id = ?", text_id)[0]
 
     def count(self) -> int:
-        sql = "SELECT count(*) FROM states WHERE key IN (SELECT state_key FROM texts)"
-        return int(self._catalog.value(sql))
+        return int(self._catalog.value("SELECT count(*) FROM states WHERE key != ?", PREFIX_KEY))
 
     def count_keys(self) -> int:
         """How many states the store would hold with no limit."""
         return int(self._catalog.value("SELECT count(DISTINCT state_key) FROM texts"))
-
-    def keep_newest(self, count: int) -> None:
-        """Cap all but `count` states, and unlist those that are capped or that no text needs."""
-        self._catalog.execute("DELETE FROM capped")
-        if self.count_keys() > count:
-            sql = f"INSERT INTO capped SELECT state_key FROM texts AS t {_NEWEST_FIRST}"
-            self._catalog.execute(f"{sql} LIMIT -1 OFFSET ?", count)
-        sql = """
-            DELETE FROM states WHERE key != ?
-            AND (key NOT IN (SELECT state_key FROM texts) OR key IN (SELECT key FROM capped))"""
-        if self._catalog.execute(sql, PREFIX_KEY).rowcount:
-            self._catalog.note_change()
-        self._unlist_empty()
 
     def clear(self) -> None:
         self._catalog.execute("DELETE FROM shards")
@@ -101,7 +69,11 @@ class Shards:
             for name in old:
                 if self._catalog.execute("DELETE FROM states WHERE shard = ?", name).rowcount:
                     self._catalog.note_change()
-            self._unlist_empty()
+            self.unlist_empty()
+
+    def unlist_empty(self) -> None:
+        sql = "DELETE FROM shards WHERE NOT EXISTS (SELECT 1 FROM states WHERE shard = name)"
+        self._catalog.execute(sql)
 
     def usage_by_shard(self) -> dict[str, Usage]:
         sql = """
@@ -155,6 +127,3 @@ class Shards:
     def _list(self, shard: "Written") -> None:
         row = (shard.name, shard.bytes, shard.checksum, sum(it.bytes for it in shard.states))
         self._catalog.execute("INSERT INTO shards VALUES (?, ?, ?, ?)", *row)
-
-    def _unlist_empty(self) -> None:
-        self._catalog.execute("DELETE FROM shards WHERE name NOT IN (SELECT shard FROM states)")

@@ -15,10 +15,12 @@ from statecache.files import atomic_write, make_folder
 from statecache.store import location
 from statecache.store.calibrations import Calibrations
 from statecache.store.catalog import Catalog
-from statecache.store.chunks import Chunks, Counts
+from statecache.store.chunks import Chunks
 from statecache.store.documents import Documents
+from statecache.store.indexes import Indexes
 from statecache.store.inventory import Inventory, Listed
 from statecache.store.makeup import Makeup
+from statecache.store.needs import Counts, Needs
 from statecache.store.shards import Shards
 from statecache.store.sources import Sources
 from statecache.store.vectors import Vectors
@@ -41,7 +43,9 @@ class Store:
         self.chunks = Chunks(catalog)
         self.shards = Shards(catalog, self.folder / location.SHARDS)
         self.calibrations = Calibrations(catalog)
-        self.vectors = Vectors(catalog, self.folder)
+        self.vectors = Vectors(catalog)
+        self.indexes = Indexes(catalog, self.vectors)
+        self.needs = Needs(catalog)
         self.inventory = Inventory(catalog)
         self._opened_for: object = None
 
@@ -90,7 +94,7 @@ class Store:
     def nearest(self) -> "Nearest":
         from statecache.store.nearest import Nearest  # `status` should not wait for numpy
 
-        return Nearest(self.vectors, self._warn)
+        return Nearest(self.vectors, self.indexes, self._warn)
 
     def makeup(self) -> Makeup:
         with self.transaction():
@@ -171,14 +175,14 @@ class Store:
 
     def set_settled(self, settled: bool) -> None:
         self.catalog.set_fact("settled_ns", self.catalog.changed_ns() if settled else None)
-        self.catalog.set_fact("settled_chunks", self.chunks.counts() if settled else None)
+        self.catalog.set_fact("settled_chunks", self.needs.counts() if settled else None)
 
     def counted_chunks(self) -> Counts:
         """Counting takes longer than all else in a run with nothing to do."""
         return (
             Counts(*self.catalog.fact("settled_chunks"))
             if self.is_settled()
-            else self.chunks.counts()
+            else self.needs.counts()
         )
 
     def tidy(self) -> None:

@@ -1,9 +1,7 @@
-"""The full-text index, ranked by BM25."""
+"""The full-text index, as the writer keeps it. bm25.py searches it."""
 
-import json
 import re
 import unicodedata
-from collections.abc import Collection
 
 from statecache.store.catalog import Catalog
 
@@ -11,8 +9,6 @@ MERGED_PAGES = 500
 
 # Thai, kana, Han and Hangul: FTS5 would take a whole run of these for one word.
 _UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff]+")
-# Common in questions but rare in documents, so BM25 would take them for telling words.
-_ASKING = frozenset("what which who whom whose when where why how do does did".split())  # noqa: SIM905
 
 
 def searchable(text: str) -> str:
@@ -52,18 +48,3 @@ class Words:
                 return
             pages = MERGED_PAGES
             self._catalog.commit_if_due()
-
-    def best(self, question: str, limit: int, among: Collection[int] | None) -> dict[int, float]:
-        """BM25 scores by text id, of the best texts that share any word with `question`."""
-        words = list(dict.fromkeys(re.findall(r"[^\W_]+", searchable(question).lower())))
-        terms = [word for word in words if word not in _ASKING] or words
-        if not terms:
-            return {}
-        # Quoted, no word is an operator. The + keeps SQLite from running the match once per id.
-        sql = """
-            SELECT rowid, -bm25(words) AS score FROM words
-            WHERE words MATCH ?1 AND (?2 IS NULL OR +rowid IN (SELECT value FROM json_each(?2)))
-            ORDER BY score DESC LIMIT ?3"""
-        any_term = " OR ".join(f'"{term}"' for term in terms)
-        ids = None if among is None else json.dumps(list(among))
-        return dict(self._catalog.rows(sql, any_term, ids, limit))

@@ -11,6 +11,7 @@ from statecache.corpus.readers import Document
 from statecache.errors import InputError
 from statecache.pipeline.scope import contents_of
 from statecache.progress import SILENT, Reporter
+from statecache.store.ids import texts_under
 from statecache.store.store import Store
 from statecache.train.bm25 import Bm25, terms
 from statecache.train.recipe import Source
@@ -65,7 +66,7 @@ def _read(source: Source, data: Path, reporter: Reporter) -> Iterator[Record]:
 
 def _from_store(folder: Path, reporter: Reporter) -> Iterator[Record]:
     with Store.reading(folder, reporter.warn) as store, store.transaction():
-        text_ids = sorted(store.chunks.text_ids_under("*"))
+        text_ids = texts_under(store.catalog, "*").tolist()
         chunks = [store.chunks.by_text(text_id, None) for text_id in text_ids]
     return (Record([Passage(chunk.text)]) for chunk in chunks if chunk)
 

@@ -1,0 +1,172 @@
+"""`bench scale`: whole commands on stores of growing size, and recall against exhaustive search."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from random import Random
+from typing import NamedTuple
+
+import msgspec
+
+from statecache.config import NO_EMBEDDER, Choices
+from statecache.corpus.patterns import Rules
+from statecache.errors import InputError, StatecacheError, UsageError
+from statecache.measure.bench import Sample
+from statecache.measure.made_up import MadeUp
+from statecache.measure.recall import recall_by_meaning, recall_by_words
+from statecache.pipeline.encode import Run, encode
+from statecache.pipeline.setup import Setup
+from statecache.progress import Reporter
+from statecache.store.store import Store
+
+STATE_BUDGET_BYTES = 20_000_000
+DRAWN_QUESTIONS, QUESTION_WORDS = 200, 10
+COMMON_WORDS = "What was one of the first that they used in it, and is it also known for this?"
+NARROW_PATH, BROAD_PATH = "part0-0/?.jsonl", "*[02468].jsonl"  # ten files, and half of them
+
+# A child's peak memory counts from its parent's, so a small process stands between.
+_LAUNCHER = """
+import os, sys, time
+started = time.perf_counter()
+_, status, usage = os.wait4(os.spawnv(os.P_NOWAIT, sys.executable, sys.argv[1:]), 0)
+print(time.perf_counter() - started, usage.ru_maxrss * 1024)
+sys.exit(bool(status))
+"""
+
+
+class Plan(NamedTuple):
+    paths: Sequence[Path]  # of real text
+    questions: Sequence[str]  # if none, some are drawn from the text
+    sizes: Sequence[int]
+    most_real: int
+    repeats: int
+    keep: Path | None
+
+
+class Timed(msgspec.Struct):
+    seconds: Sample
+    ratio: Sample  # to the smallest store's, in the same round
+    peak_bytes: int
+
+
+class Size(msgspec.Struct):
+    chunks: int
+    real_chunks: int  # the text and the vectors of the others are made up
+    bytes: int
+    recall_by_meaning: float  # at 10
+    recall_by_words: float
+    commands: dict[str, Timed]
+
+
+class Scale(msgspec.Struct):
+    questions: int
+    sizes: list[Size]
+
+
+def benchmark_scale(plan: Plan, choices: Choices, reporter: Reporter) -> Scale:
+    if choices.resolve().embedder == NO_EMBEDDER:
+        raise UsageError("`bench scale` measures search by meaning: name an --embedder")
+    with ExitStack() as stack:
+        folder = plan.keep or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        real = _real_chunks(folder / "real", plan, choices, reporter)
+        stores = _build(folder, real, plan.sizes, choices, reporter)
+        questions = plan.questions or _drawn_questions(real)
+        timed = _time_commands(folder, stores, questions, plan.repeats, choices, reporter)
+        sizes = []
+        for path, commands in zip(stores, timed, strict=True):
+            with Store.reading(path, reporter.warn) as store:
+                recalls = (
+                    recall_by_meaning(Setup(store, choices), questions),
+                    recall_by_words(store, questions),
+                )
+                with store.transaction():
+                    chunks = store.counted_chunks().total
+                size = store.disk_bytes()[1]
+            sizes.append(Size(chunks, min(chunks, len(real)), size, *recalls, commands))
+    return Scale(len(questions), sizes)
+
+
+def _real_chunks(folder: Path, plan: Plan, choices: Choices, reporter: Reporter) -> list[str]:
+    rules = Rules(text_field=choices.resolve().text_field)
+    bare = Choices(
+        {"embedder": NO_EMBEDDER, "codec": "int8"}, {**choices.standing, **choices.flags}
+    )
+    encode(folder, plan.paths, bare, reporter, Run(rules, max_state_bytes=0))
+    with Store.reading(folder, reporter.warn) as store:
+        return [text for _, text in store.vectors.missing(0, plan.most_real)]
+
+
+def _build(
+    folder: Path, real: Sequence[str], sizes: Sequence[int], choices: Choices, reporter: Reporter
+) -> list[Path]:
+    """Each is a copy of the one before, with one more source. Any that are there are kept."""
+    stores = [folder / f"store-{size}" for size in sizes]
+    if all(map(Path.exists, stores)):
+        return stores
+    if any(folder.glob("part*")):
+        raise InputError(f"{folder} holds another benchmark's stores: name an empty --keep")
+    corpus, growing = MadeUp(real), folder / "growing"
+    run = Run(max_state_bytes=STATE_BUDGET_BYTES, workers=corpus)
+    for at, (before, size) in enumerate(zip([0, *sizes], sizes, strict=False)):
+        corpus.write(part := folder / f"part{at}", size - before)
+        encode(growing, [part], choices, reporter, run)
+        (shutil.move if size == sizes[-1] else shutil.copytree)(growing, stores[at])
+    return stores
+
+
+def _drawn_questions(real: Sequence[str]) -> list[str]:
+    rng = Random(0)
+    drawn = (text.split() for text in rng.choices(real, k=DRAWN_QUESTIONS))
+    return [" ".join(rng.sample(words, min(len(words), QUESTION_WORDS))) for words in drawn]
+
+
+def _time_commands(
+    folder: Path,
+    stores: Sequence[Path],
+    questions: Sequence[str],
+    repeats: int,
+    choices: Choices,
+    reporter: Reporter,
+) -> list[dict[str, Timed]]:
+    """The stores take turns. A first round, which fills the page cache, is not counted."""
+    runs: dict[str, list[list[tuple[float, int]]]] = {}
+    threads = ("--threads", str(choices.resolve().threads))
+    with reporter.task("measuring", repeats + 1, "rounds") as advance:
+        for at in range(repeats + 1):
+            question, note = questions[at % len(questions)], time.time_ns()
+            (folder / f"part0/part0-0/{note}.txt").write_text(f"Note {note} is on: {question}\n")
+            commands = {
+                "add a file": ["encode"],
+                "query": ["query", "--", question],
+                "query, common words": ["query", "--", COMMON_WORDS],
+                "query, narrow --path": ["query", "--path", NARROW_PATH, "--", question],
+                "query, broad --path": ["query", "--path", BROAD_PATH, "--", question],
+            }
+            for name, (verb, *rest) in commands.items():
+                each = [_run(verb, *threads, "--store", str(store), *rest) for store in stores]
+                runs.setdefault(name, []).append(each)
+            advance(1)
+    return [
+        {name: _timed(rounds[1:], at) for name, rounds in runs.items()} for at in range(len(stores))
+    ]
+
+
+def _timed(rounds: Sequence[Sequence[tuple[float, int]]], at: int) -> Timed:
+    seconds, peaks = zip(*(each[at] for each in rounds), strict=True)
+    ratios = [own / each[0][0] for own, each in zip(seconds, rounds, strict=True)]
+    return Timed(Sample.of(seconds), Sample.of(ratios), max(peaks))
+
+
+def _run(*arguments: str) -> tuple[float, int]:
+    """From start to exit, and the peak of resident memory, mapped files included."""
+    command = [sys.executable, "-c", _LAUNCHER, sys.executable, "-m", "statecache", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise StatecacheError(f"`statecache {arguments[0]}` failed: {done.stderr.strip()}")
+    seconds, peak_bytes = done.stdout.splitlines()[-1].split()
+    return float(seconds), int(peak_bytes)

@@ -1,0 +1,1 @@
+"""`encode --ray`: the model work, on the actors of a Ray cluster. The driver alone writes."""

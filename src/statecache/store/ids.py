@@ -1,0 +1,27 @@
+"""Many text ids at once, as rising arrays."""
+
+import os
+import re
+
+import numpy as np
+from numpy.typing import NDArray
+
+from statecache.store.catalog import Catalog
+
+Ids = NDArray[np.int64]
+
+
+def select_ids(catalog: Catalog, sql: str, *parameters: object) -> Ids:
+    """The column `id` of a query. Through one string, it comes ten times sooner than by rows."""
+    joined = catalog.value(f"SELECT group_concat(id) FROM ({sql})", *parameters)
+    return np.fromstring(joined or "", np.int64, sep=",")
+
+
+def texts_under(catalog: Catalog, path_glob: str) -> Ids:
+    """Those of the files whose path matches, as fnmatch has it."""
+    loose = re.sub(r"\[.*]|[\[?]", "*", path_glob, flags=re.DOTALL)  # GLOB agrees only about *
+    sql = """
+        SELECT text_id AS id FROM files CROSS JOIN chunks ON files.id = file_id
+        WHERE CAST(path AS TEXT) GLOB CAST(?1 AS TEXT) AND (?1 = ?2 OR fnmatch(path, ?2))"""
+    ids = select_ids(catalog, sql, os.fsencode(loose), os.fsencode(path_glob))
+    return np.flatnonzero(np.bincount(ids))

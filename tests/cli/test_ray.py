@@ -1,0 +1,148 @@
+"""`encode --ray`, on a real cluster that is bound to loopback."""
+
+import os
+import shutil
+import signal
+import socket
+import sqlite3
+import subprocess
+import sys
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+from random import Random
+
+import pytest
+from support import json_lines, sentences, substance, write_files, write_model
+
+pytest.importorskip("ray")
+
+HEAD = """
+import sys
+from statecache.pipeline.cluster.connection import connected
+with connected("local", 2):
+    import ray
+    print(ray.get_runtime_context().gcs_address, flush=True)
+    sys.stdin.read()
+"""
+ROWS = {"rows.jsonl": json_lines(*({"text": text} for text in sentences(600, Random(0))))}
+
+
+@pytest.fixture(scope="module")
+def head():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", HEAD], text=True, **pipes) as process:
+        process.address = process.stdout.readline().strip()
+        yield process
+
+
+@pytest.fixture
+def cli(cli, tiny_embedder):
+    cli.embedder, cli.forker = tiny_embedder, None
+    return cli
+
+
+def descendants(pid):
+    found = {}
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        with suppress(OSError):  # it has just ended
+            for child in listing.read_text().split():
+                found |= {int(child): Path(f"/proc/{child}/cmdline").read_text()}
+                found |= descendants(child)
+    return found
+
+
+def start(cli, head, *options):
+    write_files(cli.folder / "docs", ROWS)
+    tiny = ("--model", cli.model, "--embedder", cli.embedder)
+    return cli.start("encode", "docs", *tiny, "--ray", head.address, *options)
+
+
+def stop_a_reading_worker(driver, head):
+    """Stopped, it holds its jobs and so keeps the run from ending."""
+    next(line for line in driver.stderr if "will take" in line)
+    while driver.poll() is None:
+        for pid, title in descendants(head.pid).items():
+            if title.startswith("ray::Actor.work"):
+                os.kill(pid, signal.SIGSTOP)
+                return pid
+    pytest.fail("no worker was seen at work")
+
+
+def assert_equals_a_local_run(cli, *options):
+    cli.encode(ROWS, "--store", "alone", *options)
+    assert substance(cli.store) == substance(cli.folder / "alone")
+    cli("check", "--deep")
+
+
+def test_a_local_cluster_gives_the_store_of_a_local_run(cli, tmp_path):
+    cli.model = write_model(tmp_path / "prefixed", bos=True)
+    assert cli.encode(ROWS, "--ray", "local", "--workers", "2")["chunks"]["encoded"] == 600
+    assert cli.json("status")["calibration"] == "corpus"
+    assert_equals_a_local_run(cli)
+
+
+def test_a_local_cluster_listens_on_loopback_alone(head):
+    processes = descendants(head.pid)
+    sockets = set()
+    for link in (link for pid in processes for link in Path(f"/proc/{pid}/fd").glob("*")):
+        with suppress(OSError):
+            sockets.add(link.readlink().name)
+    tables = (path.read_text() for path in Path("/proc/net").glob("tcp*"))
+    rows = [line.split() for table in tables for line in table.splitlines()[1:]]
+    listening = [row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets]
+    assert listening
+    assert all("0100007F:" in address for address in listening)
+    assert not [title for title in processes.values() if "dashboard.py" in title]
+
+
+def test_a_killed_worker_loses_nothing(cli, head):
+    cli.embedder = "none"
+    with start(cli, head, "--codec", "int8", "--workers", "1") as driver:
+        os.kill(stop_a_reading_worker(driver, head), signal.SIGKILL)
+        assert "a worker was lost" in driver.stderr.read()
+    assert driver.returncode == 0
+    assert_equals_a_local_run(cli, "--codec", "int8")
+
+
+def test_a_killed_driver_resumes(cli, head):
+    with start(cli, head, "--workers", "1") as driver:
+        while driver.poll() is None and not count_vectors(cli.store):
+            time.sleep(0.002)
+        driver.kill()
+    cli("check", "--deep")
+    assert cli.json("status")["pending"] == 600
+    cli("encode", "--ray", head.address)
+    assert_equals_a_local_run(cli)
+
+
+def count_vectors(store):
+    try:
+        with closing(sqlite3.connect(f"file:{store}/catalog.sqlite?mode=ro", uri=True)) as catalog:
+            return catalog.execute("SELECT count(*) FROM vectors").fetchone()[0]
+    except sqlite3.OperationalError:  # it is not there yet
+        return 0
+
+
+def test_a_worker_with_another_model_is_refused(cli, head):
+    cli.embedder, cli.model = "none", shutil.copytree(cli.model, cli.folder / "model")
+    other = write_model(cli.folder / "other", seed=1)
+    with start(cli, head, "--codec", "int8") as driver:
+        next(line for line in driver.stderr if "will take" in line)  # the driver has its model
+        (other / "model.safetensors").replace(cli.model / "model.safetensors")
+        assert "has another model" in driver.stderr.read()
+    assert driver.returncode == 6
+    assert cli.json("status")["states"] == 0
+
+
+def test_an_address_that_does_not_answer_is_a_clear_error(cli):
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        assert "no Ray cluster" in cli.encode(ROWS, "--ray", address, exit=1)["error"]["message"]
+        assert not cli.store.exists()
+        silent.listen()
+        assert "no Ray cluster" in cli.encode(ROWS, "--ray", address, exit=1)["error"]["message"]
+    for wrong in ("head", "127.0.0.1:x", "ray://127.0.0.1:1"):
+        assert "HOST:PORT" in cli.fails("encode", "--ray", wrong, exit=2)
+    assert "without --ray" in cli.fails("encode", "--workers", "2", exit=2)
