@@ -115,13 +115,14 @@ def serialise(tensors: Mapping[str, NDArray[Any]]) -> bytes:
 
 
 def _open_safetensors(path: Path) -> Readers:
-    import ml_dtypes  # noqa: F401  (teaches numpy bfloat16; slow, and a warm cache never gets here)
-
     try:
         file = safe_open(path, framework="numpy")
     except SafetensorError as error:
         raise ModelError(f"{path} is damaged ({error}): fetch the model again") from error
-    return {name: partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118
+    names = file.keys()
+    if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+        import ml_dtypes  # noqa: F401  (teaches numpy the type; importing it can take a second)
+    return {name: partial(file.get_tensor, name) for name in names}
 
 
 def _open_pickle(path: Path) -> Readers:
