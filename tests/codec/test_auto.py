@@ -73,6 +73,15 @@ def test_what_all_states_share_and_directions_they_never_take_cost_nothing():
     assert np.std(unpack(pack(fresh, calibration)).ssm - fresh.ssm) < 0.15
 
 
+def test_the_rounding_of_loud_rows_does_not_spill_into_a_quiet_one():
+    states = [random_state(TINY, seed) for seed in range(41)]
+    for state in states:
+        state.ssm[:, :, 0] /= 1000
+    survey = survey_of(states[1:])
+    errors = unpack(pack(states[0], Calibration(survey, allot(survey, 0.03)))).ssm - states[0].ssm
+    assert errors[:, :, 0].std() < errors[:, :, 1].std() / 20
+
+
 @pytest.mark.parametrize("spare", [0, 3, 500, 10**9])
 def test_a_size_is_never_passed(spare):
     survey = calibrated(TINY, 0.01).survey

@@ -43,6 +43,9 @@ class Calibration:
         # Whose weight a kept column takes: its head's, or the tails', which comes after them all.
         self._owners = np.minimum(self.kept // d_state, layers * heads)
         self.ranks = np.bincount(self._owners, minlength=layers * heads + 1)[:-1]
+        self.row_scales = np.ones((len(self.kept), padded(self.head_dim)), np.float32)
+        of_heads = self._owners[: self.ranks.sum()]
+        self.row_scales[: len(of_heads), : self.head_dim] = np.vstack(survey.row_scales)[of_heads]
         self._first_tail = self.ranks.sum()
         self._kept_tails = self.kept[self._first_tail :] - layers * heads * d_state
         self._tail_count = len(bits) - layers * heads * d_state
@@ -66,6 +69,7 @@ class Calibration:
         """None if what would be kept of it is not finite."""
         columns = self._columns(state.ssm, state.conv, threads)
         columns -= self.mean_columns
+        columns /= self.row_scales
         if not (np.isfinite(columns).all() and np.isfinite(state.log_decay).all()):
             return None
         planes, steps = kernels.to_planes(columns, self.depths, self.spreads, threads)
@@ -83,6 +87,7 @@ class Calibration:
         """The weighted sums of `ssm` and `conv`, by (states, layers, heads) and by (states,)."""
         survey, factors = self.survey, self.factors(weights, tail_weights, states)
         columns = kernels.mix_planes(factors, self.depths, [s["planes"] for s in states], threads)
+        columns *= self.row_scales
 
         ssm = kernels.mix(weights.sum(0)[None], [survey.mean_ssm], [survey.mean_scale], threads)
         heads = ssm.reshape(-1, *ssm.shape[2:])

@@ -16,12 +16,16 @@ from statecache.model.config import Mamba2Config
 from statecache.model.state import Floats, Recurrent, State, zero_state
 
 TINY = 1e-30
+LEAST_ROW_SCALE = 1 / 64  # a row that the sample left quiet must not swamp a column if it speaks
 
 
 class Survey(NamedTuple):
     mean_ssm: Bytes  # (layers, heads, head_dim, d_state), with `mean_scale` as in the int8 codec
     mean_scale: Floats
     mean_conv: Floats  # (layers, channels, d_conv - 1)
+    # (layers, heads, head_dim), at most 1. A row that hardly varies may be read with a high gain,
+    # so it is rounded as much more finely than its neighbours.
+    row_scales: Floats
     bases: Halves  # (layers, groups, d_state, d_state): orthonormal rows, the most telling first
     spreads: Floats  # (columns,): the root mean square of each
     worths: Floats  # (columns,): the loss if it is dropped. Within a head they never rise
@@ -34,6 +38,7 @@ class Moments:
         self._config, self._count = config, 0
         self._sums = zero_state(config)
         self._grams = np.zeros((config.layers, config.heads, *[config.d_state] * 2), np.float32)
+        self._row_squares = np.zeros_like(self._sums.ssm[..., 0])
         self._tail_squares = np.zeros_like(self._sums.conv)
 
     def add(self, state: State) -> None:
@@ -45,6 +50,7 @@ class Moments:
             total += part
         for grams, layer in zip(self._grams, ssm, strict=True):
             grams += layer.mT @ layer
+        self._row_squares += np.vecdot(ssm, ssm)
         self._tail_squares += conv * conv
 
     def mean(self) -> State:
@@ -68,10 +74,15 @@ class Moments:
         worths = np.concatenate([falling, shared_out(tail_worths, tails)], axis=None)
         energies = np.concatenate([heads, tails], axis=None)
         return Survey(
-            *(*kernels.quantize(mean.ssm), mean.conv, bases.astype(np.float16)),
+            *(*kernels.quantize(mean.ssm), mean.conv, self._row_scales(), bases.astype(np.float16)),
             spreads=np.sqrt(np.maximum(energies / config.head_dim, TINY), dtype=np.float32),
             worths=worths.astype(np.float32),
         )
+
+    def _row_scales(self) -> Floats:
+        energies = self._row_squares - np.vecdot(self._sums.ssm, self._sums.ssm) / self._count
+        shares = energies / (np.abs(energies.mean(-1, keepdims=True)) + TINY)
+        return np.sqrt(shares.clip(LEAST_ROW_SCALE**2, 1), dtype=np.float32)
 
     def _basis(self, layer: int, worths: Floats) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Each group's basis, and in it each head's energy by column, (heads, d_state)."""

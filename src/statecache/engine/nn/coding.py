@@ -20,11 +20,9 @@ class Coder:
     """Works on all of a state's columns at once, kept or not: a GPU likes few large steps."""
 
     def __init__(self, calibration: Calibration, device: torch.device) -> None:
-        self.calibration, survey, put = (
-            calibration,
-            calibration.survey,
-            partial(upload, device=device),
-        )
+        self.calibration = calibration
+        survey, put = calibration.survey, partial(upload, device=device)
+        self._row_scales = put(calibration.row_scales)
         self._bases = put(survey.bases).float()  # (layers, groups, d_state, d_state)
         self._mean_ssm = put(survey.mean_ssm) * put(survey.mean_scale)
         self._mean_conv, self._mean_columns = put(survey.mean_conv), put(calibration.mean_columns)
@@ -37,7 +35,7 @@ class Coder:
 
     def pack(self, memory: Memory) -> Tensors:
         """Of a batch. The part `peak` tells whether each row was finite, and is not to be kept."""
-        columns = self._columns(memory)[:, self._kept] - self._mean_columns
+        columns = (self._columns(memory)[:, self._kept] - self._mean_columns) / self._row_scales
         peaks = columns.abs().amax(-1).clamp(min=1e-30)
         widest = (STEPS_PER_OCTAVE * (peaks / (self._spreads * (self._top + 1) / 2)).log2()).ceil()
         tried = torch.stack([widest - less for less in TRIED_STEPS]).clamp(-128, 127)
@@ -63,6 +61,7 @@ class Coder:
         columns = factors.new_zeros(len(self.calibration.bits), self._width)
         columns[self._kept] = -(factors.sum(0) * self._top / 2)[:, None]
         columns.index_put_((self._kept[self._owners],), by_plane * (1 << self._shifts), True)
+        columns[self._kept] *= self._row_scales
 
         layers, heads, head_dim, d_state = total.ssm.shape
         of_heads, tails = columns.tensor_split([layers * heads * d_state])
