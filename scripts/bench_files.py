@@ -51,7 +51,7 @@ def measure(files: int) -> tuple[Cost, Cost, float]:
     with tempfile.TemporaryDirectory() as scratch:
         write_tree(docs := Path(scratch, "docs"), files)
         encode = (sys.executable, "-m", "statecache", "encode", "-q", "--store", f"{scratch}/store")
-        first = cost_of(*encode, docs, "--embedder", "none", "--max-state-size", 0)
+        first = cost_of(*encode, docs, "--embedder=none", "--codec=int8", "--max-state-size=0")
         find = ("find", docs, "-printf", "%s\n")
         turns = [(cost_of(*encode), cost_of(*find)) for _ in range(TURNS)]
     idle = sorted(ours for ours, _ in turns)[TURNS // 2]

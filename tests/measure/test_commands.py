@@ -17,6 +17,21 @@ def test_bench_reports_each_measurement_and_their_ratio(cli):
     assert "mamba2-130m" in cli.fails("bench", "--shape", "huge", exit=2)
 
 
+def test_bench_scale_says_what_was_made_up_and_times_whole_commands(cli, tiny_embedder):
+    tiny = ("--model", cli.model, "--embedder", tiny_embedder, "--codec", "int8", "--repeats", "1")
+    result = cli.json("bench", "scale", *tiny, "--size", "1200", "--size", "60", "--real", "9")
+    small, large = result["sizes"]
+    assert [(size["chunks"], size["real_chunks"]) for size in (small, large)] == [
+        (62, 9),
+        (1202, 9),
+    ]
+    assert (large["recall_by_meaning"], large["recall_by_words"]) == (1, 1)
+    for name, timed in large["commands"].items():
+        seconds = timed["seconds"]["median"], small["commands"][name]["seconds"]["median"]
+        assert timed["ratio"]["median"] == seconds[0] / seconds[1]
+    assert "need `bench scale`" in cli.fails("bench", "--size", "9", exit=2)
+
+
 @pytest.mark.slow
 def test_bench_runs_on_random_weights_of_a_published_shape(cli):
     cli.env = {"XDG_CACHE_HOME": str(cli.folder / "cache")}

@@ -40,6 +40,8 @@ def draw_lines(
         for label, points in lines.items():
             xs, ys, lows, highs = zip(*sorted(points), strict=True)
             [line] = axes.plot(xs, ys, marker="o", markersize=4, label=label)
+            if len(xs) == 1:  # which has no band
+                axes.vlines(xs, lows, highs, color=line.get_color(), alpha=0.15, linewidth=8)
             axes.fill_between(xs, lows, highs, color=line.get_color(), alpha=0.15, linewidth=0)
         axes.set(xscale="log" if log_x else "linear", yscale="log" if log_y else "linear")
         axes.set(xlabel=x_label, ylabel=y_label, title=title)

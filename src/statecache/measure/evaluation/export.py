@@ -13,6 +13,7 @@ from statecache.files import atomic_write
 from statecache.measure.evaluation.results import Evaluation, Outcome, label
 from statecache.measure.plot import Point, can_plot, draw_lines
 from statecache.progress import Reporter
+from statecache.store.makeup import OF_CODEC
 
 _FORMULA_OPENINGS = ("=", "+", "-", "@")
 LOG_SCALE_RATIO = 16  # of the largest x to the smallest
@@ -71,7 +72,10 @@ def _inert(value: object) -> object:
 
 
 def _draw(path: Path, title: str, table: Evaluation) -> None:
-    """The main score against the number that takes the most values, or else against the row."""
+    """The main score against the number that takes the most values, or else against the row.
+
+    Rows that differ in their codec are set against the size of a state.
+    """
     numbers = {
         name: values
         for name in table.varied
@@ -80,6 +84,9 @@ def _draw(path: Path, title: str, table: Evaluation) -> None:
     x_name = max(numbers, key=lambda name: len({*numbers[name]}), default="row")
     xs = numbers.get(x_name, range(1, len(table.rows) + 1))
     y_name, others = next(iter(table.rows[0].scores)), [n for n in table.varied if n != x_name]
+    if {*table.varied} & {*OF_CODEC}:
+        x_name, xs = "kB a state", [float(f"{r.bytes_per_state / 1000:.3g}") for r in table.rows]
+        others = [name for name in table.varied if name == "codec" or name not in OF_CODEC]
     lines = defaultdict(list)
     for x, row in zip(xs, table.rows, strict=True):
         point = Point(x, *msgspec.structs.astuple(row.scores[y_name]))

@@ -55,6 +55,7 @@ class Row(msgspec.Struct):
     compose_ms: float
     latency_ms: float
     encoded_tokens_per_s: float | None
+    bytes_per_state: int
     state_bytes: int  # that the states of the whole store take, or would
     index_bytes: int
     calibration: Calibration | None

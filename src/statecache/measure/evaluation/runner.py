@@ -35,6 +35,7 @@ class _Measured(NamedTuple):
     settings: dict[str, Any]
     outcomes: list[Outcome]
     encoded_tokens_per_s: float | None
+    bytes_per_state: int
     state_bytes: int
     index_bytes: int
 
@@ -103,9 +104,9 @@ class Runner:
                     advance(1)
 
         with store.transaction():
-            state_bytes = store.shards.count_keys() * store.state_bytes()
+            each, count = store.state_bytes(), store.shards.count_keys()
         rate = states.tokens / states.seconds if states.tokens else None
-        sizes = state_bytes, store.disk_bytes()[0]
+        sizes = each, each * count, store.disk_bytes()[0]
         for at, setup in setups.items():
             yield at, _Measured(_settings(variants[at], setup), outcomes[at], rate, *sizes)
 
@@ -164,6 +165,7 @@ def _summarise(measured: _Measured, first: _Measured) -> Row:
         },
         difference=difference,
         encoded_tokens_per_s=measured.encoded_tokens_per_s,
+        bytes_per_state=measured.bytes_per_state,
         state_bytes=measured.state_bytes,
         index_bytes=measured.index_bytes,
         calibration=calibration,
