@@ -145,7 +145,8 @@ class Choices:
         )
 
     def resolve(self, *fallbacks: Values) -> Settings:
-        return Settings(**ChainMap(*map(dict, (self.flags, self.standing, *fallbacks))))
+        outranked = {"codec_size": None} if "codec_tolerance" in self.flags else {}
+        return Settings(**ChainMap(*map(dict, (self.flags, outranked, self.standing, *fallbacks))))
 
     def with_flags(self, **flags: Any) -> "Choices":
         return Choices({**self.flags, **flags}, self.standing)

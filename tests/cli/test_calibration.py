@@ -54,6 +54,29 @@ def test_a_tolerance_or_a_size_steers_it(cli):
     assert codec(cli)[1] > 2 * loose
 
 
+def test_a_standing_wish_that_does_not_apply_changes_nothing(cli):
+    cli.encode(FEW, "--codec", "int8", "--store", "plain")
+    cli.env = {"STATECACHE_CODEC_TOLERANCE": "0.05"}
+    cli.encode(MANY, "--codec-size", "900")
+    for store in ("plain", cli.store):
+        cli("encode", "--store", store)
+        assert cli.json("encode", "--rebuild", "--store", store)["chunks"]["encoded"] == 0
+
+    cli.env = {"STATECACHE_CODEC_SIZE": "900"}
+    assert "made without it" in cli.fails("encode", "--codec-tolerance", "0.001", exit=6)
+    cli("encode", "--rebuild", "--codec-tolerance", "0.001")
+    assert codec(cli)[1] > 900
+    assert "larger --codec-size" in cli("encode", "--rebuild", "--codec-size", "40", "-q").stderr
+
+
+def test_a_rebuild_calibrates_again_once_the_text_is_another(cli):
+    cli.encode(FEW | MANY)
+    others = json_lines(*({"text": text} for text in sentences(SAMPLE_TEXTS, Random(1))))
+    assert cli.encode({"many.jsonl": others})["chunks"]["reused"] == 5
+    assert cli.json("encode", "--rebuild")["chunks"]["reused"] == 0
+    assert cli.json("encode", "--rebuild")["chunks"]["encoded"] == 0
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -73,7 +96,7 @@ def test_a_miss_answers_as_a_stored_state_does_and_damage_is_mended(cli):
     sound, answered = substance(cli.store), first_logprobs(cli)
     cli("encode", "--max-state-size", "0")
     assert first_logprobs(cli) == answered
-    cli("encode", "--max-state-size", "1G")
+    cli("encode", "--max-state-size", "99999999999999999999T")
 
     with closing(sqlite3.connect(cli.store / "catalog.sqlite")) as catalog, catalog:
         catalog.execute("UPDATE calibration SET data = substr(data, 2)")
@@ -88,11 +111,12 @@ def test_a_models_own_calibration_serves_a_small_corpus_of_that_model_alone(cli)
     own = cli.model / "calibration.safetensors"
     cli.encode(FEW, "--codec", "int8")
     assert "encode more text" in cli.fails("calibrate", "-o", own, exit=1)
+    cli("encode", "docs/few.jsonl", "--model", cli.model, "--embedder=none", "--store=small")
     cli.encode(MANY, "--max-state-size", "0")
     size = cli.json("calibrate", "-o", own)["state_bytes"]
 
     (cli.folder / "docs/many.jsonl").unlink()
-    cli.encode({}, "--store", "small")
+    cli("encode", "--rebuild", "--store", "small")
     assert codec(cli, "--store", "small") == ("model", size)
 
     edit_tensors(cli.model, lambda tensors: tensors["backbone.norm_f.weight"].fill(2))

@@ -4,11 +4,9 @@ import os
 import shutil
 import signal
 import socket
-import sqlite3
 import subprocess
 import sys
-import time
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 from random import Random
 
@@ -105,23 +103,24 @@ def test_a_killed_worker_loses_nothing(cli, head):
     assert_equals_a_local_run(cli, "--codec", "int8")
 
 
-def test_a_killed_driver_resumes(cli, head):
+@pytest.mark.parametrize(("ending", "exit"), [(signal.SIGKILL, -9), (signal.SIGTERM, 130)])
+def test_a_killed_driver_resumes(cli, head, ending, exit):
+    cli.embedder, on_ray = "none", ("--ray", head.address, "--workers", "1")
+    cli.encode(ROWS, "--codec", "int8", "--max-state-size", "0")
+    briefly = cli.json("encode", *on_ray, "--max-state-size", "1G", "--max-time", "0", exit=4)
+    assert briefly["chunks"]["encoded"] == 1
+
     with start(cli, head, "--workers", "1") as driver:
-        while driver.poll() is None and not count_vectors(cli.store):
-            time.sleep(0.002)
-        driver.kill()
+        worker = stop_a_reading_worker(driver, head)
+        driver.send_signal(ending)
+        assert driver.wait() == exit
+        with suppress(ProcessLookupError):
+            os.kill(worker, signal.SIGKILL)
     cli("check", "--deep")
-    assert cli.json("status")["pending"] == 600
-    cli("encode", "--ray", head.address)
-    assert_equals_a_local_run(cli)
-
-
-def count_vectors(store):
-    try:
-        with closing(sqlite3.connect(f"file:{store}/catalog.sqlite?mode=ro", uri=True)) as catalog:
-            return catalog.execute("SELECT count(*) FROM vectors").fetchone()[0]
-    except sqlite3.OperationalError:  # it is not there yet
-        return 0
+    kept = cli.json("status")["states"]
+    assert 0 < kept < 600
+    assert cli.json("encode", *on_ray)["chunks"]["encoded"] == 600 - kept
+    assert_equals_a_local_run(cli, "--codec", "int8")
 
 
 def test_a_worker_with_another_model_is_refused(cli, head):

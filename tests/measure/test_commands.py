@@ -21,9 +21,9 @@ def test_bench_scale_says_what_was_made_up_and_times_whole_commands(cli, tiny_em
     tiny = ("--model", cli.model, "--embedder", tiny_embedder, "--codec", "int8", "--repeats", "1")
     result = cli.json("bench", "scale", *tiny, "--size", "1200", "--size", "60", "--real", "9")
     small, large = result["sizes"]
-    assert [(size["chunks"], size["real_chunks"]) for size in (small, large)] == [
-        (62, 9),
-        (1202, 9),
+    assert [(size["chunks"], size["made_up"]) for size in (small, large)] == [
+        (62, 51),
+        (1202, 1191),
     ]
     assert (large["recall_by_meaning"], large["recall_by_words"]) == (1, 1)
     for name, timed in large["commands"].items():

@@ -80,7 +80,7 @@ def _print_scale(result: "Scale") -> None:
     sizes = result.sizes
     rows = [
         ("chunks", *(f"{size.chunks:,}" for size in sizes)),
-        ("of them made up", *(f"{size.chunks - size.real_chunks:,}" for size in sizes)),
+        ("of them made up", *(f"{size.made_up:,}" for size in sizes)),
         ("on disk", *(human_bytes(size.bytes) for size in sizes)),
         ("recall at 10, by meaning", *(f"{size.recall_by_meaning:.3f}" for size in sizes)),
         ("recall at 10, by words", *(f"{size.recall_by_words:.3f}" for size in sizes)),

@@ -45,7 +45,8 @@ class Calibration:
         self.ranks = np.bincount(self._owners, minlength=layers * heads + 1)[:-1]
         self.row_scales = np.ones((len(self.kept), padded(self.head_dim)), np.float32)
         of_heads = self._owners[: self.ranks.sum()]
-        self.row_scales[: len(of_heads), : self.head_dim] = np.vstack(survey.row_scales)[of_heads]
+        by_head = survey.row_scales.reshape(-1, self.head_dim)
+        self.row_scales[: len(of_heads), : self.head_dim] = by_head[of_heads]
         self._first_tail = self.ranks.sum()
         self._kept_tails = self.kept[self._first_tail :] - layers * heads * d_state
         self._tail_count = len(bits) - layers * heads * d_state

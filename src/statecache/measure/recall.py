@@ -39,9 +39,8 @@ def recall_by_words(store: Store, questions: Sequence[str]) -> float:
     for question in questions[:MOST_WORD_QUESTIONS]:
         with store.transaction():
             bm25 = Bm25(store.catalog, question)
-            if found := [*bm25.best(LIMIT, None)][:PLACES]:
-                exact = bm25.exhaustive(LIMIT, None)
-                scores = [exact.get(id, 0) for id in found]
+            if exact := bm25.exhaustive(LIMIT, None):
+                scores = [exact.get(id, 0) for id in bm25.best(LIMIT, None)][:PLACES]
                 shares.append(_share(scores, [*exact.values()][:PLACES]))
     return float(np.mean(shares))
 

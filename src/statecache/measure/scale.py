@@ -25,6 +25,8 @@ from statecache.progress import Reporter
 from statecache.store.store import Store
 
 STATE_BUDGET_BYTES = 20_000_000
+LEAST_REAL_CHUNKS = 1000
+REAL_COUNT_FILE = "real-chunks"
 DRAWN_QUESTIONS, QUESTION_WORDS = 200, 10
 COMMON_WORDS = "What was one of the first that they used in it, and is it also known for this?"
 NARROW_PATH, BROAD_PATH = "part0-0/?.jsonl", "*[02468].jsonl"  # ten files, and half of them
@@ -56,7 +58,7 @@ class Timed(msgspec.Struct):
 
 class Size(msgspec.Struct):
     chunks: int
-    real_chunks: int  # the text and the vectors of the others are made up
+    made_up: int  # of those, in text and vector
     bytes: int
     recall_by_meaning: float  # at 10
     recall_by_words: float
@@ -75,10 +77,11 @@ def benchmark_scale(plan: Plan, choices: Choices, reporter: Reporter) -> Scale:
         folder = plan.keep or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         real = _real_chunks(folder / "real", plan, choices, reporter)
         stores = _build(folder, real, plan.sizes, choices, reporter)
+        real_count = int((folder / REAL_COUNT_FILE).read_text())
         questions = plan.questions or _drawn_questions(real)
         timed = _time_commands(folder, stores, questions, plan.repeats, choices, reporter)
         sizes = []
-        for path, commands in zip(stores, timed, strict=True):
+        for path, built, commands in zip(stores, plan.sizes, timed, strict=True):
             with Store.reading(path, reporter.warn) as store:
                 recalls = (
                     recall_by_meaning(Setup(store, choices), questions),
@@ -87,7 +90,7 @@ def benchmark_scale(plan: Plan, choices: Choices, reporter: Reporter) -> Scale:
                 with store.transaction():
                     chunks = store.counted_chunks().total
                 size = store.disk_bytes()[1]
-            sizes.append(Size(chunks, min(chunks, len(real)), size, *recalls, commands))
+            sizes.append(Size(chunks, max(0, built - real_count), size, *recalls, commands))
     return Scale(len(questions), sizes)
 
 
@@ -109,7 +112,12 @@ def _build(
     if all(map(Path.exists, stores)):
         return stores
     if any(folder.glob("part*")):
-        raise InputError(f"{folder} holds another benchmark's stores: name an empty --keep")
+        raise InputError(f"{folder} holds other or unfinished stores: name an empty --keep")
+    if len(real) < LEAST_REAL_CHUNKS:
+        reporter.warn(
+            f"only {len(real):,} chunks are real, so recall says little: name a PATH with more text"
+        )
+    (folder / REAL_COUNT_FILE).write_text(str(len(real)))
     corpus, growing = MadeUp(real), folder / "growing"
     run = Run(max_state_bytes=STATE_BUDGET_BYTES, workers=corpus)
     for at, (before, size) in enumerate(zip([0, *sizes], sizes, strict=False)):
@@ -139,7 +147,7 @@ def _time_commands(
     with reporter.task("measuring", repeats + 1, "rounds") as advance:
         for at in range(repeats + 1):
             question, note = questions[at % len(questions)], time.time_ns()
-            (folder / f"part0/part0-0/{note}.txt").write_text(f"Note {note} is on: {question}\n")
+            (folder / f"part0/part0-0/{note}.txt").write_text(f"This is note {note}.\n")
             commands = {
                 "add a file": ["encode"],
                 "query": ["query", "--", question],

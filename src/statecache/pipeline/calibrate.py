@@ -21,6 +21,8 @@ from statecache.progress import Reporter, human_bytes
 from statecache.store.calibrations import SAMPLE_TEXTS, Origin
 from statecache.store.store import Store
 
+NOTABLE_LOSS = 0.1
+
 
 class Surveyed(msgspec.Struct):
     path: str
@@ -44,9 +46,21 @@ def calibrate(setup: Setup, reporter: Reporter) -> Origin:
     bits = allot(survey, settings.codec_tolerance, settings.codec_size)
     size, loss = state_bytes(survey, bits), expected_loss(survey, bits)
     store.calibrations.commit(origin, size, Calibration(survey, bits).to_bytes())
-    if origin == "corpus":
-        reporter.note(f"calibrated: a state takes {human_bytes(size)}, and loses about {loss:.1%}")
+    outcome = f"a state takes {human_bytes(size)}, and loses about {loss:.1%}"
+    if settings.codec_size is not None and loss > NOTABLE_LOSS:
+        reporter.warn(f"{outcome}: for better answers, --rebuild with a larger --codec-size")
+    elif origin == "corpus":
+        reporter.note(f"calibrated: {outcome}")
     return origin
+
+
+def drop_if_outgrown(setup: Setup) -> None:
+    """For `--rebuild`: the calibration goes, with its states, if a better one can now be had."""
+    calibrations = setup.store.calibrations
+    with setup.store.transaction():
+        is_int8 = (current := calibrations.current()) and current.origin == "int8"
+        if calibrations.could_improve() or (is_int8 and _own(setup.reader)):
+            calibrations.drop()
 
 
 def stored_calibration(store: Store) -> Calibration | None:

@@ -94,9 +94,10 @@ def encode(
 
         sync = Sync(setup, budget, reporter)
         sync.run()
-        with store.transaction():
-            if run.rebuild and store.calibrations.could_improve():
-                store.calibrations.drop()
+        if run.rebuild:
+            from statecache.pipeline.calibrate import drop_if_outgrown
+
+            drop_if_outgrown(setup)
         work = Work()
         if run.dry_run:
             if pending := plan(setup, reporter):

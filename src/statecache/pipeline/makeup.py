@@ -38,9 +38,7 @@ def rebuilt_makeup(store: Store, choices: Choices) -> tuple[Makeup, Originals]:
     else:
         model = find_model(old.model.name)
     is_same = model.digest == old.model.digest
-    kept = {name: getattr(old, name) for name in OF_CODEC + (OF_READING if is_same else ())}
-    if "codec_tolerance" in choices:
-        del kept["codec_size"]  # which would outrank it
+    kept = old.settings(OF_CODEC + (OF_READING if is_same else ()))
     settings = choices.resolve(kept, model.settings)
     _refuse_idle_flags(choices, settings)
     embedder = _embedder(settings.embedder) if "embedder" in choices else old.embedder
@@ -68,11 +66,13 @@ def _makeup(model: Model, settings: Settings, embedder: Pinned | None) -> tuple[
             f"the separator leaves no room for text: use --chunk-tokens {least} or more"
         )
     state = pack(zero_state(model.config), Reader(model, settings).codec)
-    if settings.codec_size is not None and settings.codec_size < (
-        least := state["log_decay"].nbytes
-    ):
-        raise UsageError(f"a state's decays alone take {least:,} bytes: raise --codec-size")
     fixed = {name: getattr(settings, name) for name in OF_CODEC + OF_READING}
+    if settings.codec != "auto":
+        fixed |= {"codec_tolerance": None, "codec_size": None}
+    elif settings.codec_size is not None:
+        fixed["codec_tolerance"] = None
+        if settings.codec_size < (least := state["log_decay"].nbytes):
+            raise UsageError(f"a state's decays alone take {least:,} bytes: raise --codec-size")
     makeup = Makeup(model=pin(model), embedder=embedder, state_bytes=size_of(state), **fixed)
     # The store keeps its own copy of the builtin model, which an upgrade would replace.
     return makeup, {"model": model.files()} if model.name == BUILTIN else {}

@@ -32,12 +32,14 @@ class Setup:
 
     def __init__(self, store: Store, choices: Choices) -> None:
         self.store, self.choices, self.makeup = store, choices, store.makeup()
-        self._fixed: Values = {name: getattr(self.makeup, name) for name in OF_CODEC + OF_READING}
+        self._fixed: Values = self.makeup.settings(OF_CODEC + OF_READING)
         # All that `search` needs, with no need for the model to be there.
         self.chosen = choices.resolve(self._fixed, own_settings(self._folder(self.makeup.model)))
-        for name, value in self._fixed.items():
-            if (wanted := getattr(self.chosen, name)) != value:
-                raise self._refusal(name, value, wanted)
+        for name in OF_CODEC + OF_READING:
+            own, wanted = getattr(self.makeup, name), getattr(self.chosen, name)
+            is_idle = own is None and (name == "codec_tolerance" or self.makeup.codec != "auto")
+            if wanted != own and (name in choices.flags or not is_idle):
+                raise self._refusal(name, own, wanted)
 
     @cached_property
     def reader(self) -> "Reader":
@@ -135,8 +137,9 @@ class Setup:
                 f"put the old one back, {OTHER_WAYS}"
             )
         given = flag_name(setting) if setting in self.choices.flags else f"the setting {setting}"
+        made = "without it" if own is None else f"with {own!r}"
         return IncompatibleError(
-            f"{given} is {wanted!r}, but {self.store.folder} was made with {own!r}: "
+            f"{given} is {wanted!r}, but {self.store.folder} was made {made}: "
             f"leave it out, {OTHER_WAYS}"
         )
 

@@ -49,7 +49,7 @@ def announce(store: Store, pending: Pending, reporter: Reporter) -> None:
         capped, limit = store.needs.counts().capped, store.state_limit()
         size = human_bytes(len(pending.text_ids) * store.state_bytes())
         bound, calibrated = "at most " * store.is_uncalibrated(), store.calibrations.current()
-        could_shrink = store.calibrations.could_improve() and calibrated and not calibrated.digest
+        could_shrink = calibrated and not calibrated.digest and store.calibrations.could_improve()
     if capped and limit:
         reporter.note(
             f"the limit of {human_bytes(limit)} leaves {bound}{counted(capped, 'older chunk')} "

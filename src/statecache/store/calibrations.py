@@ -9,6 +9,7 @@ from statecache.files import bytes_digest
 from statecache.store.catalog import Catalog
 
 SAMPLE_TEXTS = 256
+LEAST_FAMILIAR_SHARE = 0.1
 
 Origin = Literal["corpus", "model", "int8"]
 
@@ -49,14 +50,21 @@ class Calibrations:
             self.drop()
             row = (origin, state_bytes, data and bytes_digest(data), data)
             self._catalog.execute("INSERT INTO calibration VALUES (?, ?, ?, ?)", *row)
+            self._catalog.set_fact("calibrated_on", self._marks() if origin == "corpus" else [])
 
     def could_improve(self) -> bool:
-        """Whether the corpus has grown large enough since it was settled."""
-        current, sql = self.current(), "SELECT 1 FROM texts LIMIT 1 OFFSET ?"
-        is_borrowed = current is not None and current.origin != "corpus"
-        return is_borrowed and bool(self._catalog.value(sql, SAMPLE_TEXTS - 1))
+        """Whether there is text enough, and it is mostly not what the calibration was made on."""
+        marks, former = self._marks(), self._catalog.fact("calibrated_on")
+        if not self.current() or len(marks) < SAMPLE_TEXTS:
+            return False
+        return len({*marks} & {*former}) < LEAST_FAMILIAR_SHARE * SAMPLE_TEXTS
 
     def drop(self) -> None:
         self._catalog.execute("DELETE FROM calibration")
         self._catalog.execute("DELETE FROM shards")
         self._catalog.note_change()
+
+    def _marks(self) -> list[str]:
+        """Of the sample's texts."""
+        sql = "SELECT substr(digest, 1, 12) FROM texts ORDER BY digest LIMIT ?"
+        return self._catalog.column(sql, SAMPLE_TEXTS)

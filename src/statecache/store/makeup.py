@@ -28,11 +28,15 @@ class Makeup(msgspec.Struct, frozen=True):
     embedder: Pinned | None
     chunk_tokens: int
     codec: CodecName
-    codec_tolerance: float
+    codec_tolerance: float | None  # this and the next are None where they do not apply
     codec_size: int | None
     prefix: str
     separator: str
     state_bytes: int  # of one without a calibration, known here so that planning needs no model
+
+    def settings(self, names: tuple[str, ...]) -> dict[str, object]:
+        """Those of them that apply."""
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
 
     @property
     def for_chunks(self) -> object:

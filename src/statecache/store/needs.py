@@ -1,5 +1,6 @@
 """Which states are wanted, and which of those are still to be made."""
 
+import sys
 from typing import NamedTuple
 
 from statecache.store.catalog import Catalog
@@ -33,7 +34,9 @@ class Needs:
                 WHERE chunks.text_id = needs.text_id
             ) WHERE modified ISNULL""")
         sql = f"SELECT {_AGE} FROM needs ORDER BY modified DESC, line DESC, tie DESC LIMIT ?, 1"
-        [newest_capped] = self._catalog.rows(sql, count) or [(float("-inf"), 0, "")]
+        [newest_capped] = self._catalog.rows(sql, min(count, sys.maxsize)) or [
+            (float("-inf"), 0, "")
+        ]
         sql = f"""
             UPDATE needs SET is_capped = NOT is_capped
             WHERE is_capped != (({_AGE}) <= (?, ?, ?))"""

@@ -14,7 +14,7 @@ from statecache.errors import IncompatibleError
 from statecache.files import atomic_write, make_folder
 from statecache.store import location
 from statecache.store.calibrations import Calibrations
-from statecache.store.catalog import Catalog
+from statecache.store.catalog import START_AFRESH, Catalog
 from statecache.store.chunks import Chunks
 from statecache.store.documents import Documents
 from statecache.store.indexes import Indexes
@@ -69,7 +69,10 @@ class Store:
             location.locked(folder, wait_s),
             closing(Catalog(folder / location.CATALOG, writer=True)) as catalog,
         ):
-            yield cls(catalog, warn)
+            store = cls(catalog, warn)
+            if catalog.format:
+                store.makeup()  # refuses one that it cannot read, before anything is written
+            yield store
 
     @classmethod
     @contextmanager
@@ -102,7 +105,12 @@ class Store:
 
     def makeup_now(self) -> Makeup:
         """Inside a transaction."""
-        return msgspec.convert(self.catalog.fact("makeup"), Makeup)
+        try:
+            return msgspec.convert(self.catalog.fact("makeup"), Makeup)
+        except msgspec.ValidationError as error:
+            raise IncompatibleError(
+                f"{self.folder} has a form that statecache cannot read ({error}): {START_AFRESH}"
+            ) from error
 
     def create(self, makeup: Makeup, originals: Originals) -> None:
         makeup, copies = self.copy_in(makeup, originals)

@@ -2,9 +2,10 @@
 
 import logging
 import os
+import signal
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from ipaddress import ip_address
 from urllib.parse import urlsplit
@@ -49,7 +50,7 @@ def connected(address: str, cores: int) -> Iterator[None]:
     import ray
     from ray._private.node import Node
 
-    cpus = cores if address == LOCAL else None
+    cpus, on_sigterm = cores if address == LOCAL else None, signal.getsignal(signal.SIGTERM)
     try:
         # Even with the dashboard and statistics off, that server asks cloud metadata addresses.
         with patch.object(Node, "start_api_server"):
@@ -57,6 +58,8 @@ def connected(address: str, cores: int) -> Iterator[None]:
     except Exception as error:  # Ray has no common class for these
         raise _no_cluster(address, str(error).strip().partition("\n")[0]) from error
     try:
+        with suppress(ValueError):  # off the main thread, where Ray has not replaced it either
+            signal.signal(signal.SIGTERM, on_sigterm)
         yield
     finally:
         ray.shutdown()

@@ -14,7 +14,7 @@ from statecache.progress import Reporter
 
 JOBS_AN_ACTOR = 2  # so that it works on one while the other travels
 DEATHS_AN_ACTOR = 3  # with no job done between them, before the run gives up
-PATIENCE_S = 30.0
+PATIENCE_S = 120.0  # of silence; then it warns, or gives up if the time has run out
 
 Start = Callable[[], tuple[Any, Any]]  # gives a new actor, and the call that makes it ready
 
@@ -32,6 +32,7 @@ class Pool:
         self._deaths, self._has_warned = 0, False
         for _ in range(size):
             self._hire()
+        ray.wait([*self._starting], timeout=PATIENCE_S)  # so that loading is not timed as work
 
     def map(self, jobs: Iterable[Any]) -> Iterator[Any]:
         """The items of every job's result, as they come."""
@@ -41,13 +42,15 @@ class Pool:
             while self._waiting and self._free:
                 actor, job = self._free.popleft(), self._waiting.popleft()
                 self._working[actor.work.remote(job)] = actor, job
-            if not self._working and (not self._waiting or self._budget.is_spent()):
+            if not (self._working or self._waiting):
                 return
             calls = [*self._starting, *self._working]
             if finished := ray.wait(calls, timeout=PATIENCE_S)[0]:
                 yield from self._collect(*finished)
-            elif not (self._working or self._has_warned):
-                self._reporter.warn("no worker is ready yet: `ray status` shows if there is room")
+            elif self._budget.is_spent():
+                return
+            elif not self._has_warned:
+                self._reporter.warn("no worker answers: `ray status` shows if the cluster has room")
                 self._has_warned = True
 
     def close(self) -> None:

@@ -66,7 +66,7 @@ class Cluster:
         if self._connection is None:
             assert self._settings.ray
             self._connection = ExitStack()
-            cores = max(self._settings.threads, self._settings.workers or 1)
+            cores = self._settings.workers or self._settings.threads
             self._connection.enter_context(connected(self._settings.ray, cores))
         import ray
 
