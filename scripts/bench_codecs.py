@@ -1,0 +1,91 @@
+"""The codecs side by side on SQuAD dev's paragraphs: bytes on disk, first token, encoding rate."""
+
+import argparse
+import json
+import os
+import statistics
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # as the command line sets it, before numpy is imported
+
+from statecache.config import Choices
+from statecache.measure.datasets import read_paragraphs
+from statecache.measure.tasks.squad import find_squad
+from statecache.pipeline.encode import Run, encode
+from statecache.pipeline.query import Answerer
+from statecache.pipeline.setup import Setup
+from statecache.pipeline.status import status
+from statecache.progress import SILENT
+from statecache.store.store import Store
+
+CODECS = ("fp16", "int8", "auto")
+TIMED_STATES = 200
+QUESTIONS_A_ROUND = 20
+
+
+def first_token_ms(folder, choices, questions):
+    """The mean, each question being the first after loading, as a shell command meets it."""
+    times = []
+    for question in questions:
+        with Store.reading(folder, print) as store:
+            answer = Answerer(Setup(store, choices), SILENT).answer(question)
+        times.append(answer.timing_ms.first_token)
+    return statistics.mean(times)
+
+
+def encoding_rate(folder, choices):
+    encode(folder, [], choices, SILENT, Run(max_state_bytes=0))
+    limit = TIMED_STATES * status(folder, SILENT).state_bytes
+    done = encode(folder, [], choices, SILENT, Run(max_state_bytes=limit))
+    return done.tokens / done.seconds
+
+
+def report(title, by_codec):
+    for codec, values in by_codec.items():
+        ratios = [own / base for own, base in zip(values, by_codec["int8"], strict=True)]
+        print(
+            f"{title}, {codec}: {statistics.median(values):,.1f}; against int8 "
+            f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder of public data sets")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--threads", type=int, default=2)
+    options = parser.parse_args()
+    paragraphs = list(read_paragraphs(find_squad(options.data)))
+    questions = [paragraph.qas[0].question for paragraph in paragraphs]
+    choices = Choices({"embedder": "none", "threads": options.threads})
+
+    with tempfile.TemporaryDirectory() as scratch:
+        corpus, bare = Path(scratch, "rows.jsonl"), Path(scratch, "bare")
+        corpus.write_text("".join(json.dumps({"text": it.context}) + "\n" for it in paragraphs))
+        encode(bare, [corpus], choices.with_flags(codec="int8"), SILENT, Run(max_state_bytes=0))
+        stores, sizes = {codec: Path(scratch, codec) for codec in CODECS}, {}
+        for codec, folder in stores.items():
+            encode(folder, [corpus], choices.with_flags(codec=codec), SILENT)
+            held = status(folder, SILENT)
+            sizes[codec] = (held.bytes.total - status(bare, SILENT).bytes.total) / held.states
+            print(
+                f"bytes a state, {codec}: {sizes[codec]:,.0f}, of which {held.state_bytes:,} "
+                f"arrays; {sizes['fp16'] / sizes[codec]:.1f} times fewer than fp16"
+            )
+
+        first_tokens, rates = defaultdict(list), defaultdict(list)
+        for turn in range(options.rounds):
+            asked = questions[turn :: len(questions) // QUESTIONS_A_ROUND]
+            for codec, folder in stores.items():
+                first_tokens[codec].append(first_token_ms(folder, choices, asked))
+        for _ in range(options.rounds):
+            for codec, folder in stores.items():
+                rates[codec].append(encoding_rate(folder, choices))
+    report("first token, ms", first_tokens)
+    report("encoding, tokens/s", rates)
+
+
+if __name__ == "__main__":
+    main()
