@@ -13,7 +13,7 @@ from random import Random
 
 from statecache.measure.sample import SAMPLE_CORPUS
 
-# Chunks. The first run only fills the cache; the last two fill one FAISS file, and three.
+# Chunks. The first run only fills the cache; the last makes an IVF file.
 SIZES = (500, 500, 8_192, 24_576)
 WORDS_PER_CHUNK = 20
 

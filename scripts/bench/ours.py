@@ -35,7 +35,7 @@ def first_token_ms(output: str, chunks: int) -> float:
 
 
 class Statecache:
-    """int8 weights and states, hybrid retrieval, span decoding: the defaults."""
+    """The defaults, but with int8 states: what `auto` keeps of random weights means nothing."""
 
     def __init__(self, model: Model, folder: Path, threads: int, stored_chunks: int) -> None:
         self._model, self._folder, self.store = model, folder, folder / "store"
@@ -77,5 +77,7 @@ class Statecache:
     def _encode(self, store: Path, chunks: int) -> dict[str, float]:
         write_corpus(corpus := store.with_suffix(".jsonl"), self._reader, chunks)
         options = ("--model", self._model.name, "--chunk-tokens", CHUNK_TOKENS, *self._engine)
-        encoded = run(STATECACHE, "encode", corpus, "--store", store, *options, "--json")
+        encoded = run(
+            STATECACHE, "encode", corpus, "--store", store, *options, "--codec=int8", "--json"
+        )
         return json.loads(encoded.stdout)

@@ -1,0 +1,67 @@
+"""What one worker does in a second, and what the driver can keep up with, on the builtin model.
+
+The driver's stages are timed with workers that answer at once, from what they have made before.
+"""
+
+import argparse
+import os
+import tempfile
+import time
+from collections import defaultdict
+from contextlib import contextmanager
+from itertools import cycle
+from pathlib import Path
+
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # as the command line sets it, before numpy is imported
+
+from statecache.config import Choices
+from statecache.measure.datasets import read_paragraphs
+from statecache.measure.made_up import MadeUp
+from statecache.measure.tasks.squad import find_squad
+from statecache.pipeline.encode import Run, encode
+from statecache.pipeline.status import status
+from statecache.progress import SILENT, Reporter
+
+WORKER_CHUNKS, DRIVER_CHUNKS = 1000, 30_000
+STAGES = ("reading", "embedding", "encoding")
+
+
+class Stopwatch(Reporter):
+    def __init__(self):
+        self.seconds = defaultdict(float)
+
+    @contextmanager
+    def task(self, title, total, unit):
+        started = time.perf_counter()
+        yield lambda amount: None
+        self.seconds[title] += time.perf_counter() - started
+
+
+class Instant(MadeUp):
+    def reading(self, reader):
+        made = cycle([*super().reading(reader)([("", "The ferry leaves at dawn.")])])
+        return lambda texts: (next(made)._replace(key=key) for key, _ in texts)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder of public data sets")
+    paragraphs = read_paragraphs(find_squad(parser.parse_args().data))
+    corpus = Instant([" ".join(it.context.split()[:75]) for it in paragraphs][:100])
+    runs = {
+        "one process": (WORKER_CHUNKS, {}, Run()),
+        "one Ray worker": (WORKER_CHUNKS, {"ray": "local", "workers": 1}, Run()),
+        "the driver": (DRIVER_CHUNKS, {}, Run(workers=corpus)),
+    }
+    print("chunks a second", *STAGES, "bytes a state", sep=" | ")
+    with tempfile.TemporaryDirectory() as scratch:
+        for at, (name, (chunks, flags, run)) in enumerate(runs.items()):
+            corpus.write(part := Path(scratch, f"part{at}"), chunks)
+            store, watch = Path(scratch, f"store{at}"), Stopwatch()
+            done = encode(store, [part], Choices({"threads": 1, **flags}), watch, run)
+            rates = (f"{done.chunks.total / watch.seconds[stage]:,.0f}" for stage in STAGES)
+            print(name, *rates, f"{status(store, SILENT).state_bytes:,}", sep=" | ", flush=True)
+
+
+if __name__ == "__main__":
+    main()
