@@ -210,4 +210,5 @@ def test_a_plan_runs_at_toy_size(evaluate, plan):
     smaller = {"words": 64} if "needle" in plan.stem else {}
     rows, _ = evaluate(plan, limit=1, max_tokens=2, **smaller)
     assert {row.settings["compose"] for row in rows} == {v.settings["compose"] for v in variants}
-    assert plan.stem.startswith("builtin") or "never run at full size" in plan.read_text()
+    has_figures = plan.stem.startswith(("builtin-", "small-"))
+    assert has_figures or "never run at full size" in plan.read_text()
