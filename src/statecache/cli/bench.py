@@ -48,7 +48,7 @@ def bench(
     """Measure speed, or how it holds up with scale.
 
     speed, the default, times encoding, decoding and the first token. scale builds stores of
-    10,000, 100,000 and 1,000,000 chunks, which takes half an hour and 5 GB, and times whole
+    10,000, 100,000 and 1,000,000 chunks, which takes 40 minutes and 5 GB, and times whole
     commands on them.
     """
     if subject == "speed":
