@@ -9,7 +9,6 @@ import tempfile
 import time
 from collections import defaultdict
 from contextlib import contextmanager
-from itertools import cycle
 from pathlib import Path
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # as the command line sets it, before numpy is imported
@@ -39,8 +38,8 @@ class Stopwatch(Reporter):
 
 class Instant(MadeUp):
     def reading(self, reader):
-        made = cycle([*super().reading(reader)([("", "The ferry leaves at dawn.")])])
-        return lambda texts: (next(made)._replace(key=key) for key, _ in texts)
+        [made] = super().reading(reader)([("", "The ferry leaves at dawn.")])
+        return lambda texts: (made._replace(key=key) for key, _ in texts)
 
 
 def main():

@@ -43,11 +43,11 @@ class Calibration:
         # Whose weight a kept column takes: its head's, or the tails', which comes after them all.
         self._owners = np.minimum(self.kept // d_state, layers * heads)
         self.ranks = np.bincount(self._owners, minlength=layers * heads + 1)[:-1]
+        self._first_tail = self.ranks.sum()
         self.row_scales = np.ones((len(self.kept), padded(self.head_dim)), np.float32)
-        of_heads = self._owners[: self.ranks.sum()]
+        of_heads = self._owners[: self._first_tail]
         by_head = survey.row_scales.reshape(-1, self.head_dim)
         self.row_scales[: len(of_heads), : self.head_dim] = by_head[of_heads]
-        self._first_tail = self.ranks.sum()
         self._kept_tails = self.kept[self._first_tail :] - layers * heads * d_state
         self._tail_count = len(bits) - layers * heads * d_state
 
@@ -58,8 +58,7 @@ class Calibration:
         return cls(Survey(**arrays), bits)
 
     def to_bytes(self) -> bytes:
-        arrays = {**self.survey._asdict(), "bits": self.bits}
-        return safetensors.numpy.save({k: np.ascontiguousarray(a) for k, a in arrays.items()})
+        return self.survey.to_bytes(bits=self.bits)
 
     @cached_property
     def mean_columns(self) -> Floats:

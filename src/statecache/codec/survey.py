@@ -5,9 +5,10 @@ a basis that all heads of its group share, as they share B. Then come each layer
 into columns as it is. Every column is of the state less the mean state.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import safetensors.numpy
 from numpy.typing import NDArray
 
 from statecache import kernels
@@ -29,6 +30,10 @@ class Survey(NamedTuple):
     bases: Halves  # (layers, groups, d_state, d_state): orthonormal rows, the most telling first
     spreads: Floats  # (columns,): the root mean square of each
     worths: Floats  # (columns,): the loss if it is dropped. Within a head they never rise
+
+    def to_bytes(self, **beside: NDArray[Any]) -> bytes:
+        arrays = self._asdict() | beside
+        return safetensors.numpy.save({k: np.ascontiguousarray(a) for k, a in arrays.items()})
 
 
 class Moments:

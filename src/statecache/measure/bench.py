@@ -25,6 +25,7 @@ from statecache.pipeline.encode import encode
 from statecache.pipeline.query import Answerer
 from statecache.pipeline.reader import Reader
 from statecache.pipeline.setup import Setup
+from statecache.pipeline.status import status
 from statecache.progress import SILENT, Reporter
 from statecache.store.store import Store
 
@@ -78,10 +79,8 @@ def benchmark(choices: Choices, shape: str | None, repeats: int, reporter: Repor
                     (encoded.tokens / encoded.seconds, decode_rate(reader), *first_tokens)
                 )
                 advance(1)
-        with Store.reading(store, reporter.warn) as opened:
-            with opened.transaction():
-                calibrated = opened.calibrations.current()
-            codec = "int8" if calibrated and calibrated.origin == "int8" else opened.makeup().codec
+        held = status(store, reporter)
+        codec = "int8" if held.calibration == "int8" else held.codec
 
     encoding, decoding, cached, concat = map(Sample.of, zip(*rounds, strict=True))
     settings, plan = reader.settings, plan_engine(reader.settings)

@@ -63,12 +63,6 @@ def drop_if_outgrown(setup: Setup) -> None:
             calibrations.drop()
 
 
-def stored_calibration(store: Store) -> Calibration | None:
-    """Inside a transaction. It raises if the calibration is damaged."""
-    data = store.calibrations.read()
-    return None if data is None else Calibration.from_bytes(data)
-
-
 def write_own(folder: Path, path: Path, choices: Choices, reporter: Reporter) -> Surveyed:
     """`calibrate`: a model's own file, from the corpus of the store in `folder`."""
     with Store.reading(folder, reporter.warn) as store:
@@ -80,8 +74,7 @@ def write_own(folder: Path, path: Path, choices: Choices, reporter: Reporter) ->
         )
     with atomic_write(path) as file:  # opened first, so that a wrong path fails at once
         survey = Surveyor(reader, sample).survey(reporter)
-        arrays = {**survey._asdict(), "made_for": _identity(reader)}
-        file.write(safetensors.numpy.save({k: np.ascontiguousarray(a) for k, a in arrays.items()}))
+        file.write(survey.to_bytes(made_for=_identity(reader)))
     bits = allot(survey, reader.settings.codec_tolerance, reader.settings.codec_size)
     return Surveyed(str(path), state_bytes(survey, bits))
 

@@ -9,7 +9,7 @@ from itertools import chain, islice
 from statecache.codec.packing import pack
 from statecache.errors import StatecacheError
 from statecache.pipeline.budget import Budget
-from statecache.pipeline.calibrate import stored_calibration
+from statecache.pipeline.reader import stored_calibration
 from statecache.pipeline.setup import Setup
 from statecache.pipeline.workers import Page, Workers
 from statecache.progress import Reporter, human_bytes

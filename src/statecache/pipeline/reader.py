@@ -13,8 +13,15 @@ from statecache.files import digest
 from statecache.model.folder import Model
 from statecache.model.state import State, zero_state
 from statecache.model.tokenizer import Prompts
+from statecache.store.store import Store
 
 STATE_VERSION = 1  # raise it when a fix changes the states that the same tokens give
+
+
+def stored_calibration(store: Store) -> Calibration | None:
+    """Inside a transaction. It raises if the calibration is damaged."""
+    data = store.calibrations.read()
+    return None if data is None else Calibration.from_bytes(data)
 
 
 class Reader:

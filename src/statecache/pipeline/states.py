@@ -12,8 +12,7 @@ from statecache.codec.packing import Packed, calibration_of
 from statecache.engine.interface import Reading
 from statecache.errors import DamagedStoreError, MissError
 from statecache.model.state import Floats, Recurrent, State, zero_state
-from statecache.pipeline.calibrate import stored_calibration
-from statecache.pipeline.reader import Reader
+from statecache.pipeline.reader import Reader, stored_calibration
 from statecache.progress import Reporter, counted
 from statecache.store.calibrations import Calibrated
 from statecache.store.chunks import Chunk

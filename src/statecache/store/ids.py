@@ -12,7 +12,7 @@ Ids = NDArray[np.int64]
 
 
 def select_ids(catalog: Catalog, sql: str, *parameters: object) -> Ids:
-    """The column `id` of a query. Through one string, it comes ten times sooner than by rows."""
+    """The column `id` of a query. It comes as one string, which spares a tuple for each row."""
     joined = catalog.value(f"SELECT group_concat(id) FROM ({sql})", *parameters)
     return np.fromstring(joined or "", np.int64, sep=",")
 
