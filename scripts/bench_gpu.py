@@ -25,11 +25,10 @@ import torch
 
 from statecache.compose.mixing import compose
 from statecache.config import BUILTIN, Choices, Settings
-from statecache.engine.choose import open_engine
 from statecache.engine.nn.fused.borrowed import bare_package
+from statecache.engine.plan import open_engine
 from statecache.measure.bench import write_corpus
 from statecache.measure.sample import sample_questions
-from statecache.model.config import to_transformers
 from statecache.model.folder import find_model
 from statecache.model.published import PUBLISHED_SHAPES
 from statecache.model.state import zero_state
@@ -60,12 +59,13 @@ class Peer:
             from mamba_ssm.utils.generation import InferenceParams
 
         self.has_causal_conv1d, self._params = causal_conv1d_fn is not None, InferenceParams
-        layer = {"layer": "Mamba2", "d_state": config.d_state, "headdim": config.head_dim}
+        sizes = config.mamba2
+        layer = {"layer": "Mamba2", "d_state": sizes.d_state, "headdim": sizes.head_dim}
         shape = MambaConfig(
             d_model=config.d_model,
             n_layer=config.layers,
             vocab_size=config.vocab_size,
-            ssm_cfg=layer | {"ngroups": config.groups},
+            ssm_cfg=layer | {"ngroups": sizes.groups},
             tie_embeddings=config.tied,
         )
         self.model = MambaLMHeadModel(shape, device=DEVICE, dtype=torch.bfloat16)
@@ -159,7 +159,7 @@ class StoreRace:
     def __init__(self, engine, folder, stack):
         self.engine, self.store, self.corpus = engine, folder / "store", folder / "corpus.jsonl"
         (model := folder / "model").mkdir()
-        (model / "config.json").write_text(json.dumps(to_transformers(engine.config)))
+        (model / "config.json").write_text(json.dumps(engine.config.described))
         shutil.copy(find_model(BUILTIN).tokenizer.path, model)
         stack.enter_context(patch.object(Weights, "digest", "random"))
         stack.enter_context(patch.object(Reader, "engine", engine))

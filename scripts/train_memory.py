@@ -17,7 +17,7 @@ from statecache.train.gradients import Plain
 from statecache.train.memory import estimate_memory
 from statecache.train.objective import Objective
 from statecache.train.sources import load_source
-from statecache.train.student import Student
+from statecache.train.student import Machine, Student
 
 POOLS = (4, 64)
 
@@ -39,7 +39,7 @@ def megabytes(name: str, pool: int, chunks_at_once: int | None) -> tuple[float, 
     shape = recipe.Batches(chunks=pool, questions=1, pool_sizes=(pool,))
     plan = recipe.Recipe(1, [source], name, batches=shape, chunks_at_once=chunks_at_once)
     model = find_model(name)
-    settings, student = Choices().resolve(model.settings), Student(model, plan, "cpu")
+    settings, student = Choices().resolve(model.settings), Student(model, plan, Machine("cpu"))
     batches = Batches(plan, model, settings, load_source(source, SAMPLE_CORPUS)[:1])
     step = Plain(Objective(student.model, student.weighers, plan, settings, batches.prompts.prefix))
     for parameter in student.learning().values():

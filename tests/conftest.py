@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from forking import Forker
-from support import REPOSITORY, Cli, write_embedder, write_model
+from support import REPOSITORY, Cli, family, write_embedder, write_model
 
 from statecache.config import Settings
 from statecache.errors import DownloadError
@@ -33,6 +33,11 @@ def _private_environment(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("llama"), family("llama"))
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@ import sys
 from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,15 +20,63 @@ from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from statecache import kernels
 from statecache.measure.sample import SAMPLE_CORPUS
-from statecache.model.config import Mamba2Config
-from statecache.model.state import Recurrent, state_shapes
+from statecache.model.families import parse_config
+from statecache.model.families.mamba2 import mamba2_config
+from statecache.model.state import Attended, Recurrent, Run, State, recurrent_shapes, run_shape
 from statecache.model.synthetic import write_random_weights
 
 REPOSITORY = Path(__file__).parents[1]
-TINY = Mamba2Config(d_model=32, layers=2, heads=4, head_dim=16, d_state=16, vocab_size=512)
+tiny = partial(
+    mamba2_config, d_model=32, layers=2, heads=4, head_dim=16, d_state=16, vocab_size=512
+)
+TINY = tiny()
+
+_SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "vocab_size": 512}
+_ATTENDING = _SIZES | {
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+}
+# The config.json of a tiny model of each family but Mamba-2's.
+FAMILIES = {
+    "mamba": _SIZES | {"model_type": "mamba", "state_size": 6},
+    "falcon-mamba": _SIZES | {"model_type": "falcon_mamba", "tie_word_embeddings": False},
+    "llama": _ATTENDING | {"model_type": "llama", "intermediate_size": 48, "rope_theta": 500.0},
+    "granite": _ATTENDING
+    | {
+        "model_type": "granitemoehybrid",
+        "num_hidden_layers": 3,
+        "layer_types": ["mamba", "attention", "mamba"],
+        "num_local_experts": 0,
+        "shared_intermediate_size": 48,
+        "mamba_n_heads": 4,
+        "mamba_d_head": 16,
+        "mamba_d_state": 16,
+        "position_embedding_type": "nope",
+        "attention_multiplier": 0.5,
+        "embedding_multiplier": 3,
+        "residual_multiplier": 0.7,
+        "logits_scaling": 0.8,
+        "tie_word_embeddings": True,
+    },
+}
+CHAT_TEMPLATE = (
+    "{{ bos_token }}Be brief.{% for message in messages %}"
+    "<s>{{ message.role }}\n{{ message.content }}<|endoftext|>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
 
 needs_kernels = pytest.mark.skipif(not kernels.instruction_set(), reason="C++ kernels not built")
 BACKENDS = ["reference", pytest.param("native", marks=needs_kernels)]
+
+
+def family(name, **changes):
+    return parse_config(FAMILIES[name] | changes)
+
+
+def write_chat(folder, template=CHAT_TEMPLATE):
+    settings = {"chat_template": template, "bos_token": {"content": "<s>"}}
+    return write_files(folder, {"tokenizer_config.json": json.dumps(settings)})
 
 
 def write_model(folder, config=TINY, seed=0, bos=False):
@@ -79,10 +128,27 @@ def edit_config(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def random_state(config, seed=0):
+def random_recurrent(config, seed=0):
     rng = np.random.default_rng(seed)
-    ssm, conv, decay = (rng.standard_normal(s, np.float32) for s in state_shapes(config))
+    ssm, conv, decay = (rng.standard_normal(s, np.float32) for s in recurrent_shapes(config))
     return Recurrent(ssm, conv, -np.abs(decay))
+
+
+def random_state(config, seed=0):
+    state = State(config.recurrent and random_recurrent(config, seed))
+    if not config.attention:
+        return state
+    shape = run_shape(config, tokens=5 + seed)
+    keys, values = np.random.default_rng(seed).standard_normal((2, *shape), np.float32)
+    return state._replace(attended=Attended((Run({"keys": keys, "values": values}),), 5 + seed))
+
+
+def parts_of(state):
+    """All its arrays by name, with the runs joined."""
+    parts = state.recurrent._asdict() if state.recurrent else {}
+    for name in ("keys", "values") if state.attended.runs else ():
+        parts[name] = np.concatenate([run.parts[name] for run in state.attended.runs], -2)
+    return parts
 
 
 def random_tokens(count, seed=0):
@@ -96,17 +162,24 @@ def sentences(count, rng, words=12):
 
 
 def log_softmax(logits):
-    return logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
+    return logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True, dtype=np.float64)
 
 
-def transformers_logprobs(folder, tokens):
-    """(tokens, vocab_size), from one unpadded float32 pass."""
+def transformers_logprobs(folder, tokens, positions=None, bias=None):
+    """(tokens, vocab_size), from one unpadded float32 pass. `bias` is attention's mask."""
     import torch
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(report.values())  # so the names of the tensors are its own
+    options = {}
+    if bias is not None:
+        mask = torch.tensor(bias, dtype=torch.float32)[None, None]
+        options = {"position_ids": torch.tensor([positions]), "attention_mask": mask}
     with torch.no_grad():
-        return log_softmax(model(torch.tensor([tokens])).logits[0].numpy())
+        return log_softmax(model(torch.tensor([tokens]), **options).logits[0].numpy())
 
 
 def write_files(folder, files):
@@ -203,8 +276,8 @@ class Cli:
     def encode(self, files, *options, **expected):
         """Write `files` under docs/, and encode them with the tiny model."""
         write_files(self.folder / "docs", files)
-        tiny = ("--model", self.model, "--embedder", self.embedder)
-        return self.json("encode", "docs", *tiny, *options, **expected)
+        model = ("--model", self.model, "--embedder", self.embedder)
+        return self.json("encode", "docs", *model, *options, **expected)
 
     def paths(self, *arguments):
         return [source["path"] for source in self.json("search", *arguments)["sources"]]

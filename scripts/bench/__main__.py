@@ -23,13 +23,14 @@ from statecache import hub
 from statecache.errors import DownloadError
 from statecache.measure.bench import random_model
 from statecache.measure.plot import Point, draw_lines
-from statecache.model.config import Mamba2Config
+from statecache.model.config import Config
 from statecache.model.folder import Model, find_model
-from statecache.model.state import state_shapes
+from statecache.model.state import zero_state
 from statecache.model.tokenizer import TOKENIZER_FILE
 
 HERE = Path(__file__).parent
 LIKE_NEOX = "openai-community/gpt2"  # a tokenizer of the real one's kind and size, and so its cost
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FEW_CHUNKS = 16
 STARTS = 21
 TABLE_PROGRAM = """
@@ -44,7 +45,7 @@ typer.run(main)
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", default=["mamba2-130m", "mamba2-370m"])
+    parser.add_argument("--shapes", nargs="+", default=["mamba2-130m", "mamba2-370m", SMOLLM2])
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--most-chunks", type=int, default=256, help="in the first shape's plot")
@@ -64,12 +65,14 @@ def main() -> None:
             stored = max(FEW_CHUNKS, options.most_chunks if is_first else 0)
             ours = Statecache(model, folder, options.threads, stored)
             compare(ours, model, folder, options.threads, options.rounds)
-            if is_first:
+            if is_first and options.most_chunks > 1:
                 time_idle_commands(ours.store)
                 plot_first_tokens(ours, options.most_chunks, options.plot, title)
 
 
 def fetch_or_draw(shape: str, folder: Path, stack: ExitStack) -> tuple[Model, str]:
+    if "/" in shape:
+        return find_model(shape), "published"
     try:
         return find_model(f"state-spaces/{shape}"), "published"
     except DownloadError:
@@ -110,7 +113,8 @@ def compare(ours: Statecache, model: Model, folder: Path, threads: int, rounds: 
 
     peak, weight_bytes, state_bytes = ours.memory()
     products = own[0] * products_per_token(model.config)
-    traffic = own[1] * (weight_bytes + 4 * math.prod(state_shapes(model.config).ssm))
+    recurrent = zero_state(model.config).recurrent  # keys and values are read as they are stored
+    traffic = own[1] * (weight_bytes + (recurrent.ssm.nbytes if recurrent else state_bytes))
     print_table(
         ["", "used", "the machine's limit", "share, %"],
         [
@@ -128,11 +132,14 @@ def compare(ours: Statecache, model: Model, folder: Path, threads: int, rounds: 
     )
 
 
-def products_per_token(config: Mamba2Config) -> int:
-    """Of the projections alone. The scan, in floats, comes on top."""
+def products_per_token(config: Config) -> int:
+    """Of the projections alone. The scan or the attention, in floats, comes on top."""
     shapes = config.tensor_shapes()
     every = sum(math.prod(shape) for name, shape in shapes.items() if name.endswith("proj.weight"))
-    return every - 2 * config.d_model * config.d_inner  # encoding skips the last gate and out_proj
+    # In the last layer, encoding computes only what shapes the memory.
+    if config.attention:
+        return every - config.d_model * (config.d_model + 3 * config.d_mlp)
+    return every - 2 * config.d_model * config.mamba2.d_inner
 
 
 def time_idle_commands(store: Path) -> None:

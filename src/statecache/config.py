@@ -27,13 +27,17 @@ DEFAULT_TEXT_FIELD = "text"
 NO_EMBEDDER = NO_RERANKER = "none"
 
 Backend = Literal["auto", "reference", "native", "mamba-ssm"]
+# It must end in text of its own, as an answer's first token is read off the prompt's last.
+ChoiceTemplate = Annotated[str, Meta(pattern=r"(?s)^(?=.*\{question\})(?=.*\{options\}).*[^}]\Z")]
 CodecName = Literal["auto", "fp32", "fp16", "int8"]
 Decoding = Literal["span", "free"]
+Mask = Literal["causal-set", "prefix-set", "causal", "prefix"]
 Method = Literal[
-    "picaso-r", "picaso-s", "caso", "soup", "sum", "max", "concat", "piconcat-r", "none"
+    "picaso-r", "picaso-s", "caso", "soup", "sum", "max", "mean-kv", "concat", "piconcat-r", "none"
 ]
 TEXT_METHODS = ("concat", "piconcat-r", "none")  # the baselines, which use no chunk's state
 OnMiss = Literal["encode", "skip", "fail"]
+Positions = Literal["set", "ordinary", "none"]
 Precision = Literal["fp32", "int8", "bf16"]
 RetrieverName = Literal["hybrid", "dense", "bm25"]
 Weighting = Literal["uniform", "retriever", "static", "router"]
@@ -113,6 +117,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     confidence_slope: Annotated[float, Meta(gt=0, le=100)] = 1.0
     confidence_bias: Annotated[float, Meta(ge=-100, le=100)] = 0.0
     min_confidence: Annotated[float, Meta(ge=0, le=1)] = 0.0
+
+    choice_template: ChoiceTemplate = "{context}Question: {question}\n\nChoices:\n{options}Answer:"
+    mask: Mask = "causal-set"
+    positions: Positions = "set"
 
     threads: Annotated[int, Meta(ge=1, le=1024)] = msgspec.field(default_factory=_usable_cores)
     device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"

@@ -61,7 +61,7 @@ def test_shards_are_safetensors_that_describe_themselves(cli, codec, dtype):
     shard = safe_open(path, "numpy")
     parts = {name.split("/")[1]: shard.get_slice(name) for name in shard.keys()}  # noqa: SIM118
     assert (parts["ssm"].get_dtype(), parts["log_decay"].get_dtype()) == (dtype, "F32")
-    assert parts["conv"].get_shape() == [TINY.layers, TINY.channels, 3]
+    assert parts["conv"].get_shape() == [TINY.layers, TINY.mamba2.channels, 3]
     assert shard.metadata()["codec"] == cli.json("status")["codec"]
 
 

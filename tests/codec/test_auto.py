@@ -1,11 +1,18 @@
 """The codec `auto`: what it keeps, and that its sums are those of the states."""
 
-from dataclasses import replace
 from random import Random
 
 import numpy as np
 import pytest
-from support import TINY, edit_tensors, random_state, random_tokens, sentences, write_model
+from support import (
+    TINY,
+    edit_tensors,
+    random_recurrent,
+    random_tokens,
+    sentences,
+    tiny,
+    write_model,
+)
 
 from statecache.codec.allotment import allot, expected_loss, log_decay_bytes, state_bytes
 from statecache.codec.calibration import Calibration
@@ -16,26 +23,29 @@ from statecache.config import Settings
 from statecache.engine.nn.engine import TorchEngine
 from statecache.errors import ModelError
 from statecache.model.folder import find_model
-from statecache.model.state import zero_state
+from statecache.model.state import State, zero_state
 from statecache.pipeline.probes import Surveyor
 from statecache.pipeline.reader import Reader
 from statecache.progress import SILENT
 from statecache.store.calibrations import SAMPLE_TEXTS
 from statecache.store.shard_files import size_of
 
-ODD = replace(TINY, d_model=30, heads=6, head_dim=10, d_state=13, groups=2)
+ODD = tiny(d_model=30, heads=6, head_dim=10, d_state=13, groups=2)
+HEADS, D_STATE = TINY.mamba2.heads, TINY.mamba2.d_state
 
 
 def survey_of(states, config=TINY):
     moments = Moments(config)
     for state in states:
         moments.add(state)
-    heads = np.full((config.layers, config.heads), 0.9 / config.layers / config.heads, np.float32)
+    heads = np.full(
+        (config.layers, config.mamba2.heads), 0.9 / config.layers / config.mamba2.heads, np.float32
+    )
     return moments.survey(heads, np.full(config.layers, 0.1 / config.layers, np.float32))
 
 
 def calibrated(config, tolerance):
-    survey = survey_of([random_state(config, seed) for seed in range(40)], config)
+    survey = survey_of([random_recurrent(config, seed) for seed in range(40)], config)
     return Calibration(survey, allot(survey, tolerance))
 
 
@@ -48,19 +58,19 @@ def surveyed(folder):
 @pytest.mark.parametrize("tolerance", [0.1, 0.01, 0.001])
 def test_a_state_takes_and_loses_what_was_planned(config, tolerance):
     calibration = Calibration.from_bytes(calibrated(config, tolerance).to_bytes())
-    state = random_state(config, 99)
-    packed = pack(state, calibration)
+    state = random_recurrent(config, 99)
+    packed = pack(State(state), calibration)
     assert size_of(packed) == state_bytes(calibration.survey, calibration.bits)
     assert 0.9 * tolerance < expected_loss(calibration.survey, calibration.bits) <= tolerance
-    back = unpack(packed)
+    back = packed.unpack()
     lost = 0.9 * np.mean((back.ssm - state.ssm) ** 2) + 0.1 * np.mean((back.conv - state.conv) ** 2)
     assert lost < 1.6 * tolerance
     np.testing.assert_equal(back.log_decay, state.log_decay)
 
 
 def test_what_all_states_share_and_directions_they_never_take_cost_nothing():
-    rng, mean = np.random.default_rng(0), random_state(TINY)
-    directions = rng.standard_normal((2, TINY.d_state), np.float32)
+    rng, mean = np.random.default_rng(0), random_recurrent(TINY)
+    directions = rng.standard_normal((2, D_STATE), np.float32)
 
     def state():
         moved = rng.standard_normal((*mean.ssm.shape[:-1], 2), np.float32) @ directions
@@ -68,17 +78,17 @@ def test_what_all_states_share_and_directions_they_never_take_cost_nothing():
 
     survey = survey_of([state() for _ in range(200)])
     calibration = Calibration(survey, allot(survey._replace(worths=survey.worths / 0.9), 0.002))
-    assert calibration.ranks.tolist() == [2] * (TINY.layers * TINY.heads)
+    assert calibration.ranks.tolist() == [2] * (TINY.layers * HEADS)
     fresh = state()
-    assert np.std(unpack(pack(fresh, calibration)).ssm - fresh.ssm) < 0.15
+    assert np.std(calibration.pack(fresh).unpack().ssm - fresh.ssm) < 0.15
 
 
 def test_the_rounding_of_loud_rows_does_not_spill_into_a_quiet_one():
-    states = [random_state(TINY, seed) for seed in range(41)]
+    states = [random_recurrent(TINY, seed) for seed in range(41)]
     for state in states:
         state.ssm[:, :, 0] /= 1000
     survey = survey_of(states[1:])
-    errors = unpack(pack(states[0], Calibration(survey, allot(survey, 0.03)))).ssm - states[0].ssm
+    errors = Calibration(survey, allot(survey, 0.03)).pack(states[0]).unpack().ssm - states[0].ssm
     assert errors[:, :, 0].std() < errors[:, :, 1].std() / 20
 
 
@@ -87,17 +97,17 @@ def test_a_size_is_never_passed(spare):
     survey = calibrated(TINY, 0.01).survey
     least = log_decay_bytes(survey)
     calibration = Calibration(survey, allot(survey, 0.01, least + spare))
-    packed = pack(random_state(TINY), calibration)
+    packed = calibration.pack(random_recurrent(TINY))
     assert least + min(spare, 500) - 5 <= size_of(packed) <= least + spare
-    assert np.isfinite(unpack(packed).ssm).all()
+    assert np.isfinite(packed.unpack().ssm).all()
 
 
 @pytest.mark.parametrize("part", ["ssm", "conv", "log_decay"])
 def test_a_state_that_is_not_finite_is_refused(part):
-    state = random_state(TINY)
+    state = random_recurrent(TINY)
     getattr(state, part).flat[3] = np.nan
     with pytest.raises(ModelError, match="not finite"):
-        pack(state, calibrated(TINY, 0.001))
+        pack(State(state), calibrated(TINY, 0.001))
 
 
 @pytest.mark.parametrize("config", [TINY, ODD], ids=["even", "odd, in two groups"])
@@ -107,7 +117,7 @@ def test_mixing_columns_equals_rebuilding_each_state_and_torch_agrees(tmp_path, 
     engine, zero = TorchEngine(weights, "cpu", "fp32", 1), zero_state(config)
     chunks = [random_tokens(5 + seed, seed) for seed in range(20)]
     states = engine.read(chunks, [zero] * len(chunks))
-    survey = survey_of(states, config)
+    survey = survey_of([state.recurrent for state in states], config)
     calibration = Calibration(survey, allot(survey, 0.01))
 
     coded = [pack(state, calibration) for state in states]
@@ -119,7 +129,7 @@ def test_mixing_columns_equals_rebuilding_each_state_and_torch_agrees(tmp_path, 
     rebuilt = [pack(unpack(state), "fp32") for state in coded]
     expected = add_up(compose(method, rebuilt, relevance, states[0]))
     mixture = compose(method, coded, relevance, states[0])
-    for found, wanted in zip(add_up(mixture, 2), expected, strict=True):
+    for found, wanted in zip(add_up(mixture, 2).recurrent, expected.recurrent, strict=True):
         np.testing.assert_allclose(found, wanted, atol=1e-4 * np.abs(wanted).max())
     logits = [engine.stream(start).feed([3, 4]) for start in (mixture, expected)]
     np.testing.assert_allclose(*logits, atol=1e-3)
@@ -135,8 +145,8 @@ def test_it_keeps_more_where_a_model_needs_more(tmp_path):
     bits = {}
     for edit in (dict, forget_at_once, ignore_last_layer):
         edit_tensors(folder := write_model(tmp_path / edit.__name__), edit)
-        of_heads = allot(surveyed(folder), 0.01)[: TINY.layers * TINY.heads * TINY.d_state]
-        bits[edit] = of_heads.reshape(TINY.layers, TINY.heads, -1).sum(-1)
+        of_heads = allot(surveyed(folder), 0.01)[: TINY.layers * HEADS * D_STATE]
+        bits[edit] = of_heads.reshape(TINY.layers, HEADS, -1).sum(-1)
 
     assert bits[dict][0, :2].any()
     assert not bits[forget_at_once][0, :2].any()

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
-from support import TINY, random_state
+from support import TINY, random_recurrent, random_state
 
 from statecache.codec.packing import CODECS, pack, unpack, unpack_part, weighted_sum
 from statecache.errors import ModelError
+from statecache.model.state import State
 
 ERROR_BY_CODEC = {"fp32": 0, "fp16": 2**-11, "int8": 0.5 / 127}
 
@@ -11,10 +12,10 @@ ERROR_BY_CODEC = {"fp32": 0, "fp16": 2**-11, "int8": 0.5 / 127}
 @pytest.mark.parametrize("codec", CODECS)
 @pytest.mark.parametrize("size", [1e-12, 1, 1e9], ids=["tiny", "usual", "past fp16's range"])
 def test_a_state_comes_back_within_the_codecs_rounding(codec, size):
-    state = random_state(TINY)
+    state = random_recurrent(TINY)
     state = state._replace(ssm=state.ssm * np.float32(size), conv=state.conv * np.float32(size))
     state.ssm[0, 0] = 0
-    restored = unpack(pack(state, codec))
+    restored = unpack(pack(State(state), codec)).recurrent
     peaks = np.abs(state.ssm).max(axis=-2, keepdims=True)
     assert (np.abs(restored.ssm - state.ssm) <= 1.01 * ERROR_BY_CODEC[codec] * peaks).all()
     np.testing.assert_allclose(restored.conv, state.conv, rtol=1e-3, atol=size * 1e-7)
@@ -25,17 +26,17 @@ def test_a_state_comes_back_within_the_codecs_rounding(codec, size):
 @pytest.mark.parametrize("part", ["ssm", "conv", "log_decay"])
 @pytest.mark.parametrize("value", [np.nan, -np.inf])
 def test_a_state_that_is_not_finite_is_refused(codec, part, value):
-    state = random_state(TINY)
+    state = random_recurrent(TINY)
     getattr(state, part).flat[3] = value
     with pytest.raises(ModelError, match="not finite"):
-        pack(state, codec)
+        pack(State(state), codec)
 
 
 @pytest.mark.parametrize("codec", CODECS)
 def test_summing_packed_states_equals_unpacking_them_first(codec):
     packed = [pack(random_state(TINY, seed), codec) for seed in range(3)]
-    weights = np.random.default_rng(0).random((3, TINY.layers, TINY.heads), np.float32)
-    expected = np.einsum("klh,klhpn->lhpn", weights, [unpack(state).ssm for state in packed])
+    weights = np.random.default_rng(0).random((3, TINY.layers, TINY.mamba2.heads), np.float32)
+    expected = np.einsum("klh,klhpn->lhpn", weights, [unpack(it).recurrent.ssm for it in packed])
     np.testing.assert_allclose(weighted_sum("ssm", weights, packed), expected, atol=1e-5)
 
 

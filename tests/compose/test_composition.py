@@ -1,10 +1,9 @@
-from dataclasses import replace
 from itertools import permutations
 
 import numpy as np
 import pytest
 import torch
-from support import TINY, edit_tensors, random_state, random_tokens, write_model
+from support import TINY, edit_tensors, random_state, random_tokens, tiny, write_model
 
 from statecache.codec.packing import pack, unpack
 from statecache.compose import mixing
@@ -12,6 +11,7 @@ from statecache.compose.relevance import from_logits
 from statecache.compose.weights import caso, picaso_r, picaso_s, state_weights
 from statecache.engine.nn.engine import TorchEngine
 from statecache.model.folder import find_model
+from statecache.model.state import State
 
 LINEAR_METHODS = ["picaso-r", "picaso-s", "caso", "soup", "sum"]
 
@@ -29,12 +29,12 @@ def mean_over_orders(a, orders):
 
 
 def compose(*arguments, **options):
-    return mixing.add_up(mixing.compose(*arguments, **options))
+    return mixing.add_up(mixing.compose(*arguments, **options)).recurrent
 
 
 def packed_states(count):
     states = [random_state(TINY, seed) for seed in range(count)]
-    return states, [pack(state, "fp32") for state in states]
+    return [state.recurrent for state in states], [pack(state, "fp32") for state in states]
 
 
 def test_the_worked_example():
@@ -99,12 +99,12 @@ def test_soup_sum_and_max_are_what_they_say():
     np.testing.assert_allclose(soup.ssm, np.tensordot(relevance, ssm, 1), atol=1e-5)
     np.testing.assert_allclose(soup.conv, np.tensordot(relevance, conv, 1), atol=1e-5)
     summed = compose("sum", packed, uniform(3), prefix).ssm
-    np.testing.assert_allclose(summed, ssm.sum(0) - 2 * prefix.ssm, atol=1e-5)
+    np.testing.assert_allclose(summed, ssm.sum(0) - 2 * prefix.recurrent.ssm, atol=1e-5)
     np.testing.assert_array_equal(compose("max", packed, uniform(3), prefix).ssm, ssm.max(0))
 
 
 def test_in_one_layer_without_a_convolution_composing_equals_reading(tmp_path):
-    config = replace(TINY, layers=1)
+    config = tiny(layers=1)
     edit_tensors(
         write_model(tmp_path, config),
         lambda tensors: tensors["backbone.layers.0.mixer.conv1d.weight"][:, :, :-1].fill(0),
@@ -113,7 +113,7 @@ def test_in_one_layer_without_a_convolution_composing_equals_reading(tmp_path):
     prefix, chunks = random_state(config), [random_tokens(n, seed=n) for n in (7, 12, 30)]
     packed = [pack(state, "fp32") for state in engine.read(chunks, [prefix] * 3)]
     rotations = [[t for chunk in chunks[k:] + chunks[:k] for t in chunk] for k in range(3)]
-    read = engine.read(rotations, [prefix] * 3)
+    read = [state.recurrent for state in engine.read(rotations, [prefix] * 3)]
 
     in_order = compose("caso", packed, uniform(3), prefix)
     np.testing.assert_allclose(in_order.ssm, read[0].ssm, atol=1e-5)
@@ -129,9 +129,10 @@ def test_relevance_is_a_softmax_that_never_reaches_zero():
 
 @pytest.mark.parametrize("codec", ["fp32", "int8"])
 def test_equalised_states_keep_their_direction_and_take_the_mean_norm(codec):
-    packed = [pack(s._replace(ssm=n * s.ssm), codec) for n, s in enumerate(packed_states(3)[0])]
+    states, _ = packed_states(3)
+    packed = [pack(State(s._replace(ssm=n * s.ssm)), codec) for n, s in enumerate(states)]
     before, after = (
-        np.stack([unpack(p).ssm for p in ps]) for ps in (packed, mixing.equalised(packed))
+        np.stack([unpack(p).recurrent.ssm for p in ps]) for ps in (packed, mixing.equalised(packed))
     )
     norms = np.sqrt((before**2).sum((-2, -1), keepdims=True))
     np.testing.assert_allclose(after[1:], before[1:] / norms[1:] * norms.mean(0), atol=1e-5)

@@ -1,6 +1,6 @@
 """Both engines, in fp32, against transformers and against themselves."""
 
-from dataclasses import replace
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -10,17 +10,19 @@ from support import (
     edit_config,
     edit_tensors,
     log_softmax,
+    parts_of,
     random_state,
     random_tokens,
+    tiny,
     transformers_logprobs,
     write_model,
 )
 
 from statecache.codec.packing import unpack
 from statecache.config import Settings
-from statecache.engine.choose import open_engine
+from statecache.engine.plan import open_engine
 from statecache.model.folder import find_model
-from statecache.model.state import zero_state
+from statecache.model.state import State, zero_state
 
 pytestmark = pytest.mark.parametrize("backend", BACKENDS)
 
@@ -46,19 +48,21 @@ def all_logprobs(folder, backend, tokens):
 
 
 def assert_same_state(actual, expected):
-    for name, got, wanted in zip(actual._fields, actual, expected, strict=True):
-        np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-4, err_msg=name)
+    for name, wanted in parts_of(expected).items():
+        np.testing.assert_allclose(
+            parts_of(actual)[name], wanted, rtol=1e-4, atol=1e-4, err_msg=name
+        )
 
 
 @pytest.mark.parametrize("changes", VARIANTS.values(), ids=VARIANTS)
 def test_agrees_with_transformers(tmp_path, backend, changes):
-    folder, tokens = write_model(tmp_path, replace(TINY, **changes)), random_tokens(600)
+    folder, tokens = write_model(tmp_path, tiny(**changes)), random_tokens(600)
     expected = transformers_logprobs(folder, tokens)
     np.testing.assert_allclose(all_logprobs(folder, backend, tokens), expected, atol=1e-3)
 
 
 def test_norm_before_gate_in_a_transformers_config_is_ignored(tmp_path, backend):
-    folder, tokens = write_model(tmp_path, replace(TINY, groups=2)), random_tokens(30)
+    folder, tokens = write_model(tmp_path, tiny(groups=2)), random_tokens(30)
     expected = transformers_logprobs(folder, tokens)
     edit_config(folder, norm_before_gate=True)
     np.testing.assert_allclose(all_logprobs(folder, backend, tokens), expected, atol=1e-3)
@@ -83,7 +87,8 @@ def test_a_question_from_a_cached_chunk_equals_one_pass(tiny_model, backend, len
     )
     expected = transformers_logprobs(tiny_model, chunk + question)[-length:]
     [state] = engine.read([chunk], [zero_state(TINY)])
-    forgetful = state._replace(ssm=np.zeros_like(state.ssm), conv=state.conv.copy())
+    forgetful = deepcopy(state)
+    forgetful.recurrent.ssm.fill(0)
 
     cached, zeroed = (
         log_softmax(engine.stream(s).feed(question, length)) for s in (state, forgetful)
@@ -98,9 +103,9 @@ def test_lengths_around_a_block_equal_a_token_by_token_loop(tiny_model, backend,
     stepped, log_decay = random_state(TINY), 0
     for token in tokens:
         [stepped] = engine.read([[token]], [stepped])
-        log_decay += stepped.log_decay
+        log_decay += stepped.recurrent.log_decay
     [scanned] = engine.read([tokens], [random_state(TINY)])
-    assert_same_state(scanned, stepped._replace(log_decay=log_decay))
+    assert_same_state(scanned, State(stepped.recurrent._replace(log_decay=log_decay)))
 
 
 def test_decays_of_exactly_zero_and_one_stay_finite(tmp_path, backend):
@@ -111,8 +116,8 @@ def test_decays_of_exactly_zero_and_one_stay_finite(tmp_path, backend):
     edit_tensors(write_model(tmp_path), extremes)
     engine, tokens = engine_for(tmp_path, backend), random_tokens(100)
     [state] = engine.read([tokens[:40]], [random_state(TINY)])
-    assert all(np.isfinite(part).all() for part in state)
-    assert np.exp(state.log_decay[:, :2]).tolist() == [[0, 1]] * TINY.layers
+    assert all(np.isfinite(part).all() for part in state.recurrent)
+    assert np.exp(state.recurrent.log_decay[:, :2]).tolist() == [[0, 1]] * TINY.layers
 
     stream = engine.stream(zero_state(TINY))
     stepped = log_softmax(np.concatenate([stream.feed([token]) for token in tokens]))

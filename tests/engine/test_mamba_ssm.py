@@ -3,18 +3,18 @@
 import contextlib
 import importlib.util
 import sys
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from support import TINY, edit_tensors, random_state, random_tokens
+from support import edit_tensors, random_state, random_tokens, tiny
 
 from statecache.codec.packing import pack, unpack
 from statecache.compose.mixing import add_up, compose
-from statecache.engine.choose import TRITON_MODULES
 from statecache.engine.nn import packing
 from statecache.engine.nn.engine import TorchEngine
+from statecache.engine.plan import TRITON_MODULES
+from statecache.model.state import Recurrent
 from statecache.model.synthetic import write_random_weights
 
 if not all(map(importlib.util.find_spec, TRITON_MODULES)):
@@ -24,7 +24,7 @@ from statecache.engine.nn.fused import borrowed, replay, state_kernels
 from statecache.engine.nn.fused.engine import FusedEngine
 
 # The interpreter is slow, so the model is as small as it can be. No size is a power of two.
-SMALL = replace(TINY, d_model=24, heads=2, head_dim=24, d_state=12)
+SMALL = {"d_model": 24, "heads": 2, "head_dim": 24, "d_state": 12}
 BLOCK = 32
 TOLERANCE = 5e-3 if torch.cuda.is_available() else 1e-4  # a GPU scans float32 as TF32
 
@@ -40,7 +40,7 @@ def engines(tmp_path, device, monkeypatch):
         monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
 
     def make(edit=None, **changes):
-        weights = write_random_weights(tmp_path, replace(SMALL, **changes))
+        weights = write_random_weights(tmp_path, tiny(**SMALL | changes))
         if edit:
             edit_tensors(tmp_path, edit)
         fused = FusedEngine(weights, device, "fp32", 1)
@@ -61,7 +61,9 @@ def assert_same_reads(fused, reference, lengths):
     batch = [random_tokens(length, seed=length) for length in lengths]
     starts = [random_state(fused.config, seed) for seed in range(len(batch))]
     for states in zip(fused.read(batch, starts), reference.read(batch, starts), strict=True):
-        for name, actual, expected in zip(states[0]._fields, *states, strict=True):
+        for name, actual, expected in zip(
+            Recurrent._fields, *(s.recurrent for s in states), strict=True
+        ):
             assert_close(actual, expected, name)
 
 
@@ -123,18 +125,23 @@ def test_encoded_chunks_and_their_mixture(engines, codec):
         assert {n: (a.dtype, a.shape) for n, a in actual.packed.items()} == {
             n: (a.dtype, a.shape) for n, a in wanted.packed.items()
         }
-        for parts in zip(unpack(actual.packed), unpack(wanted.packed), strict=True):
+        for parts in zip(*(unpack(it.packed).recurrent for it in (actual, wanted)), strict=True):
             assert_close(*parts, tolerance=0.01)  # a value may round the other way
 
     mixture = compose("picaso-r", [r.packed for r in readings], np.float32([1, 2]), prefix)
-    assert_close(fused.stream(mixture).memory.ssm[0].cpu().numpy(), add_up(mixture).ssm, "", 1e-6)
+    assert_close(
+        fused.stream(mixture).memory.states.ssm[0].cpu().numpy(),
+        add_up(mixture).recurrent.ssm,
+        "",
+        1e-6,
+    )
 
 
 def test_the_quantising_kernel_gives_the_bytes_of_the_codec(device):
-    state = random_state(SMALL)
-    state.ssm[0, 0, :, :3] *= np.float32([0, 1e-42, 1e30])
-    state.ssm[1, 0, :4, 0] = (127, 0.5, 1.5, -2.5)  # ties
-    expected, ssm = pack(state, "int8"), torch.tensor(state.ssm, device=device)
+    state = random_state(tiny(**SMALL))
+    state.recurrent.ssm[0, 0, :, :3] *= np.float32([0, 1e-42, 1e30])
+    state.recurrent.ssm[1, 0, :4, 0] = (127, 0.5, 1.5, -2.5)  # ties
+    expected, ssm = pack(state, "int8"), torch.tensor(state.recurrent.ssm, device=device)
     values, scales = map(torch.zeros_like, packing.quantize(ssm))
     state_kernels.quantize(ssm, values, scales)
     np.testing.assert_array_equal(values.cpu(), expected["ssm"])

@@ -5,15 +5,17 @@ import subprocess
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
+from support import family, parts_of, random_state, tiny
 
 from statecache.cache import cache_folder
+from statecache.codec.packing import CODECS
+from statecache.compose.mixing import compose
 from statecache.engine.nn.engine import TorchEngine
-from statecache.model.config import Mamba2Config
-from statecache.model.state import Recurrent, state_shapes, zero_state
+from statecache.model.state import State, zero_state
 from statecache.model.synthetic import write_random_weights
 from statecache.model.weights import SINGLE_FILE, Weights, serialise
 
@@ -23,17 +25,23 @@ from statecache.engine.native.engine import NativeEngine  # noqa: E402
 from statecache.engine.native.packing import pack  # noqa: E402
 
 BLOCK, PASS = compiled.BLOCK_TOKENS, compiled.PASS_TOKENS
-USUAL = Mamba2Config(d_model=64, layers=2, heads=4, head_dim=32, d_state=16, vocab_size=96)
-ODD = Mamba2Config(
-    d_model=37, layers=2, heads=3, head_dim=19, d_state=13, vocab_size=51, groups=3, tied=False
+usual = partial(tiny, d_model=64, head_dim=32, vocab_size=96)
+odd = partial(
+    tiny, d_model=37, heads=3, head_dim=19, d_state=13, vocab_size=51, groups=3, tied=False
 )
+USUAL, ODD = usual(), odd()
+ODD_ATTENTION = {"hidden_size": 37, "head_dim": 22, "num_attention_heads": 5, "vocab_size": 51}
+HYBRID = family("granite", mamba_d_state=13, shared_intermediate_size=21)
 SHAPES = {
     "usual": USUAL,
     "odd": ODD,
-    "smallest": Mamba2Config(3, 1, heads=1, head_dim=1, d_state=1, vocab_size=2, d_conv=1),
-    "many-heads": replace(USUAL, heads=18, head_dim=4, groups=2),
-    "wide-conv": replace(ODD, d_conv=10, conv_bias=False),
-    "dt-limits": replace(USUAL, dt_min=0.05, dt_max=0.1),
+    "smallest": tiny(d_model=3, layers=1, heads=1, head_dim=1, d_state=1, vocab_size=2, d_conv=1),
+    "many-heads": usual(heads=18, head_dim=4, groups=2),
+    "wide-conv": odd(d_conv=10, conv_bias=False),
+    "dt-limits": usual(dt_min=0.05, dt_max=0.1),
+    "llama": family("llama"),
+    "odd-llama": family("llama", **ODD_ATTENTION, num_key_value_heads=1, intermediate_size=21),
+    "hybrid": HYBRID,
 }
 TOLERANCE = {"fp32": 1e-5, "int8": 0.04}  # RMS error, relative to the reference's RMS
 
@@ -63,11 +71,6 @@ def random_tokens(config, length):
     return np.random.default_rng(length).integers(config.vocab_size, size=length).tolist()
 
 
-def random_state(config, seed=0):
-    rng = np.random.default_rng(seed)
-    return Recurrent(*(rng.standard_normal(shape, np.float32) for shape in state_shapes(config)))
-
-
 def edited(weights, edit):
     tensors = {name: weights[name] for name in weights.config.tensor_shapes()}
     for layer in range(weights.config.layers):
@@ -82,7 +85,7 @@ def outputs(engine, config, length=20, last=None):
     tokens = random_tokens(config, length)
     [state] = engine.read([tokens], [random_state(config)])
     logits = engine.stream(random_state(config)).feed(tokens, last or length)
-    return {**state._asdict(), "logits": logits}
+    return {**parts_of(state), "logits": logits}
 
 
 def assert_matches_torch(weights, precision, length, last=None):
@@ -107,6 +110,19 @@ class TestAgreementWithTorch:
         weights = write_random_weights(tmp_path, config)
         for length in (1, 3, BLOCK + 5):
             assert_matches_torch(weights, precision, length)
+
+    @pytest.mark.parametrize("codec", CODECS)
+    @pytest.mark.parametrize("shape", ["llama", "odd-llama"])
+    def test_stored_keys_around_a_block_with_their_biases(self, tmp_path, shape, codec):
+        weights = write_random_weights(tmp_path, config := SHAPES[shape])
+        engines = NativeEngine(weights, "fp32", 2), TorchEngine(weights, "cpu", "fp32", 1)
+        chunks = [random_tokens(config, length) for length in (1, 63, 64, 65, 150)]
+        packed = [it.packed for it in engines[0].encode(chunks, random_state(config), codec)]
+        start = compose("picaso-r", packed, np.float32([1e-9, 5, 1, 2, 3]), random_state(config))
+        streams = [engine.stream(start) for engine in engines]
+        for length in (1, 49, 1, PASS + 1):
+            found, wanted = (it.feed(random_tokens(config, length), length) for it in streams)
+            assert np.linalg.norm(found - wanted) <= TOLERANCE["fp32"] * np.linalg.norm(wanted)
 
     @pytest.mark.parametrize("last", [1, 3, PASS + 9])
     def test_last_logits_of_a_long_input(self, weights, last):
@@ -137,15 +153,16 @@ class TestAgreementWithTorch:
             layer["norm.weight"][:] = 1
             layer["backbone.embeddings.weight"][:] = 1
 
-        weights = write_random_weights(tmp_path, replace(USUAL, d_model=2048, layers=1))
+        weights = write_random_weights(tmp_path, usual(d_model=2048, layers=1))
         assert_matches_torch(edited(weights, make_every_term_the_largest), "int8", 3)
 
 
 @both_precisions
-def test_batch_and_threads_do_not_change_a_bit(tmp_path, precision):
-    weights = write_random_weights(tmp_path, ODD)
-    batch = [random_tokens(ODD, length) for length in (1, 2, 300, 3, 5)]
-    starts = [random_state(ODD, seed) for seed in range(len(batch))]
+@pytest.mark.parametrize("config", [ODD, HYBRID], ids=["odd", "hybrid"])
+def test_batch_and_threads_do_not_change_a_bit(tmp_path, config, precision):
+    weights = write_random_weights(tmp_path, config)
+    batch = [random_tokens(config, length) for length in (1, 2, 300, 3, 5)]
+    starts = [random_state(config, seed) for seed in range(len(batch))]
     engine = NativeEngine(weights, precision, 1)
     alone = [engine.read([row], [start])[0] for row, start in zip(batch, starts, strict=True)]
     for threads in (2, 3, 16):
@@ -166,8 +183,9 @@ def test_feeding_in_pieces_equals_feeding_at_once(weights):
 
 def test_starts_may_be_read_only_or_strided(weights):
     engine, start = NativeEngine(weights, "fp32", 2), random_state(USUAL)
-    awkward = Recurrent(start.ssm.copy(), np.asfortranarray(start.conv), start.log_decay)
-    awkward.ssm.flags.writeable = False
+    ssm, conv, _ = start.recurrent
+    awkward = State(start.recurrent._replace(ssm=ssm.copy(), conv=np.asfortranarray(conv)))
+    awkward.recurrent.ssm.flags.writeable = False
     np.testing.assert_equal(engine.read([[1, 2]], [awkward]), engine.read([[1, 2]], [start]))
     np.testing.assert_equal(start, random_state(USUAL))
     np.testing.assert_equal(engine.stream(awkward).feed([1]), engine.stream(start).feed([1]))
@@ -177,7 +195,7 @@ def test_starts_may_be_read_only_or_strided(weights):
 def test_nan_spreads_to_the_logits_but_not_to_the_next_sequence(tmp_path, precision):
     engine = NativeEngine(write_random_weights(tmp_path, ODD), precision, 2)
     before, poisoned = outputs(engine, ODD), random_state(ODD)
-    poisoned.conv[0] = np.nan
+    poisoned.recurrent.conv[0] = np.nan
     assert np.isnan(engine.stream(poisoned).feed(random_tokens(ODD, PASS))).all()
     np.testing.assert_equal(outputs(engine, ODD), before)
 
@@ -187,10 +205,10 @@ def test_subnormals_are_flushed_inside_and_kept_outside(weights):
         layer["mixer.conv1d.weight"][:] = layer["mixer.conv1d.bias"][:] = 0
 
     start = zero_state(USUAL)
-    start.ssm[:] = 1e-40
+    start.recurrent.ssm[:] = 1e-40
     [end] = NativeEngine(edited(weights, silence_x), "fp32", 2).read([[1]], [start])
-    assert not end.ssm.any()
-    assert (start.ssm / 2).view(np.int32).all()
+    assert not end.recurrent.ssm.any()
+    assert (start.recurrent.ssm / 2).view(np.int32).all()
 
 
 @pytest.mark.parametrize(
@@ -218,16 +236,26 @@ def test_wrong_arguments_raise(weights):
     with pytest.raises(ValueError, match="ssm has shape"):
         engine.read([[1]], [zero_state(ODD)])
     with pytest.raises(TypeError):
-        engine.read([[1]], [start._replace(conv=start.conv.astype(np.float16))])
+        engine.read([[1]], [State(start.recurrent._replace(conv=np.float16(start.recurrent.conv)))])
     with pytest.raises(ValueError, match="precision"):
         NativeEngine(weights, "bf16", 2)
     with pytest.raises(ValueError, match="threads"):
         NativeEngine(weights, "int8", 0)
 
 
+def test_keys_of_another_model_or_type_raise(tmp_path):
+    engine = NativeEngine(write_random_weights(tmp_path, SHAPES["llama"]), "int8", 2)
+    with pytest.raises(ValueError, match="wrong shape"):
+        engine.read([[1]], [random_state(SHAPES["odd-llama"])])
+    [run] = (start := random_state(SHAPES["llama"])).attended.runs
+    run.parts["keys"] = run.parts["keys"].astype(np.float64)
+    with pytest.raises(TypeError, match="wrong dtype"):
+        engine.read([[1]], [start])
+
+
 @both_precisions
-def test_a_missing_or_wrong_weight_raises(weights, precision):
-    sound = dict(pack(weights, precision))
+def test_a_missing_or_wrong_weight_raises(tmp_path, precision):
+    sound = dict(pack(write_random_weights(tmp_path, HYBRID), precision))
     for name, array in sound.items():
         without = {other: sound[other] for other in sound if other != name}
         for arrays in (
@@ -236,7 +264,7 @@ def test_a_missing_or_wrong_weight_raises(weights, precision):
             {**without, name: array.astype("f8")},
         ):
             with pytest.raises((KeyError, ValueError, TypeError)):
-                compiled.Mamba2(USUAL, arrays, 1)
+                compiled.LanguageModel(HYBRID, arrays, 1)
 
 
 def test_python_threads_can_share_an_engine(weights):

@@ -50,10 +50,10 @@ def fail_above(engine, monkeypatch, most_chunks):
 @pytest.mark.parametrize("codec", CODECS)
 def test_packing_gives_the_bytes_of_the_codec(codec, device):
     state = random_state(TINY)
-    state.ssm[0, 0, :, :3] *= np.float32([0, 1e-42, 1e30])
-    state.ssm[1, 1] = 0
+    state.recurrent.ssm[0, 0, :, :3] *= np.float32([0, 1e-42, 1e30])
+    state.recurrent.ssm[1, 1] = 0
     packed = {}
-    for part, values in state._asdict().items():
+    for part, values in state.recurrent._asdict().items():
         packed |= packing.pack_part(part, torch.tensor(values, device=device), codec)
     expected = pack(state, codec)
     assert packed.keys() == expected.keys()
@@ -66,7 +66,7 @@ def test_packing_gives_the_bytes_of_the_codec(codec, device):
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_state_that_is_not_finite_is_refused(engine, codec, value):
     start = random_state(TINY)
-    start.ssm[-1, 0, 0, 0] = value
+    start.recurrent.ssm[-1, 0, 0, 0] = value
     with pytest.raises(ModelError, match="not finite"):
         list(engine.encode([[5, 6]], start, codec))
 
@@ -75,7 +75,7 @@ def test_a_state_that_is_not_finite_is_refused(engine, codec, value):
 @pytest.mark.parametrize("count", [1, MIXED_AT_ONCE + 1])
 def test_mixing_equals_the_sum_in_numpy(engine, codec, count):
     mixture = mixture_of(packed_states(count, codec), prefix=random_state(TINY, 99))
-    memory, expected = engine.stream(mixture).memory, add_up(mixture)
+    memory, expected = engine.stream(mixture).memory.states, add_up(mixture).recurrent
     np.testing.assert_allclose(memory.ssm[0].cpu(), expected.ssm, atol=1e-5)
     np.testing.assert_allclose(memory.conv[0].cpu(), expected.conv, atol=1e-5)
 
@@ -84,17 +84,19 @@ def test_the_most_recently_used_states_stay_and_mix_as_before(engine):
     keep_at_most(engine, 2)
     a, b, c = packed_states(3)
     engine.stream(mixture_of([a, b, a], ["a", "b", "a"]))
-    mixed = engine.stream(mixture_of([engine.resident("a"), c], ["a", "c"])).memory
+    mixed = engine.stream(mixture_of([engine.resident("a"), c], ["a", "c"])).memory.states
     assert [key for key in "abc" if engine.resident(key)] == ["a", "c"]
-    np.testing.assert_allclose(mixed.ssm[0].cpu(), add_up(mixture_of([a, c])).ssm, atol=1e-5)
+    np.testing.assert_allclose(
+        mixed.ssm[0].cpu(), add_up(mixture_of([a, c])).recurrent.ssm, atol=1e-5
+    )
 
 
 def test_a_mixture_may_be_larger_than_what_can_stay(engine):
     keep_at_most(engine, 1)
     mixture = mixture_of(packed_states(3), ["a", "b", "c"])
-    mixed = engine.stream(mixture).memory
+    mixed = engine.stream(mixture).memory.states
     assert [key for key in "abc" if engine.resident(key)] == ["c"]
-    np.testing.assert_allclose(mixed.ssm[0].cpu(), add_up(mixture).ssm, atol=1e-5)
+    np.testing.assert_allclose(mixed.ssm[0].cpu(), add_up(mixture).recurrent.ssm, atol=1e-5)
 
 
 def test_batches_keep_order_and_count_their_padding():
@@ -117,7 +119,7 @@ def test_reading_in_smaller_batches_keeps_each_start(engine, monkeypatch):
     expected = engine.read(batch, starts)
     fail_above(engine, monkeypatch, most_chunks=1)
     for actual, wanted in zip(engine.read(batch, starts), expected, strict=True):
-        np.testing.assert_allclose(actual.ssm, wanted.ssm, atol=1e-4)
+        np.testing.assert_allclose(actual.recurrent.ssm, wanted.recurrent.ssm, atol=1e-4)
 
 
 def test_kept_states_go_before_the_batch_shrinks(engine, monkeypatch):

@@ -47,33 +47,55 @@ private:
 
 using Results = std::vector<std::vector<float>>;
 
+// A Mamba-2 layer, an attention layer and another Mamba-2 layer, each with an MLP.
 Model random_model(const Config& config, bool is_int8, Arrays& arrays) {
-    Index xBC = panels_for(config.channels()), d_model = config.d_model, d_inner = config.d_inner();
-    Matrix embedding = arrays.matrix(panels_for(config.vocab_size), d_model, is_int8);
+    const Mamba2Sizes& mamba2 = config.mamba2;
+    Index xBC = panels_for(mamba2.channels()), d_model = config.d_model, d_inner = mamba2.d_inner();
+    auto in_proj = [&](Index panels) { return arrays.matrix(panels, d_model, is_int8); };
+    auto out_proj = [&](Index size) { return arrays.matrix(panels_for(d_model), size, is_int8); };
+    Matrix embedding = in_proj(panels_for(config.vocab_size));
     Model model{config, embedding, {}, arrays.floats(d_model), embedding};
-    for (Index i = 0; i < config.layers; ++i) {
-        Index projected = xBC + panels_for(config.heads) + panels_for(d_inner);
+    model.frequencies = arrays.floats(config.attention.head_dim / 2, 0, 1);
+    for (bool attends : {false, true, false}) {
         Layer& layer = model.layers.emplace_back();
         layer.norm = arrays.floats(d_model);
-        layer.in_proj = arrays.matrix(projected, d_model, is_int8);
-        layer.conv = arrays.floats(xBC * (config.d_conv + 1) * panel_width);
-        layer.dt_bias = arrays.floats(config.heads, -3, -1);
-        layer.A = arrays.floats(config.heads, -1, 0);
-        layer.D = arrays.floats(config.heads);
-        layer.gate_norm = arrays.floats(d_inner);
-        layer.out_proj = arrays.matrix(panels_for(d_model), d_inner, is_int8);
+        if (attends) {
+            layer.mixer = AttentionWeights{in_proj(panels_for(config.attention.projected())),
+                                           out_proj(config.attention.d_inner())};
+        } else {
+            layer.mixer =
+                Mamba2Weights{in_proj(xBC + panels_for(mamba2.heads) + panels_for(d_inner)),
+                              arrays.floats(xBC * (mamba2.d_conv + 1) * panel_width),
+                              arrays.floats(mamba2.heads, -3, -1),
+                              arrays.floats(mamba2.heads, -1, 0),
+                              arrays.floats(mamba2.heads),
+                              arrays.floats(d_inner),
+                              out_proj(d_inner)};
+        }
+        layer.mlp_norm = arrays.floats(d_model);
+        layer.mlp = {in_proj(2 * panels_for(config.d_mlp)), out_proj(config.d_mlp)};
     }
     return model;
 }
 
 void add_forward(const Kernels& kernels, int threads, const Config& config, bool is_int8,
                  Results& results) {
+    constexpr Index recurrent_layers = 2, stored_tokens = block_keys + 3;
+    constexpr Index capacity = pass_tokens + block_tokens + 11;
     Arrays arrays;
     Model model = random_model(config, is_int8, arrays);
     Workspace space(config, threads);
-    std::vector<float> ssm(config.layers * config.d_inner() * config.d_state);
-    std::vector<float> conv(config.layers * config.channels() * (config.d_conv - 1));
-    std::vector<float> log_decay(config.layers * config.heads);
+    const Mamba2Sizes& mamba2 = config.mamba2;
+    std::vector<float> ssm(recurrent_layers * mamba2.d_inner() * mamba2.d_state);
+    std::vector<float> conv(recurrent_layers * mamba2.channels() * (mamba2.d_conv - 1));
+    std::vector<float> log_decay(recurrent_layers * mamba2.heads);
+    Index width = config.attention.kv_heads * config.attention.head_dim;
+    std::vector<float> keys(capacity * width), values(capacity * width);
+    Run run{{Stored::int8, arrays.ints(stored_tokens * width), arrays.floats(width, 0, 0.01)},
+            {Stored::float32, arrays.floats(stored_tokens * width), nullptr},
+            stored_tokens,
+            -0.5};
+    Index kept = 0;
     for (Index length : {pass_tokens, Index{1}, Index{2}, Index{3}, Index{4}, block_tokens + 1}) {
         std::vector<std::int64_t> tokens;
         for (Index t = 0; t < length; ++t) tokens.push_back((t * t + length) % config.vocab_size);
@@ -83,11 +105,15 @@ void add_forward(const Kernels& kernels, int threads, const Config& config, bool
                   {ssm.data(), conv.data()},
                   {ssm.data(), conv.data()},
                   log_decay.data(),
+                  {run},
+                  {keys.data(), values.data(), kept, capacity},
+                  stored_tokens + kept,
                   logits.data(),
                   length,
                   summary.data()};
         kernels.forward(model, pass, space, Pool::of(threads));
-        results.insert(results.end(), {ssm, conv, log_decay, logits, summary});
+        kept += length;
+        results.insert(results.end(), {ssm, conv, log_decay, keys, values, logits, summary});
     }
 }
 
@@ -139,8 +165,9 @@ void add_coded(const Kernels& kernels, int threads, Stack shape, Results& result
 
 Results compute(const Kernels& kernels, int threads) {
     Results results;
-    for (const Config& config : {Config{64, 2, 4, 32, 16, 96, 1, 4, 1e-5, 0, 100},
-                                 Config{37, 2, 3, 19, 13, 51, 3, 6, 1e-5, 0.05, 0.2}}) {
+    for (const Config& config :
+         {Config{64, 96, 48, 1e-5, 1, {4, 32, 16, 1, 4, 0, 100}, {4, 2, 32}},
+          Config{37, 51, 21, 1e-5, 2, {3, 19, 13, 3, 6, 0.05, 0.2}, {5, 1, 22}}}) {
         for (bool is_int8 : {false, true}) add_forward(kernels, threads, config, is_int8, results);
     }
     for (Stack shape : {Stack{3, 16, 32}, Stack{5, 7, 75}}) {

@@ -81,6 +81,12 @@ OFFICIAL_FILES = {
     ),
     "piqa/valid.jsonl": json_lines({"goal": "What floats?", "sol1": "iron", "sol2": "cork"}),
     "piqa/valid-labels.lst": "1\n",
+    "commonsenseqa/dev_rand_split.jsonl": SCIENCE,
+    "siqa/dev.jsonl": json_lines(
+        {"context": "Al swam.", "question": "What floats?"}
+        | {"answerA": "iron", "answerB": "cork", "answerC": "lead"}
+    ),
+    "siqa/dev-labels.lst": "2\n",
     "winogrande/dev.jsonl": json_lines(
         {"sentence": "Al beat Bo as _ was slow.", "option1": "Al", "option2": "Bo", "answer": "2"}
     ),

@@ -205,10 +205,12 @@ def test_each_model_and_codec_has_a_store_of_its_own(evaluate, tiny_model, weigh
 
 
 @pytest.mark.parametrize("plan", PLANS, ids=lambda plan: plan.stem)
-def test_a_plan_runs_at_toy_size(evaluate, plan):
+def test_a_plan_runs_at_toy_size(evaluate, tiny_llama, plan):
     variants = make_plan(str(plan), {}, {}).variants
     smaller = {"words": 64} if "needle" in plan.stem else {}
+    needs_attention = plan.stem.startswith(("set-llm", "smollm2"))
+    smaller |= {"model": str(tiny_llama)} if needs_attention else {}
     rows, _ = evaluate(plan, limit=1, max_tokens=2, **smaller)
     assert {row.settings["compose"] for row in rows} == {v.settings["compose"] for v in variants}
-    has_figures = plan.stem.startswith(("builtin-", "small-"))
+    has_figures = needs_attention or plan.stem.startswith(("builtin-", "small-"))
     assert has_figures or "never run at full size" in plan.read_text()

@@ -1,21 +1,20 @@
 import json
 import math
 import shutil
-from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
 import torch
-from support import REPOSITORY, TINY, edit_config, edit_tensors, write_model
+from support import REPOSITORY, TINY, edit_config, edit_tensors, tiny, write_model
 
 from statecache.config import read_settings
 from statecache.errors import ModelError, UnsupportedModelError
-from statecache.model.config import parse_config
+from statecache.model.families import parse_config
 from statecache.model.folder import BUILTIN_FOLDER, find_model
 from statecache.model.published import PUBLISHED_SHAPES
-from statecache.model.state import state_shapes
+from statecache.model.state import recurrent_shapes
 
 STATE_SPACES_TINY = {
     "d_model": 32,
@@ -116,7 +115,7 @@ def test_a_pickle_is_converted_once_and_then_torch_is_not_imported(cli, folder):
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("layer", "Mamba1"),
+        ("layer", "Mamba3"),
         ("D_has_hdim", True),
         ("norm_before_gate", True),
         ("rmsnorm", False),
@@ -125,7 +124,6 @@ def test_a_pickle_is_converted_once_and_then_torch_is_not_imported(cli, folder):
         ("d_intermediate", 64),
         ("rms_norm", False),
         ("attn_layer_idx", [1]),
-        ("model_type", "falcon_mamba"),
     ],
 )
 def test_a_variant_that_is_not_implemented_is_refused_by_name(key, value):
@@ -166,7 +164,7 @@ def test_a_hub_model_is_pinned_by_commit_and_borrows_the_neox_tokenizer(cli, tmp
         return root / "snapshots" / commit
 
     def publish_model(commit, seed):
-        snapshot = write_model(publish("lab/tiny", commit), replace(TINY, vocab_size=50288), seed)
+        snapshot = write_model(publish("lab/tiny", commit), tiny(vocab_size=50288), seed)
         (snapshot / "tokenizer.json").unlink()
 
     publish_model("a" * 40, seed=0)
@@ -206,4 +204,4 @@ def test_every_published_model_has_a_preset(name):
 
 def test_the_builtin_model_keeps_to_its_limits():
     assert sum(file.stat().st_size for file in BUILTIN_FOLDER.iterdir()) < 30e6
-    assert 2 * sum(map(math.prod, state_shapes(find_model("builtin").config))) <= 1e6
+    assert 2 * sum(map(math.prod, recurrent_shapes(find_model("builtin").config))) <= 1e6

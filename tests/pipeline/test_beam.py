@@ -8,7 +8,7 @@ from support import BACKENDS, TINY, random_state
 
 from statecache.compose.unmixing import scales, token_masses
 from statecache.config import Settings
-from statecache.engine.choose import open_engine
+from statecache.engine.plan import open_engine
 from statecache.model.folder import find_model
 from statecache.pipeline.beam import Beam, Quotation, consensus
 from statecache.pipeline.generate import Place, log_softmax

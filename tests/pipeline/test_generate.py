@@ -5,7 +5,7 @@ import pytest
 from support import TINY, random_state
 
 from statecache.config import Settings
-from statecache.engine.choose import open_engine
+from statecache.engine.plan import open_engine
 from statecache.model.folder import find_model
 from statecache.pipeline.generate import (
     FreeDecoder,

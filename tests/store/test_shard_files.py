@@ -1,9 +1,7 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import safetensors.numpy
-from support import TINY, random_state
+from support import random_state, tiny
 
 from statecache.codec.packing import CODECS, pack
 from statecache.store.shard_files import map_states, write_shard
@@ -11,7 +9,7 @@ from statecache.store.shard_files import map_states, write_shard
 
 @pytest.mark.parametrize("codec", CODECS)
 def test_a_shard_is_what_the_library_reads_and_its_views_are_aligned(tmp_path, codec):
-    odd = replace(TINY, layers=1, heads=3, head_dim=3, d_state=3)
+    odd = tiny(layers=1, heads=3, head_dim=3, d_state=3)
     states = {key: pack(random_state(odd, seed), codec) for seed, key in enumerate("ab")}
     written = write_shard(tmp_path, states, {"codec": codec})
     path = tmp_path / written.name

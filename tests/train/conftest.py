@@ -59,10 +59,10 @@ class Workshop:
     def objective(self, device="cpu", **overrides):
         """With its first batch."""
         from statecache.train.objective import Objective
-        from statecache.train.student import Student
+        from statecache.train.student import Machine, Student
 
         recipe, batches = self.recipe(**overrides), self.batches(**overrides)
-        student = Student(find_model(recipe.model), recipe, device)
+        student = Student(find_model(recipe.model), recipe, Machine(device))
         settings, prefix = Settings(**recipe.settings), batches.prompts.prefix
         return Objective(student.model, student.weighers, recipe, settings, prefix), batches[0]
 

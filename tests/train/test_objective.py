@@ -6,7 +6,7 @@ from itertools import chain
 import numpy as np
 import pytest
 import torch
-from support import REPOSITORY, TINY, log_softmax
+from support import REPOSITORY, family, log_softmax, write_model
 
 from statecache.codec.packing import pack
 from statecache.compose.mixing import add_up, compose, equalised
@@ -24,7 +24,7 @@ ROUTED = {"weighers__kinds": ["router"], "settings__weighting": "router"}
 def served_loss(workshop, objective, batch):
     """Question by question, through the engine and the composition that `query` uses."""
     engine = TorchEngine(find_model(str(workshop.model)).weights, "cpu", "fp32", 1)
-    settings, zero = objective.settings, zero_state(TINY)
+    settings, zero = objective.settings, zero_state(engine.config)
     [prefix] = engine.read([objective.prefix], [zero])
     lengths = batch.chunk_lengths.tolist()
     chunks = [row[:n] for row, n in zip(batch.chunk_tokens.tolist(), lengths, strict=True)]
@@ -73,6 +73,20 @@ def test_training_reads_answers_as_query_does(workshop, overrides):
     objective, batch = workshop.objective(**overrides)
     trained = objective(batch).by_token.detach()
     np.testing.assert_allclose(trained, served_loss(workshop, objective, batch), atol=2e-4)
+
+
+@pytest.mark.parametrize("name", ["mamba", "llama", "granite"])
+@pytest.mark.parametrize(
+    "overrides", [{}, {"chunks_at_once": 4, **ROUTED}, {"objective": "concat"}], ids=str
+)
+def test_so_does_that_of_the_other_families(workshop, name, overrides):
+    workshop.model = write_model(workshop.folder / name, family(name))
+    objective, batch = workshop.objective(**overrides)
+    losses = objective(batch)
+    served = served_loss(workshop, objective, batch)
+    np.testing.assert_allclose(losses.by_token.detach(), served, atol=2e-4)
+    losses.total.backward()
+    assert all(it.grad.isfinite().all() and it.grad.any() for it in objective.model.parameters())
 
 
 @pytest.mark.parametrize(("kind", "reaches"), [("bptc", True), ("concat", True), ("bp2c", False)])

@@ -6,7 +6,7 @@ import torch
 
 from statecache.compose.unmixing import token_masses
 from statecache.config import Settings
-from statecache.engine.nn.mamba2 import Mamba2
+from statecache.engine.nn.model import LanguageModel
 from statecache.errors import UsageError
 from statecache.model.folder import find_model
 from statecache.model.tokenizer import Prompts
@@ -44,7 +44,7 @@ def test_training_keeps_the_wiring_so_that_a_question_recalls_a_sum_of_embedding
 
     prompts, model = (
         Prompts(trained.tokenizer, Settings(**trained.settings)),
-        Mamba2.load(trained.weights, "cpu"),
+        LanguageModel.load(trained.weights, "cpu"),
     )
     chunk, question = prompts.chunk("Boat 3 was built"), prompts.question("It sailed with coal?")
     tokens = torch.tensor([chunk + question])
@@ -95,7 +95,7 @@ def test_an_answer_competes_only_with_what_could_be_quoted_and_pays_its_chunks_p
 
 def test_training_unmixes_as_query_does(tiny_model):
     weights, rng = find_model(str(tiny_model)).weights, np.random.default_rng(0)
-    model = Mamba2.load(weights, "cpu")
+    model = LanguageModel.load(weights, "cpu")
     questions = [
         Asked([*rng.integers(1, 300, (2, size)).tolist()], [0.3, 1.0], [7, 8, END][-length:])
         for size, length in ((5, 3), (40, 2))

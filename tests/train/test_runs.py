@@ -11,7 +11,7 @@ from support import REPOSITORY, TINY, edit_tensors, json_lines, transformers_log
 from support import write_model as write_tiny_model
 
 from statecache.config import Settings
-from statecache.engine.nn.mamba2 import Mamba2
+from statecache.engine.nn.model import LanguageModel
 from statecache.errors import StatecacheError
 from statecache.model.folder import find_model
 from statecache.model.weigher import read_weigher
@@ -20,7 +20,7 @@ from statecache.train.gradients import Plain
 from statecache.train.lora import adapters
 from statecache.train.memory import estimate_memory
 from statecache.train.optimiser import Optimiser
-from statecache.train.student import Student
+from statecache.train.student import Machine, Student
 
 NEW_MODEL = {"d_model": 32, "layers": 3, "head_dim": 16, "d_state": 16, "vocab_size": 400}
 BOTH_WEIGHERS = {"weighers__kinds": ["router", "static"], "weighers__gold_loss": 1.0}
@@ -100,7 +100,7 @@ def test_accumulated_gradients_are_the_mean_over_successive_batches(workshop, mo
 
 def test_lora_is_merged_into_the_projections_and_changes_nothing_else(workshop):
     base = find_model(str(workshop.model))
-    student = Student(base, workshop.recipe(tune="lora", lora__rank=2), "cpu")
+    student = Student(base, workshop.recipe(tune="lora", lora__rank=2), Machine("cpu"))
     for adapter in adapters(student.model).values():
         torch.nn.init.normal_(adapter.up, std=0.01)
     student.write(workshop.folder / "run", {})
@@ -111,7 +111,11 @@ def test_lora_is_merged_into_the_projections_and_changes_nothing_else(workshop):
     inputs = torch.arange(20)[None], torch.tensor([20]), student.model.zero_memory(1)
     tuned, loaded, untuned = (
         model(*inputs)[0]
-        for model in (student.model, Mamba2.load(merged, "cpu"), Mamba2.load(base.weights, "cpu"))
+        for model in (
+            student.model,
+            LanguageModel.load(merged, "cpu"),
+            LanguageModel.load(base.weights, "cpu"),
+        )
     )
     assert (tuned - loaded).norm() < 0.02 * (tuned - untuned).norm()
 
@@ -146,8 +150,8 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(workshop, mon
     workshop.train(max_time_s=0)
     checkpoint = workshop.folder / "run/checkpoint.safetensors"
     good = checkpoint.read_bytes()
-    logits = Mamba2.logits
-    monkeypatch.setattr(Mamba2, "logits", lambda *arguments: logits(*arguments) / 0)
+    logits = LanguageModel.logits
+    monkeypatch.setattr(LanguageModel, "logits", lambda *arguments: logits(*arguments) / 0)
     with pytest.raises(StatecacheError, match="diverged by step 2"):
         workshop.train()
     assert checkpoint.read_bytes() == good
@@ -156,7 +160,7 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(workshop, mon
 def test_the_memory_estimate_follows_checkpointing_and_lora(workshop):
     def estimate(pool, **overrides):
         recipe = workshop.recipe(batches__pool_sizes=[pool], **overrides)
-        student = Student(find_model(recipe.model), recipe, "cpu")
+        student = Student(find_model(recipe.model), recipe, Machine("cpu"))
         return estimate_memory(student, recipe, Settings(**recipe.settings))
 
     assert estimate(64).activations > 4 * estimate(4).activations
@@ -165,7 +169,7 @@ def test_the_memory_estimate_follows_checkpointing_and_lora(workshop):
 
 
 @pytest.mark.parametrize("path", sorted(REPOSITORY.glob("configs/train/*")), ids=lambda p: p.stem)
-def test_a_shipped_recipe_runs_at_toy_size(cli, workshop, path):
+def test_a_shipped_recipe_runs_at_toy_size(cli, workshop, tiny_llama, path):
     squad, prose = ((workshop.folder / f"{name}.jsonl").read_text() for name in ("squad", "prose"))
     running_text = "\n".join(json.loads(row)["text"] for row in prose.splitlines())
     hotpot = {"question": "Is it far?", "answer": "yes", "context": [["A", ["It is far."]]]}
@@ -174,6 +178,9 @@ def test_a_shipped_recipe_runs_at_toy_size(cli, workshop, path):
     files["msmarco/train.json"] = json_lines(
         {"query": "far", "passages": passages, "answers": ["Yes."]}
     )
+    files["arc/train.jsonl"] = json_lines({"question": "Far?", "choices": ["a", "b"], "answer": 0})
+    files["instructions/a.jsonl"] = json_lines({"instruction": "Say no.", "output": "No."})
+    workshop.model = tiny_llama if path.stem.startswith("set-llm") else workshop.model
     write_files(workshop.folder, files | {"hotpotqa/train.jsonl": json_lines(hotpot)})
     if path.stem == "adapt":
         cli.encode({"prose.jsonl": prose})

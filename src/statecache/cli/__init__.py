@@ -17,7 +17,8 @@ from statecache.errors import Exit, StatecacheError, UsageError
 
 # Command: the module that defines it, in a function of the module's name.
 COMMANDS = {
-    **{name: name for name in ("encode", "query", "search", "status", "ls", "show", "rm")},
+    **{name: name for name in ("encode", "query", "search", "choose")},
+    **{name: name for name in ("status", "ls", "show", "rm")},
     **{name: name for name in ("check", "repair", "gc", "snapshot", "demo", "doctor")},
     **{name: name for name in ("calibrate", "train")},
     "eval": "evaluate",
@@ -39,7 +40,7 @@ def _root(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
-    """Read a corpus once, then answer questions from its cached Mamba-2 states."""
+    """Read a corpus once, then answer questions from its cached states."""
     if version:
         typer.echo(f"statecache {__version__}")
         raise typer.Exit

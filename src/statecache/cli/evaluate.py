@@ -18,6 +18,8 @@ _HEADINGS = {
     "f1": "F1",
     "exact_match": "exact",
     "log_perplexity": "log-perplexity",
+    "random_order": "random order",
+    "majority_vote": "majority vote",
     "leave_one_in": "one in",
     "leave_one_out": "one out",
 }
@@ -100,7 +102,7 @@ def evaluate(
 
 # After \b, the help keeps its line breaks.
 evaluate.__doc__ = "\n    ".join(
-    [f"{evaluate.__doc__}\n    \b", *(f"{name:12} {about}" for name, (_, about) in TASKS.items())]
+    [f"{evaluate.__doc__}\n    \b", *(f"{name:14}{about}" for name, (_, about) in TASKS.items())]
 )
 
 

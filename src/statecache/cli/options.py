@@ -52,6 +52,8 @@ _VALUED: dict[str, tuple[Any, str | None, str]] = {
     "decode": (config.Decoding, None, "Quote the retrieved text, or generate freely."),
     "max_tokens": (int, "N", "The most tokens in an answer."),
     "min_confidence": (float, "P", "Give no answer whose confidence is below this."),
+    "mask": (config.Mask, None, "Which tokens of the prompt see which."),
+    "positions": (config.Positions, None, "How its tokens are numbered."),
     "threads": (int, "N", "The most threads to use."),
     "device": (str, "DEVICE", "cpu, cuda or cuda:N; by default CUDA where usable."),
     "backend": (config.Backend, None, "Plain torch, the C++ kernels, or Triton kernels on a GPU."),

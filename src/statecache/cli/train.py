@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from statecache.train.loop import Trained
 
 
-@command("model", "max_time", "threads", "device")
+@command("model", "max_time", "threads", "device", "precision")
 def train(
     call: Call,
     recipe: Annotated[Path, typer.Argument(metavar="RECIPE", help="A TOML file.")],
@@ -23,7 +23,7 @@ def train(
     seed: Annotated[int | None, typer.Option(metavar="N")] = None,
     assignments: Assignments = None,
 ) -> None:
-    """Train a model to answer from composed states.
+    """Train a model to answer from composed states, or to choose among options.
 
     Run the same command again to go on from its last checkpoint.
     """
@@ -32,7 +32,8 @@ def train(
     flags = {"model": call.choices.flags.get("model"), "seed": seed}
     overrides = parse_assignments(assignments) | {k: v for k, v in flags.items() if v is not None}
     plan = read_recipe(recipe, overrides)
-    settings = call.choices.resolve()
+    # A standing precision is meant for answering, and may be one that nothing can train in.
+    settings = call.choices.with_flags(precision=call.choices.flags.get("precision")).resolve()
 
     from statecache.train import loop  # after the recipe is checked, as torch is slow to import
 

@@ -4,7 +4,7 @@ All states share the mean and the bases, so a mixture is added up column by colu
 is turned back into a state.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,19 +15,17 @@ from numpy.typing import NDArray
 from statecache import kernels
 from statecache.codec.survey import Survey, tail_columns
 from statecache.kernels.plain import Bytes, padded, step_sizes
-from statecache.model.state import Floats, Recurrent, State
-
-Parts = Mapping[str, NDArray[Any]]
+from statecache.model.state import Floats, Packed, Recurrent
 
 
 class Coded(dict[str, NDArray[Any]]):
-    """A packed state of the parts `planes`, `steps` and `log_decay`, with what can read it."""
+    """A packed state with `planes` and `steps` for `ssm` and `conv`, and what can read those."""
 
-    def __init__(self, calibration: "Calibration", parts: Parts) -> None:
+    def __init__(self, calibration: "Calibration", parts: Packed) -> None:
         super().__init__(parts)
         self.calibration = calibration
 
-    def unpack(self) -> State:
+    def unpack(self) -> Recurrent[Floats]:
         ones = np.ones((1, *self["log_decay"].shape), np.float32)
         return Recurrent(*self.calibration.mix(ones, ones[:, 0, 0], [self]), self["log_decay"])
 
@@ -65,7 +63,7 @@ class Calibration:
         survey = self.survey
         return self._columns(survey.mean_ssm * survey.mean_scale, survey.mean_conv, 1)
 
-    def pack(self, state: State, threads: int = 1) -> Coded | None:
+    def pack(self, state: Recurrent[Floats], threads: int = 1) -> Coded | None:
         """None if what would be kept of it is not finite."""
         columns = self._columns(state.ssm, state.conv, threads)
         columns -= self.mean_columns
@@ -75,14 +73,14 @@ class Calibration:
         planes, steps = kernels.to_planes(columns, self.depths, self.spreads, threads)
         return Coded(self, {"planes": planes, "steps": steps, "log_decay": state.log_decay})
 
-    def factors(self, weights: Floats, tail_weights: Floats, states: Sequence[Parts]) -> Floats:
+    def factors(self, weights: Floats, tail_weights: Floats, states: Sequence[Packed]) -> Floats:
         """(states, kept columns): what one level of each adds to a mixture."""
         by_owner = np.column_stack([weights.reshape(len(weights), -1), tail_weights])
         steps = np.stack([state["steps"] for state in states])
         return by_owner.take(self._owners, axis=1) * step_sizes(steps, self.spreads)
 
     def mix(
-        self, weights: Floats, tail_weights: Floats, states: Sequence[Parts], threads: int = 1
+        self, weights: Floats, tail_weights: Floats, states: Sequence[Packed], threads: int = 1
     ) -> tuple[Floats, Floats]:
         """The weighted sums of `ssm` and `conv`, by (states, layers, heads) and by (states,)."""
         survey, factors = self.survey, self.factors(weights, tail_weights, states)

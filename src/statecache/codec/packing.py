@@ -1,24 +1,21 @@
 """The codecs. A state is rounded once, to be stored; composition and decoding are in float32.
 
-A packed state has the parts `ssm`, `conv` and `log_decay`. Where `<part>_scale` stands beside
-one, the values are their product, so it can be read without knowing its codec. Only a `Coded`
-state, of the codec `auto`, is otherwise.
+A packed state has the parts `ssm`, `conv` and `log_decay` for recurrent layers, and `keys` and
+`values` for attention layers. It can be read without knowing its codec, unless it is `Coded`.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from statecache import kernels
 from statecache.codec.calibration import Calibration, Coded
 from statecache.errors import ModelError
-from statecache.model.state import Floats, Recurrent, State
+from statecache.model.state import Attended, Floats, Packed, Recurrent, Run, State, weighed
 
-Packed = Mapping[str, NDArray[Any]]
 Codec = str | Calibration  # one of CODECS, or what `auto` has come to
 
+RUN_PARTS = ("keys", "values")
 FP16_PEAK = 2.0**15  # the largest value of each head is scaled to this, as fp16 ends at 65,504
 NOT_FINITE = (
     "the model produced a state that is not finite, and it was not stored: "
@@ -26,30 +23,52 @@ NOT_FINITE = (
 )
 
 
-def _fp32(state: State, threads: int) -> Packed:
-    return state._asdict()
+def _fp32(part: str, values: Floats, threads: int) -> Packed:
+    return {part: values}
 
 
-def _fp16(state: State, threads: int) -> Packed:
-    return {**_halved("ssm", state.ssm), **_halved("conv", state.conv)}
+def _fp16(part: str, values: Floats, threads: int) -> Packed:
+    peak = np.abs(values).max(axis=(-2, -1), keepdims=True, initial=1e-30)
+    scale = peak / np.float32(FP16_PEAK)
+    return {part: (values / scale).astype(np.float16), f"{part}_scale": scale}
 
 
-def _int8(state: State, threads: int) -> Packed:
-    """One scale for each layer, head and state channel. The conv tail is small, and stays fp16."""
-    ssm, scale = kernels.quantize(state.ssm, threads)
-    return {"ssm": ssm, "ssm_scale": scale, **_halved("conv", state.conv)}
+def _int8(part: str, values: Floats, threads: int) -> Packed:
+    """One scale for each layer, head and channel. The conv tail is small, and stays fp16."""
+    if part == "conv":
+        return _fp16(part, values, threads)
+    ints, scale = kernels.quantize(values, threads)
+    return {part: ints, f"{part}_scale": scale}
 
 
-CODECS: dict[str, Callable[[State, int], Packed]] = {"fp32": _fp32, "fp16": _fp16, "int8": _int8}
+# Each packs one part.
+CODECS: dict[str, Callable[[str, Floats, int], Packed]] = {
+    "fp32": _fp32,
+    "fp16": _fp16,
+    "int8": _int8,
+}
 
 
 def pack(state: State, codec: Codec, threads: int = 1) -> Packed:
+    """Of the keys and values, only those of the latest read: the prefix's are stored once."""
+    recurrent, attended = state
+    packed = pack_parts(attended.runs[-1].parts, codec, threads) if attended.runs else {}
+    if recurrent is None:
+        return packed
+    if isinstance(codec, str):
+        return pack_parts(recurrent._asdict(), codec, threads) | packed
     with np.errstate(invalid="ignore"):
-        if isinstance(codec, Calibration):
-            if (coded := codec.pack(state, threads)) is None:
-                raise ModelError(NOT_FINITE)
-            return coded
-        packed = {**CODECS[codec](state, threads), "log_decay": state.log_decay}
+        if (coded := codec.pack(recurrent, threads)) is None:
+            raise ModelError(NOT_FINITE)
+    return Coded(codec, coded | packed)
+
+
+def pack_parts(parts: Packed, codec: Codec, threads: int = 1) -> dict[str, np.ndarray]:
+    """Decays stay exact. A calibration knows nothing of keys and values, which are then int8."""
+    packer, packed = CODECS[codec if isinstance(codec, str) else "int8"], dict[str, np.ndarray]()
+    with np.errstate(invalid="ignore"):
+        for part, values in parts.items():
+            packed |= (_fp32 if part == "log_decay" else packer)(part, values, threads)
     # A value that is not finite spoils its scale, so the float32 parts tell for all.
     if not all(np.isfinite(part).all() for part in packed.values() if part.dtype == np.float32):
         raise ModelError(NOT_FINITE)
@@ -58,40 +77,51 @@ def pack(state: State, codec: Codec, threads: int = 1) -> Packed:
 
 def unpack(packed: Packed) -> State:
     packed = decoded(packed)
-    return Recurrent(*(unpack_part(packed, part) for part in Recurrent._fields))
+    parts = (part for part in (*Recurrent._fields, *RUN_PARTS) if part in packed)
+    return viewed({part: unpack_part(packed, part) for part in parts})
+
+
+def viewed(exact: Packed) -> State:
+    """The same for the codec fp32, with no copy."""
+    recurrent = Recurrent(*map(exact.__getitem__, Recurrent._fields)) if "ssm" in exact else None
+    if "keys" not in exact:
+        return State(recurrent)
+    run = run_in(exact)
+    return State(recurrent, Attended((run,), run.tokens))
+
+
+def run_in(packed: Packed, bias: float = 0.0) -> Run:
+    return Run({name: part for name, part in packed.items() if name.startswith(RUN_PARTS)}, bias)
 
 
 def decoded(packed: Packed) -> Packed:
     """With the parts `ssm` and `conv`, whatever its codec."""
-    return packed.unpack()._asdict() if isinstance(packed, Coded) else packed
+    if not isinstance(packed, Coded):
+        return packed
+    return {**packed.unpack()._asdict(), **run_in(packed).parts}
 
 
 def calibration_of(packed: Packed) -> Calibration | None:
     return packed.calibration if isinstance(packed, Coded) else None
 
 
-def unpack_part(packed: Packed, part: str, weight: Floats | float = 1) -> Floats:
-    """Times `weight`. Always a new array: `packed` may be a view of a file."""
-    return packed[part].astype(np.float32, copy=False) * (weight * packed.get(f"{part}_scale", 1))
+def unpack_part(packed: Packed, part: str) -> Floats:
+    """Always a new array: `packed` may be a view of a file."""
+    return packed[part].astype(np.float32, copy=False) * packed.get(f"{part}_scale", 1)
 
 
 def weighted_sum(part: str, weights: Floats, states: Sequence[Packed], threads: int = 1) -> Floats:
-    """Σ_k weights[k]·part_k, for `ssm` by layer and head, or for `conv` by layer."""
+    """Σ_k weights[k]·part_k, for `ssm` by layer and decay, or for `conv` by layer."""
     values = [state[part] for state in states]
-    if all(each.dtype == np.int8 for each in values):
+    is_by_matrix = part == "conv" or weights.shape[1:] == values[0].shape[:2]
+    if is_by_matrix and all(each.dtype == np.int8 for each in values):
         return kernels.mix(weights, values, [state[f"{part}_scale"] for state in states], threads)
-    if all(each.dtype == np.float16 for each in values):
+    if is_by_matrix and all(each.dtype == np.float16 for each in values):
         scales = np.stack([state[f"{part}_scale"][..., 0, 0] for state in states])
         factors = (weights * scales).reshape(len(states), -1)
         rows = [each.reshape(factors.shape[1], -1) for each in values]
         return kernels.mix_halves(factors, rows, threads).reshape(values[0].shape)
     total = np.zeros(values[0].shape, np.float32)
     for weight, state in zip(weights, states, strict=True):
-        total += unpack_part(state, part, weight[..., None, None])
+        total += weighed(unpack_part(state, part), weight)
     return total
-
-
-def _halved(part: str, values: Floats) -> Packed:
-    peak = np.abs(values).max(axis=(-2, -1), keepdims=True, initial=1e-30)
-    scale = peak / np.float32(FP16_PEAK)
-    return {part: (values / scale).astype(np.float16), f"{part}_scale": scale}

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from statecache import kernels
 from statecache.kernels.plain import Bytes, Halves
-from statecache.model.config import Mamba2Config
-from statecache.model.state import Floats, Recurrent, State, zero_state
+from statecache.model.config import Config
+from statecache.model.state import Floats, Recurrent, recurrent_shapes
 
 TINY = 1e-30
 LEAST_ROW_SCALE = 1 / 64  # a row that the sample left quiet must not swamp a column if it speaks
@@ -39,14 +39,14 @@ class Survey(NamedTuple):
 class Moments:
     """The mean and the covariance of states, taken one at a time as they may be large."""
 
-    def __init__(self, config: Mamba2Config) -> None:
-        self._config, self._count = config, 0
-        self._sums = zero_state(config)
-        self._grams = np.zeros((config.layers, config.heads, *[config.d_state] * 2), np.float32)
+    def __init__(self, config: Config) -> None:
+        self._layer, self._count, shapes = config.mamba2, 0, recurrent_shapes(config)
+        self._sums = Recurrent(*(np.zeros(shape, np.float32) for shape in shapes))
+        self._grams = np.zeros((*shapes.log_decay, *[self._layer.d_state] * 2), np.float32)
         self._row_squares = np.zeros_like(self._sums.ssm[..., 0])
         self._tail_squares = np.zeros_like(self._sums.conv)
 
-    def add(self, state: State) -> None:
+    def add(self, state: Recurrent[Floats]) -> None:
         if not self._count:
             self._first = state  # sums are of differences from it, lest a large mean swamp them
         self._count += 1
@@ -58,18 +58,18 @@ class Moments:
         self._row_squares += np.vecdot(ssm, ssm)
         self._tail_squares += conv * conv
 
-    def mean(self) -> State:
+    def mean(self) -> Recurrent[Floats]:
         pairs = zip(self._first, self._sums, strict=True)
         return Recurrent(*(base + total / np.float32(self._count) for base, total in pairs))
 
     def survey(self, head_worths: Floats, tail_worths: Floats) -> Survey:
         """The worths are (layers, heads) and (layers,). A column's goes by its share of energy."""
-        config, mean = self._config, self.mean()
+        head_dim, mean = self._layer.head_dim, self.mean()
         layers = [self._basis(layer, worths) for layer, worths in enumerate(head_worths)]
         bases, heads = map(np.stack, zip(*layers, strict=True))
         count = np.float32(self._count)
         variances = self._tail_squares / count - np.square(self._sums.conv / count)
-        tails = tail_columns(variances, config.head_dim).sum(-1)
+        tails = tail_columns(variances, head_dim).sum(-1)
 
         def shared_out(worths: Floats, energies: Floats) -> Floats:
             energies = np.maximum(energies, 0)
@@ -80,7 +80,7 @@ class Moments:
         energies = np.concatenate([heads, tails], axis=None)
         return Survey(
             *(*kernels.quantize(mean.ssm), mean.conv, self._row_scales(), bases.astype(np.float16)),
-            spreads=np.sqrt(np.maximum(energies / config.head_dim, TINY), dtype=np.float32),
+            spreads=np.sqrt(np.maximum(energies / head_dim, TINY), dtype=np.float32),
             worths=worths.astype(np.float32),
         )
 
@@ -91,7 +91,7 @@ class Moments:
 
     def _basis(self, layer: int, worths: Floats) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Each group's basis, and in it each head's energy by column, (heads, d_state)."""
-        groups, d_state = self._config.groups, self._config.d_state
+        groups, d_state = self._layer.groups, self._layer.d_state
         offset = self._sums.ssm[layer].astype(np.float64) / self._count
         covariances = self._grams[layer] / self._count - offset.mT @ offset
         weights = (worths + TINY) / (np.abs(np.linalg.trace(covariances)) + TINY)

@@ -1,4 +1,9 @@
-"""The sum: S = P + Σ w_k·(F_k - P), where P is the state after the shared prefix."""
+"""Composing each kind of memory. For recurrent layers that is a sum,
+
+    S = P + Σ w_k·(F_k - P)
+
+where P is the state after the shared prefix.
+"""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -6,18 +11,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from statecache.codec.packing import Packed, calibration_of, decoded, unpack_part, weighted_sum
+from statecache.codec.packing import calibration_of, decoded, unpack_part, weighted_sum
+from statecache.compose.joining import average, join
 from statecache.compose.weights import state_weights, tail_weights
-from statecache.model.state import Floats, Recurrent, State
+from statecache.config import Settings
+from statecache.errors import UsageError
+from statecache.model.config import Config
+from statecache.model.state import Attended, Floats, Packed, Recurrent, State, weighed
+
+# These differ from the default only in what they do with recurrent states.
+_FOR_RECURRENT = ("picaso-s", "caso", "soup", "sum", "max", "piconcat-r")
 
 
 class Mixture(NamedTuple):
     """The terms of the sum, left for an engine to add up where it computes."""
 
     states: Sequence[Packed]  # of one codec
-    weights: Floats  # (states, layers, heads)
+    weights: Floats  # (states, layers, decays)
     tail_weights: Floats  # (states,)
-    prefix: State | None  # None where P is zero
+    prefix: Floats | None  # P, unless it is zero
     keys: Sequence[str]  # of the states, if they have any
 
     @property
@@ -26,22 +38,46 @@ class Mixture(NamedTuple):
         return 1 - self.weights.sum(0)
 
 
+class Composed(NamedTuple):
+    """A `State` whose sum may still be open."""
+
+    recurrent: Recurrent[Floats] | Mixture | None
+    attended: Attended
+
+
 def compose(
     method: str,
     chunks: Sequence[Packed],
     relevance: Floats,
     prefix: State | None,
     keys: Sequence[str] = (),
-) -> State | Mixture:
-    """Where to start after `chunks`, the most relevant last. Only `max` is not a mixture."""
+) -> Composed:
+    """Where to start after `chunks`, the most relevant last."""
     relevance = (relevance / relevance.sum()).astype(np.float32)
-    tails = tail_weights(method, relevance)
-    if method == "max":
-        chunks = [*map(decoded, chunks)]
-        ssm = reduce(np.maximum, (unpack_part(chunk, "ssm") for chunk in chunks))
-        return _completed(ssm, weighted_sum("conv", tails[:, None], chunks), chunks)
-    log_decays = np.stack([chunk["log_decay"] for chunk in chunks])
-    return Mixture(chunks, state_weights(method, log_decays, relevance), tails, prefix, keys)
+    (before, attended), recurrent = prefix or State(None), None
+    if "keys" in chunks[0] and method == "mean-kv":
+        attended, method = average(attended, chunks, relevance), "soup"
+    elif "keys" in chunks[0]:
+        attended = join(attended, chunks, relevance)
+    if "log_decay" in chunks[0]:
+        recurrent = _mix(method, chunks, relevance, before.ssm if before else None, keys)
+    return Composed(recurrent, attended)
+
+
+def check_method(config: Config, settings: Settings) -> None:
+    """Refuse one that is for a kind of memory which the model lacks, or cannot treat one it has."""
+    method, model = settings.compose, f"this {config.family} model"
+    if method == "mean-kv" and not config.attention:
+        reason = f"averages keys and values, and {model} has none"
+    elif method == "piconcat-r" and config.attention:
+        reason = f"averages whole states, which the attention layers of {model} do not allow"
+    elif method in _FOR_RECURRENT and not config.recurrent:
+        reason = f"weighs recurrent states, and {model} has only keys and values"
+    elif settings.normalise and not config.recurrent:
+        raise UsageError(f"--normalise scales recurrent states, and {model} has none: leave it out")
+    else:
+        return
+    raise UsageError(f"--compose {method} {reason}: use picaso-r, the default, or concat")
 
 
 def equalised(chunks: Sequence[Packed]) -> list[Packed]:
@@ -57,20 +93,38 @@ def equalised(chunks: Sequence[Packed]) -> list[Packed]:
     ]
 
 
-def add_up(start: State | Mixture, threads: int = 1) -> State:
+def add_up(start: State | Composed, threads: int = 1) -> State:
     """On the CPU."""
-    if not isinstance(start, Mixture):
-        return start
-    if calibration := calibration_of(start.states[0]):
-        ssm, conv = calibration.mix(start.weights, start.tail_weights, start.states, threads)
+    mixture = start.recurrent
+    if not isinstance(mixture, Mixture):
+        return State(mixture, start.attended)
+    states, weights, tails, prefix, _ = mixture
+    if calibration := calibration_of(states[0]):
+        ssm, conv = calibration.mix(weights, tails, states, threads)
     else:
-        ssm = weighted_sum("ssm", start.weights, start.states, threads)
-        conv = weighted_sum("conv", start.tail_weights[:, None], start.states, threads)
-    if start.prefix is not None:
-        for total, weights, layer in zip(ssm, start.prefix_weights, start.prefix.ssm, strict=True):
-            total += weights[:, None, None] * layer  # a layer's product stays in the cache
-    return _completed(ssm, conv, start.states)
+        ssm = weighted_sum("ssm", weights, states, threads)
+        conv = weighted_sum("conv", tails[:, None], states, threads)
+    if prefix is not None:
+        for total, shares, layer in zip(ssm, mixture.prefix_weights, prefix, strict=True):
+            total += weighed(layer, shares)  # a layer's product stays in the cache
+    return State(_completed(ssm, conv, states), start.attended)
 
 
-def _completed(ssm: Floats, conv: Floats, chunks: Sequence[Packed]) -> State:
+def _mix(
+    method: str,
+    chunks: Sequence[Packed],
+    relevance: Floats,
+    prefix: Floats | None,
+    keys: Sequence[str],
+) -> Recurrent[Floats] | Mixture:
+    tails = tail_weights(method, relevance)
+    if method == "max":
+        chunks = [*map(decoded, chunks)]
+        ssm = reduce(np.maximum, (unpack_part(chunk, "ssm") for chunk in chunks))
+        return _completed(ssm, weighted_sum("conv", tails[:, None], chunks), chunks)
+    log_decays = np.stack([chunk["log_decay"] for chunk in chunks])
+    return Mixture(chunks, state_weights(method, log_decays, relevance), tails, prefix, keys)
+
+
+def _completed(ssm: Floats, conv: Floats, chunks: Sequence[Packed]) -> Recurrent[Floats]:
     return Recurrent(ssm, conv, np.sum([chunk["log_decay"] for chunk in chunks], axis=0))

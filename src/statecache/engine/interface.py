@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-from statecache.codec.packing import Codec, Packed
-from statecache.compose.mixing import Mixture
-from statecache.model.state import Floats, State
+from statecache.codec.packing import Codec
+from statecache.compose.mixing import Composed
+from statecache.model.state import Floats, Packed, State
 
 Tokens = Sequence[int]
 
@@ -44,7 +44,7 @@ class Engine(Protocol):
     def encode(self, chunks: Iterable[Tokens], start: State, codec: Codec) -> Iterator[Reading]:
         """Read each chunk from `start`, in order and in bounded memory, batching as it likes."""
 
-    def stream(self, start: State | Mixture) -> Stream:
+    def stream(self, start: State | Composed) -> Stream:
         """Continue from `start`. The stream may overwrite a state's arrays, to save a copy."""
 
     def resident(self, key: str) -> Packed | None:

@@ -11,7 +11,7 @@ from statecache.kernels.plain import Bytes, Floats, Planes, Ranks
 PANEL_WIDTH: int  # outputs in one panel of a packed matrix
 STRANDS: int  # among which an int8 panel is dealt out
 BLOCK_TOKENS: int  # tokens in one block of the scan
-PASS_TOKENS: int  # the most tokens that one call of `Mamba2.forward` reads
+PASS_TOKENS: int  # the most tokens that one call of `LanguageModel.forward` reads
 
 def instruction_set() -> str: ...
 def instruction_sets() -> list[str]:
@@ -40,9 +40,13 @@ def mix_planes(
     factors: Floats, bits: Bytes, planes: Sequence[Planes], sum: Floats, threads: int
 ) -> None: ...
 
-class Mamba2:
+# Keys or values, (layers, kv_heads, tokens, head_dim), with float16 as its bits; and their scales,
+# (layers, kv_heads, 1, head_dim).
+_Stored = tuple[NDArray[Any], Floats]
+
+class LanguageModel:
     def __init__(self, config: object, arrays: dict[str, NDArray[Any]], threads: int) -> None:
-        """`config` has the fields of a Mamba2Config, and `arrays` are its packed weights."""
+        """`config` is a model.config.Config, and `arrays` are its packed weights."""
 
     def forward(
         self,
@@ -52,10 +56,19 @@ class Mamba2:
         new_ssm: Floats,
         new_conv: Floats,
         log_decay: Floats,
+        runs: Sequence[tuple[_Stored, _Stored, float]],
+        keys: Floats,
+        values: Floats,
+        kept: int,
+        position: int,
         logits: Floats,
         summary: Floats,
     ) -> None:
         """Read `tokens` from one state into another, which may be the same arrays.
+
+        Attends to `runs`, each with its bias, and to the `kept` tokens that `keys` and `values`
+        hold, after which it writes the new ones. A kind of memory that the model lacks is given as
+        arrays whose sizes are 0, but for the room in `keys` and `values`.
 
         Adds to `log_decay`, and fills `logits`, (last, vocab_size), for the last tokens, and
         `summary`, (d_model,), with the very last one's residual.

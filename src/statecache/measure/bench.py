@@ -11,15 +11,16 @@ from pathlib import Path
 from random import Random
 
 import msgspec
+import numpy as np
 
 from statecache import cache
+from statecache.compose.mixing import compose
 from statecache.config import BUILTIN, Choices
-from statecache.engine.choose import plan_engine
+from statecache.engine.plan import plan_engine
 from statecache.errors import UsageError
 from statecache.measure.sample import SAMPLE_CORPUS, sample_questions
 from statecache.model.folder import find_model
 from statecache.model.published import PUBLISHED_SHAPES
-from statecache.model.state import zero_state
 from statecache.model.synthetic import write_random_weights
 from statecache.pipeline.encode import encode
 from statecache.pipeline.query import Answerer
@@ -80,10 +81,10 @@ def benchmark(choices: Choices, shape: str | None, repeats: int, reporter: Repor
                 )
                 advance(1)
         held = status(store, reporter)
-        codec = "int8" if held.calibration == "int8" else held.codec
+        codec = "int8" if held.calibration in ("int8", "unsuited") else held.codec
 
     encoding, decoding, cached, concat = map(Sample.of, zip(*rounds, strict=True))
-    settings, plan = reader.settings, plan_engine(reader.settings)
+    settings, plan = reader.settings, plan_engine(reader.settings, model.config)
     return Benchmark(
         f"random weights in the shape of {shape}" if shape else model.name,
         *(plan.backend, plan.precision, codec, settings.threads, settings.k, settings.chunk_tokens),
@@ -118,7 +119,11 @@ def write_corpus(path: Path, reader: Reader, chunks: int) -> None:
 
 
 def decode_rate(reader: Reader) -> float:
-    stream = reader.engine.stream(zero_state(reader.model.config))
+    """After k full chunks, as attention layers slow down with every token that they hold."""
+    settings, prefix = reader.settings, reader.read_prefix()
+    chunks = [[0] * settings.chunk_tokens] * (settings.k if reader.model.config.attention else 1)
+    states = [reading.packed for reading in reader.engine.encode(chunks, prefix, "int8")]
+    stream = reader.engine.stream(compose("picaso-r", states, np.ones(len(states), "f"), prefix))
     logits = stream.feed([0])
     started = time.perf_counter()
     for _ in range(DECODED_TOKENS):

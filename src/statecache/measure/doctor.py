@@ -11,7 +11,7 @@ import numpy as np
 from statecache import __version__, kernels
 from statecache.cache import cache_folder
 from statecache.config import Choices
-from statecache.engine.choose import Plan, plan_engine
+from statecache.engine.plan import Plan, plan_engine
 from statecache.errors import ModelError, StatecacheError
 from statecache.measure.sample import sample_questions
 from statecache.model.folder import find_model
@@ -50,7 +50,6 @@ def examine(folder: Path, choices: Choices) -> Report:
     unbuilt = "not built, so the slow reference runs: install again with a C++ compiler present"
     checks = [
         Check("statecache", True, __version__),
-        Check("back end", True, _describe_plan(plan)),
         Check("C++ kernels", True, instruction_set or unbuilt),
         Check("threads", True, str(settings.threads)),
         Check("cache", True, _describe_cache()),
@@ -65,15 +64,20 @@ def examine(folder: Path, choices: Choices) -> Report:
         return str(setup.store.folder)
 
     def try_model() -> str:
+        nonlocal plan
         if setup and "model" not in choices.flags:
-            return _try_reader(setup.reader)
-        model = find_model(settings.model)
-        return _try_reader(Reader(model, choices.resolve(model.settings)))
+            reader = setup.reader
+        else:
+            model = find_model(settings.model)
+            reader = Reader(model, choices.resolve(model.settings))
+        plan = plan_engine(settings, reader.model.config)
+        return _try_reader(reader)
 
     with ExitStack() as stack:
         checks += [_check("store", open_store), _check("model", try_model)]
         if opened := setup:
             checks.append(_check("embedder", lambda: _try_embedder(opened)))
+    checks.insert(1, Check("back end", True, _describe_plan(plan)))
     ok = all(check.ok for check in checks)
     engine = (plan.backend, plan.device, plan.precision)
     return Report(ok, __version__, *engine, instruction_set, settings.threads, checks)

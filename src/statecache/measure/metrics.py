@@ -1,4 +1,7 @@
-"""SQuAD's two scores. Each is the best over the accepted answers, from 0 to 1."""
+"""SQuAD's two scores, and one for answers in whole sentences.
+
+Each is the best over the accepted answers, from 0 to 1.
+"""
 
 import re
 import string
@@ -10,6 +13,11 @@ _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 def exact_match(answer: str, accepted: Sequence[str]) -> float:
     return float(_words(answer) in map(_words, accepted))
+
+
+def contains(answer: str, accepted: Sequence[str]) -> float:
+    given = f" {' '.join(_words(answer))} "
+    return float(any(f" {' '.join(_words(text))} " in given for text in accepted))
 
 
 def f1(answer: str, accepted: Sequence[str]) -> float:

@@ -13,15 +13,24 @@ from statecache import hub
 from statecache.config import BUILTIN, SETTINGS_FILE, Values, own_settings
 from statecache.errors import ModelError, UnsupportedModelError
 from statecache.files import atomic_write, digest
-from statecache.model.config import Mamba2Config, parse_config, to_transformers
+from statecache.model.chat import CHAT_FILES
+from statecache.model.config import Config
+from statecache.model.families import FAMILIES, parse_config
 from statecache.model.tokenizer import TOKENIZER_FILE, Tokenizer
 from statecache.model.weigher import WEIGHER_FILE
-from statecache.model.weights import SHARD_INDEX, SINGLE_FILE, Weights, serialise, weight_files
+from statecache.model.weights import (
+    SHARD_INDEX,
+    SINGLE_FILE,
+    Weights,
+    as_stored,
+    serialise,
+    weight_files,
+)
 
 BUILTIN_FOLDER = Path(__file__).parents[1] / "assets" / "builtin"
 CONFIG_FILE = "config.json"
 CALIBRATION_FILE = "calibration.safetensors"
-OPTIONAL_FILES = (SETTINGS_FILE, WEIGHER_FILE, CALIBRATION_FILE, SHARD_INDEX)
+OPTIONAL_FILES = (SETTINGS_FILE, WEIGHER_FILE, CALIBRATION_FILE, SHARD_INDEX, *CHAT_FILES)
 NEOX_TOKENIZER = "EleutherAI/gpt-neox-20b"  # the state-spaces repositories use it, but hold none
 NEOX_VOCAB_SIZE = 50277
 
@@ -31,10 +40,10 @@ class Model:
     name: str  # `builtin`, an absolute path, or HUB_ID@COMMIT
     weights: Weights
     tokenizer: Tokenizer
-    settings: Values  # from the model's own statecache.toml
+    settings: Values  # from the model's own statecache.toml, and else from its chat template
 
     @property
-    def config(self) -> Mamba2Config:
+    def config(self) -> Config:
         return self.weights.config
 
     @cached_property
@@ -69,24 +78,28 @@ def open_model(folder: Path, name: str) -> Model:
             f"{tokenizer.path} has {tokenizer.size} tokens but the model only {config.vocab_size}: "
             "use the tokenizer that came with it"
         )
-    return Model(name, Weights(config, folder), tokenizer, own_settings(folder))
+    own = own_settings(folder)
+    is_framed = "prefix" in own and "template" in own
+    implied = tokenizer.chat.settings() if tokenizer.chat and not is_framed else {}
+    return Model(name, Weights(config, folder), tokenizer, {**implied, **own})
 
 
 def write_model(
     folder: Path,
-    config: Mamba2Config,
+    config: Config,
     tensors: Mapping[str, NDArray[Any]],
     tokenizer: Tokenizer,
     settings: Values,
 ) -> None:
     """Write a folder that `--model` takes and transformers loads."""
     end = min(tokenizer.control_ids, default=None)
-    described = to_transformers(config) | {f"{use}_token_id": end for use in ("bos", "eos", "pad")}
+    described = {f"{use}_token_id": end for use in ("bos", "eos", "pad")}
+    described |= {key: value for key, value in config.described.items() if "dtype" not in key}
     # JSON's strings, numbers and booleans are valid TOML.
     toml = "".join(f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in settings.items())
     contents = {
-        SINGLE_FILE: serialise(tensors),
-        TOKENIZER_FILE: tokenizer.path.read_bytes(),
+        SINGLE_FILE: serialise(as_stored(config, tensors)),
+        **{path.name: path.read_bytes() for path in tokenizer.files},
         SETTINGS_FILE: toml.encode(),
         CONFIG_FILE: json.dumps(described, indent=2).encode() + b"\n",  # last: it marks a model
     }
@@ -96,23 +109,25 @@ def write_model(
             file.write(content)
 
 
-def _read_config(folder: Path) -> Mamba2Config:
+def _read_config(folder: Path) -> Config:
     path = folder / CONFIG_FILE
     try:
         return parse_config(json.loads(path.read_bytes()))
     except FileNotFoundError as error:
         raise ModelError(
-            f"{folder} has no {CONFIG_FILE}: give --model the folder of a Mamba-2 checkpoint"
+            f"{folder} has no {CONFIG_FILE}: give --model the folder of a checkpoint"
         ) from error
     except UnsupportedModelError as error:
-        raise UnsupportedModelError(f"{path}: {error}; use a plain Mamba-2 checkpoint") from error
-    except (ValueError, KeyError, TypeError, ArithmeticError) as error:
+        raise UnsupportedModelError(
+            f"{path}: {error}; use a dense model whose model_type is one of {', '.join(FAMILIES)}"
+        ) from error
+    except (ValueError, KeyError, TypeError, ArithmeticError, AttributeError) as error:
         raise ModelError(
-            f"{path} does not describe a Mamba-2 ({error}): fetch the model again"
+            f"{path} does not describe a model ({error}): fetch the model again"
         ) from error
 
 
-def _tokenizer_folder(folder: Path, config: Mamba2Config) -> Path:
+def _tokenizer_folder(folder: Path, config: Config) -> Path:
     fits_neox = 0 <= config.vocab_size - NEOX_VOCAB_SIZE < 128
     if fits_neox and not (folder / TOKENIZER_FILE).exists():
         return hub.locate(NEOX_TOKENIZER, [TOKENIZER_FILE], "model")[0]

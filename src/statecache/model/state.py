@@ -1,18 +1,24 @@
-"""What a model remembers of the tokens it has read."""
+"""What a model remembers of the tokens it has read. Each kind of layer has its kind of memory."""
 
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Mapping
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from statecache.model.config import Mamba2Config
+from statecache.errors import UsageError
+from statecache.model.config import Config
+from statecache.model.layers import Shape
 
 Floats = NDArray[np.float32]
 Array = TypeVar("Array")
 
+# Arrays by name. Where `<part>_scale` stands beside a part, its values are their product.
+Packed = Mapping[str, NDArray[Any]]
+
 
 class Recurrent(NamedTuple, Generic[Array]):
-    """The memory of Mamba-2 layers, as numpy arrays or torch tensors.
+    """The memory of Mamba layers, as numpy arrays or torch tensors.
 
     Reading a chunk maps a head's state S to a·S + H, so a chunk is described by where it leaves
     the state and by its decay a. The leading axes say whose memory this is: (layers) for one
@@ -21,20 +27,70 @@ class Recurrent(NamedTuple, Generic[Array]):
 
     ssm: Array  # (..., heads, head_dim, d_state)
     conv: Array  # (..., channels, d_conv - 1): the convolution's last inputs, newest last
-    log_decay: Array  # (..., heads): log a, over the tokens of the latest read alone
+    # (..., decays): log a, over the tokens of the latest read alone. There is one for each head,
+    # or in Mamba-1 for each value of `ssm`.
+    log_decay: Array
 
 
-# One sequence's memory in every layer, in float32: what engines, codecs and composition exchange.
-State = Recurrent[Floats]
+class Run(NamedTuple):
+    """What attention layers keep of some consecutive tokens. It never changes, so it is shared."""
+
+    parts: Packed  # `keys`, already rotated, and `values`: (layers, kv_heads, tokens, head_dim)
+    bias: float = 0.0  # added to the score of each of its tokens
+
+    @property
+    def tokens(self) -> int:
+        return int(self.parts["keys"].shape[-2])
 
 
-def state_shapes(config: Mamba2Config) -> Recurrent[tuple[int, ...]]:
-    return Recurrent(
-        ssm=(config.layers, config.heads, config.head_dim, config.d_state),
-        conv=(config.layers, config.channels, config.d_conv - 1),
-        log_decay=(config.layers, config.heads),
-    )
+class Attended(NamedTuple):
+    """The memory of attention layers. The order of its runs means nothing."""
+
+    runs: tuple[Run, ...] = ()  # the last is that of the latest read
+    position: int = 0  # of the next token
+
+    @property
+    def tokens(self) -> int:
+        return sum(run.tokens for run in self.runs)
 
 
-def zero_state(config: Mamba2Config) -> State:
-    return Recurrent(*(np.zeros(shape, np.float32) for shape in state_shapes(config)))
+class State(NamedTuple):
+    """One sequence's memory in every layer: what engines, codecs and composition exchange."""
+
+    recurrent: Recurrent[Floats] | None  # None in a model without such layers
+    attended: Attended = Attended()
+
+
+def recurrent_shapes(config: Config) -> Recurrent[Shape]:
+    assert config.recurrent
+    layers = config.recurrent_layers
+    return Recurrent(*((layers, *shape) for shape in config.recurrent.memory_shapes))
+
+
+def run_shape(config: Config, tokens: int) -> Shape:
+    """Of the keys, and of the values."""
+    attention = config.attention
+    assert attention
+    return len(config.attention_layers), attention.kv_heads, tokens, attention.head_dim
+
+
+def zero_state(config: Config, tokens: int = 0) -> State:
+    """With `tokens`, as large as a state after reading so many."""
+    state = State(None)
+    if config.recurrent:
+        state = State(Recurrent(*(np.zeros(it, np.float32) for it in recurrent_shapes(config))))
+    if config.attention and tokens:
+        zeros = np.zeros(run_shape(config, tokens), np.float32)
+        return state._replace(attended=Attended((Run({"keys": zeros, "values": zeros}),), tokens))
+    return state
+
+
+def weighed(values: Any, weights: Any) -> Any:
+    """`values` times weights of their leading axes, or times weights like their `log_decay`."""
+    return (values.reshape(*weights.shape, -1) * weights[..., None]).reshape(values.shape)
+
+
+def require_room(config: Config, tokens: int, remedy: str = "lower -k or --max-tokens") -> None:
+    """Attention layers were trained on so many tokens at most, and their memory grows with each."""
+    if config.attention and tokens > (most := config.attention.max_positions):
+        raise UsageError(f"{tokens:,} tokens are past the model's {most:,} positions: {remedy}")

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from statecache.model.config import Mamba2Config, to_transformers
+from statecache.model.config import Config
 from statecache.model.state import Floats
-from statecache.model.weights import SINGLE_FILE, Weights, serialise
+from statecache.model.weights import SINGLE_FILE, Weights, as_stored, serialise
 
 
-def write_random_weights(folder: Path, config: Mamba2Config, seed: int = 0) -> Weights:
+def write_random_weights(folder: Path, config: Config, seed: int = 0) -> Weights:
     """Write a checkpoint, without a tokenizer, whose predictions depend on its state."""
     rng = np.random.default_rng(seed)
     tensors = {
@@ -18,8 +18,8 @@ def write_random_weights(folder: Path, config: Mamba2Config, seed: int = 0) -> W
         for name, shape in config.tensor_shapes().items()
     }
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(to_transformers(config)))
-    (folder / SINGLE_FILE).write_bytes(serialise(tensors))
+    (folder / "config.json").write_text(json.dumps(config.described))
+    (folder / SINGLE_FILE).write_bytes(serialise(as_stored(config, tensors)))
     return Weights(config, folder)
 
 
@@ -29,7 +29,7 @@ def _draw(name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Floats
     # connection would drown the state, and a wrong state would go unnoticed.
     if name.endswith("A_log"):
         return 2 * noise - 2
-    if name.endswith("dt_bias"):
+    if name.endswith(("dt_bias", "dt_proj.bias")):
         return 0.5 * noise - 2.5
     if name.endswith((".D", "conv1d.bias")):
         return 0.1 * noise

@@ -1,5 +1,6 @@
 """Text to token ids and back, and the fixed text that frames chunks and questions."""
 
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +11,7 @@ from statecache.cache import cached_digest
 from statecache.config import Settings
 from statecache.errors import ModelError
 from statecache.files import digest
+from statecache.model.chat import CHAT_FILES, read_chat
 
 TOKENIZER_FILE = "tokenizer.json"
 
@@ -25,13 +27,18 @@ class Tokenizer:
             ) from error
         self._inner.no_padding()
         self._inner.no_truncation()
+        beside = (path.with_name(name) for name in CHAT_FILES)
+        self.files, self.chat = [path, *filter(Path.is_file, beside)], read_chat(path.parent)
+        if self.chat:  # some tokenizers do not mark all of their template's tokens as special
+            added = (token.content for token in self._inner.get_added_tokens_decoder().values())
+            self._inner.add_special_tokens([*filter(self.chat.uses, added)])
         self._inner.encode_special_tokens = True  # "<|endoftext|>" in a document is only text
         self.size: int = self._inner.get_vocab_size()
 
     @cached_property
     def digest(self) -> str:
         """Of the parsed tokenizer, so the layout of its file does not count."""
-        return cached_digest([self.path], lambda: digest(self._inner.to_str()))
+        return cached_digest(self.files, lambda: digest(self._inner.to_str()))
 
     @cached_property
     def control_ids(self) -> list[int]:
@@ -47,6 +54,21 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         return list(self._inner.encode(text, add_special_tokens=False).ids)
+
+    def encode_frame(self, frame: str, question: str = "{question}") -> list[int]:
+        """A setting's text, which may name control tokens. A question that is put in it cannot."""
+        controls = {str(self._inner.id_to_token(token)): token for token in self.control_ids}
+        named = sorted((text for text in controls if text in frame), key=len, reverse=True)
+        ids = []
+        for piece in re.split(f"({'|'.join(map(re.escape, named))})", frame) if named else [frame]:
+            text = piece.replace("{question}", question)
+            ids += [controls[piece]] if piece in controls else self.encode(text)
+        return ids
+
+    def encode_opening(self, frame: str, question: str = "{question}") -> list[int]:
+        """The same for one that begins a sequence. A chat template may bring its own BOS token."""
+        ids, opening = self.encode_frame(frame, question), self.opening_ids
+        return ids if ids[: len(opening)] == opening else opening + ids
 
     def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
         encodings = self._inner.encode_batch_fast(texts, add_special_tokens=False)
@@ -69,12 +91,12 @@ class Prompts:
 
     def __init__(self, tokenizer: Tokenizer, settings: Settings) -> None:
         self.tokenizer = tokenizer
-        self.prefix = tokenizer.opening_ids + tokenizer.encode(settings.prefix)
-        self.separator = tokenizer.encode(settings.separator)
+        self.prefix = tokenizer.encode_opening(settings.prefix)
+        self.separator = tokenizer.encode_frame(settings.separator)
         self._template = settings.template
 
     def chunk(self, text: str) -> list[int]:
         return self.tokenizer.encode(text) + self.separator
 
     def question(self, text: str) -> list[int]:
-        return self.tokenizer.encode(self._template.replace("{question}", text))
+        return self.tokenizer.encode_frame(self._template, text)

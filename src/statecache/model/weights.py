@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,14 @@ from safetensors import SafetensorError, safe_open
 from statecache.cache import cached_digest, cached_file
 from statecache.errors import ModelError
 from statecache.files import digest, file_digest
-from statecache.model.config import Mamba2Config
+from statecache.model.config import EMBEDDINGS, HEAD, Config, identity
+from statecache.model.families import stored_names
 from statecache.model.state import Floats
 
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 PICKLE_FILE = "pytorch_model.bin"
+IDLE_BUFFERS = ("rotary_emb.inv_freq",)  # which old releases of transformers saved
 
 Readers = dict[str, Callable[[], NDArray[Any]]]
 
@@ -30,37 +32,37 @@ Readers = dict[str, Callable[[], NDArray[Any]]]
 class Weights:
     """The tensors of `config.tensor_shapes()`, each read from disk when asked for."""
 
-    config: Mamba2Config
+    config: Config
     folder: Path
 
     def __getitem__(self, name: str) -> Floats:
-        if name not in self._readers:
-            raise ModelError(f"{self.folder} has no tensor {name}: config.json does not fit it")
-        tensor, shape = self._readers[name](), self._shapes[name]
+        stored, members = self._homes[name]
+        rows = [self._shapes[member][0] for member in members]
+        tensor, shape = self._read(stored), (sum(rows), *self._shapes[name][1:])
         if name.endswith("conv1d.weight") and tensor.shape == (shape[0], shape[2], 1):
             tensor = tensor.reshape(shape)  # as MLX saves it
         if tensor.shape != shape:
             raise ModelError(
-                f"{name} in {self.folder} has shape {tensor.shape}, but config.json implies "
+                f"{stored} in {self.folder} has shape {tensor.shape}, but config.json implies "
                 f"{shape}: use the config.json that came with these weights"
             )
-        return np.ascontiguousarray(tensor, np.float32)
+        own = np.split(tensor, np.cumsum(rows))[members.index(name)]
+        return np.ascontiguousarray(own, np.float32)
 
     @cached_property
     def head(self) -> NDArray[Any]:
         """The output embeddings, left in their stored type for callers that want a few rows."""
-        return self._readers[
-            "backbone.embeddings.weight" if self.config.tied else "lm_head.weight"
-        ]()
+        return self._read(self._homes[EMBEDDINGS if self.config.tied else HEAD][0])
 
     @cached_property
     def digest(self) -> str:
         """Names the configuration and the values, whatever the folder, format or dtype."""
         paths = [self.folder / "config.json", *self._files]
-        return digest(astuple(self.config), cached_digest(paths, self._hash_values))
+        return digest(identity(self.config), cached_digest(paths, self._hash_values))
 
     def _hash_values(self) -> str:
-        if unused := self._readers.keys() - self._shapes.keys() - {"lm_head.weight"}:
+        unused = self._readers.keys() - stored_names(self.config) - {HEAD}
+        if unused := {name for name in unused if not name.endswith(IDLE_BUFFERS)}:
             raise ModelError(
                 f"{self.folder} has a tensor {min(unused)} that its config.json does not use: "
                 "use the config.json that came with these weights"
@@ -72,6 +74,16 @@ class Weights:
                 raise ModelError(f"{name} in {self.folder} is not finite: fetch the model again")
             hasher.update(tensor.data)
         return hasher.hexdigest()
+
+    def _read(self, stored: str) -> NDArray[Any]:
+        if stored not in self._readers:
+            raise ModelError(f"{self.folder} has no tensor {stored}: config.json does not fit it")
+        return self._readers[stored]()
+
+    @cached_property
+    def _homes(self) -> dict[str, tuple[str, list[str]]]:
+        """For each of our names, the stored tensor that holds it, and all that this holds."""
+        return {name: home for home in stored_names(self.config).items() for name in home[1]}
 
     @cached_property
     def _shapes(self) -> dict[str, tuple[int, ...]]:
@@ -107,6 +119,14 @@ def weight_files(folder: Path) -> list[str]:
         return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
     except (ValueError, KeyError) as error:
         raise ModelError(f"{index} is damaged ({error}): fetch the model again") from error
+
+
+def as_stored(config: Config, tensors: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    """From our names to those of the family's checkpoints."""
+    return {
+        stored: np.concatenate([tensors[name] for name in names])
+        for stored, names in stored_names(config).items()
+    }
 
 
 def serialise(tensors: Mapping[str, NDArray[Any]]) -> bytes:

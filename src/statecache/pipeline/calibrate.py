@@ -9,16 +9,19 @@ import safetensors.numpy
 
 from statecache.codec.allotment import allot, expected_loss, state_bytes
 from statecache.codec.calibration import Calibration
+from statecache.codec.packing import pack
 from statecache.codec.survey import Survey
 from statecache.config import Choices
-from statecache.errors import InputError, ModelError
+from statecache.errors import InputError, ModelError, UsageError
 from statecache.files import atomic_write, digest
 from statecache.model.folder import CALIBRATION_FILE
+from statecache.model.state import zero_state
 from statecache.pipeline.probes import Surveyor
 from statecache.pipeline.reader import Reader
 from statecache.pipeline.setup import Setup
 from statecache.progress import Reporter, human_bytes
 from statecache.store.calibrations import SAMPLE_TEXTS, Origin
+from statecache.store.shard_files import size_of
 from statecache.store.store import Store
 
 NOTABLE_LOSS = 0.1
@@ -45,6 +48,8 @@ def calibrate(setup: Setup, reporter: Reporter) -> Origin:
         return "int8"
     bits = allot(survey, settings.codec_tolerance, settings.codec_size)
     size, loss = state_bytes(survey, bits), expected_loss(survey, bits)
+    one_token = pack(zero_state(reader.model.config, 1)._replace(recurrent=None), "int8")
+    size += size_of(one_token) - setup.makeup.token_bytes  # the scales of any keys and values
     store.calibrations.commit(origin, size, Calibration(survey, bits).to_bytes())
     outcome = f"a state takes {human_bytes(size)}, and loses about {loss:.1%}"
     if settings.codec_size is not None and loss > NOTABLE_LOSS:
@@ -67,6 +72,8 @@ def write_own(folder: Path, path: Path, choices: Choices, reporter: Reporter) ->
     """`calibrate`: a model's own file, from the corpus of the store in `folder`."""
     with Store.reading(folder, reporter.warn) as store:
         reader, sample = Setup(store, choices).reader, store.calibrations.sample()
+    if not reader.model.config.has_mamba2:
+        raise UsageError(f"{reader.model.name} has no Mamba-2 layers: it needs no calibration")
     if len(sample) < SAMPLE_TEXTS:
         raise InputError(
             f"{folder} has {len(sample)} distinct chunks, and calibrating takes {SAMPLE_TEXTS}: "

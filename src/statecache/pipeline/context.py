@@ -5,10 +5,10 @@ from itertools import chain
 
 import numpy as np
 
-from statecache.compose.mixing import Mixture, compose, equalised
+from statecache.compose.mixing import Composed, compose, equalised
 from statecache.config import TEXT_METHODS
 from statecache.engine.interface import Stream, Tokens
-from statecache.model.state import Recurrent, State, zero_state
+from statecache.model.state import State, require_room, zero_state
 from statecache.pipeline.generate import log_softmax
 from statecache.pipeline.reader import Reader
 from statecache.pipeline.select import Selected
@@ -28,8 +28,12 @@ class Context:
         as_text = len(selected) if self._method in TEXT_METHODS else reader.settings.reread
         composed = [each.hit.chunk for each in selected[: max(0, len(selected) - as_text)]]
 
+        if self._method != "none":  # before any state is loaded, or any text read
+            tokens = len(reader.prompts.prefix) + sum(each.hit.chunk.tokens for each in selected)
+            require_room(reader.model.config, tokens, "lower -k")
         self._prefix = states.prefix(tally)
-        self._states = states.packed(composed, tally, on_host=normalise or self._method == "max")
+        on_host = normalise or self._method in ("max", "mean-kv")
+        self._states = states.packed(composed, tally, on_host=on_host)
         if normalise:
             self._states = equalised(self._states)
 
@@ -62,7 +66,7 @@ class Context:
         logits = stream.feed([*as_text, *prompt, *continuation[:-1]], len(continuation))
         return float(log_softmax(logits)[np.arange(len(continuation)), continuation].sum())
 
-    def _compose(self, composed: Sequence[int]) -> State | Mixture:
+    def _compose(self, composed: Sequence[int]) -> State | Composed:
         prefix = self._prefix if self._reader.prompts.prefix else None
         if not composed:
             return prefix or zero_state(self._reader.model.config)
@@ -70,7 +74,8 @@ class Context:
         relevance = np.array([each.relevance for each in chosen], np.float32)
         # A normalised state is no longer the one that its key names.
         keys = [] if self._reader.settings.normalise else [e.hit.chunk.state_key for e in chosen]
-        return compose(self._method, [self._states[at] for at in composed], relevance, prefix, keys)
+        states = [self._states[at] for at in composed]
+        return compose(self._method, states, relevance, prefix, keys)
 
     def _mean_over_rotations(self, chunks: Sequence[Tokens]) -> State:
         """`piconcat-r`, the slow oracle that `picaso-r` approximates."""
@@ -78,5 +83,6 @@ class Context:
         for turn in range(len(chunks)):
             tokens = list(chain(*chunks[turn:], *chunks[:turn]))
             [state] = self._reader.engine.read([tokens], [self._prefix])
-            mean = Recurrent(*(sum + share * part for sum, part in zip(mean, state, strict=True)))
+            for total, part in zip(mean.recurrent or (), state.recurrent or (), strict=True):
+                total += share * part
         return mean

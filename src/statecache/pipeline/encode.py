@@ -147,7 +147,7 @@ def _refuse_early(
         choices.forbid("workers", because="without --ray")
     is_new = not has_store(folder)
     if is_new or run.rebuild or any(name in choices for name in ("backend", "device", "precision")):
-        from statecache.engine.choose import plan_engine
+        from statecache.engine.plan import plan_engine
 
         plan_engine(choices.resolve())
     named = [*sources, *filter(None, [run.spool])]

@@ -52,7 +52,7 @@ def write_states(
     """Returns how many were made, from how many tokens, and in how many seconds, loading aside."""
     store, reader, about = setup.store, setup.reader, setup.store.about_states()
     with store.transaction():
-        _require_space(store, len(pending.text_ids) * store.state_bytes())
+        _require_space(store, pending.bytes(store.state_size()))
         reader.calibration = stored_calibration(store)
         store.shards.expect_prefix(bool(reader.prompts.prefix))
         lacks_prefix = store.shards.lacks_prefix()

@@ -6,9 +6,11 @@ from msgspec.structs import replace
 
 from statecache.codec.packing import pack
 from statecache.config import BUILTIN, NO_EMBEDDER, Choices, Settings
+from statecache.engine.plan import plan_engine
 from statecache.errors import UsageError
+from statecache.model.config import Config
 from statecache.model.folder import Model, find_model, open_model
-from statecache.model.state import zero_state
+from statecache.model.state import require_room, zero_state
 from statecache.model.tokenizer import Prompts
 from statecache.pipeline.reader import Reader
 from statecache.pipeline.setup import pin
@@ -24,7 +26,7 @@ def new_makeup(choices: Choices) -> tuple[Makeup, Originals]:
     """Downloads and checks the model and the embedder."""
     model = find_model(choices.resolve().model)
     settings = choices.resolve(model.settings)
-    _refuse_idle_flags(choices, settings)
+    _refuse_idle_flags(choices, settings, model.config)
     return _makeup(model, settings, _embedder(settings.embedder))
 
 
@@ -40,7 +42,7 @@ def rebuilt_makeup(store: Store, choices: Choices) -> tuple[Makeup, Originals]:
     is_same = model.digest == old.model.digest
     kept = old.settings(OF_CODEC + (OF_READING if is_same else ()))
     settings = choices.resolve(kept, model.settings)
-    _refuse_idle_flags(choices, settings)
+    _refuse_idle_flags(choices, settings, model.config)
     embedder = _embedder(settings.embedder) if "embedder" in choices else old.embedder
     makeup, originals = _makeup(model, settings, embedder)
     if model.weights.folder == store.folder / old.model.folder:
@@ -48,7 +50,9 @@ def rebuilt_makeup(store: Store, choices: Choices) -> tuple[Makeup, Originals]:
     return makeup, originals
 
 
-def _refuse_idle_flags(choices: Choices, settings: Settings) -> None:
+def _refuse_idle_flags(choices: Choices, settings: Settings, config: Config) -> None:
+    if not config.has_mamba2:
+        choices.forbid("codec_tolerance", "codec_size", because="without Mamba-2 layers")
     if settings.codec != "auto":
         choices.forbid("codec_tolerance", "codec_size", because=f"to --codec {settings.codec}")
     if settings.codec_size is not None:
@@ -60,19 +64,32 @@ def _embedder(name: str) -> Pinned | None:
 
 
 def _makeup(model: Model, settings: Settings, embedder: Pinned | None) -> tuple[Makeup, Originals]:
-    least = len(Prompts(model.tokenizer, settings).separator) + LEAST_TEXT_TOKENS
+    prompts, config = Prompts(model.tokenizer, settings), model.config
+    plan_engine(settings, config)
+    if settings.max_state_size != 0:  # or only the chunks that a question needs are ever read
+        require_room(config, len(prompts.prefix) + settings.chunk_tokens, "lower --chunk-tokens")
+    least = len(prompts.separator) + LEAST_TEXT_TOKENS
     if settings.chunk_tokens < least:
         raise UsageError(
             f"the separator leaves no room for text: use --chunk-tokens {least} or more"
         )
-    state = pack(zero_state(model.config), Reader(model, settings).codec)
+    state, longer = (pack(zero_state(config, n), Reader(model, settings).codec) for n in (1, 2))
+    token_bytes = size_of(longer) - size_of(state)
     fixed = {name: getattr(settings, name) for name in OF_CODEC + OF_READING}
-    if settings.codec != "auto":
+    can_calibrate = settings.codec == "auto" and config.has_mamba2
+    if not can_calibrate:
         fixed |= {"codec_tolerance": None, "codec_size": None}
     elif settings.codec_size is not None:
         fixed["codec_tolerance"] = None
         if settings.codec_size < (least := state["log_decay"].nbytes):
             raise UsageError(f"a state's decays alone take {least:,} bytes: raise --codec-size")
-    makeup = Makeup(model=pin(model), embedder=embedder, state_bytes=size_of(state), **fixed)
+    makeup = Makeup(
+        model=pin(model),
+        embedder=embedder,
+        can_calibrate=can_calibrate,
+        state_bytes=size_of(state) - token_bytes,
+        token_bytes=token_bytes,
+        **fixed,
+    )
     # The store keeps its own copy of the builtin model, which an upgrade would replace.
     return makeup, {"model": model.files()} if model.name == BUILTIN else {}

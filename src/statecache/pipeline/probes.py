@@ -2,24 +2,25 @@
 
 A probe asks about a chunk in the chunk's own words: those around a gap. Its loss is the KL
 divergence of the next tokens' distributions from those that the exact state gives. Losses are
-stated as shares of that of the mean state, which knows nothing of the chunk.
+stated as shares of that of the mean state, which knows nothing of the chunk. A hybrid keeps its
+keys and values throughout.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from random import Random
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from statecache.codec.allotment import allot, expected_loss
-from statecache.codec.calibration import Calibration
-from statecache.codec.packing import pack, unpack
+from statecache.codec.calibration import Calibration, Coded
+from statecache.codec.packing import pack, viewed
 from statecache.codec.survey import TINY, Moments, Survey
 from statecache.compose.unmixing import token_masses
 from statecache.engine.interface import Tokens
-from statecache.model.state import Floats, Recurrent, State
+from statecache.model.state import Attended, Floats, Recurrent, State
 from statecache.pipeline.generate import log_softmax
 from statecache.pipeline.reader import Reader
 from statecache.pipeline.unmixed import Unmixer
@@ -33,6 +34,8 @@ MOST_BANDS, MOST_TAIL_BANDS, MOST_PASSES = 96, 4, 1536
 CORRECTIONS = (0.25, 16.0)  # the least and the most
 BEFORE_GAP, GAP, AFTER_GAP = 8, 2, 5  # in tokens
 
+States = Recurrent[Floats]
+
 
 class _Part(NamedTuple):
     """Some heads of a layer, or the conv tails of some layers."""
@@ -44,7 +47,8 @@ class _Part(NamedTuple):
 
 class _Probe:
     def __init__(self, reader: Reader, text: str, state: State) -> None:
-        self._engine, self.state = reader.engine, state
+        assert state.recurrent
+        self._engine, self.state, self._attended = reader.engine, state.recurrent, state.attended
         tokenizer, ridge = reader.model.tokenizer, reader.settings.unmix
         ids = tokenizer.encode(text) or reader.prompts.separator
         at = Random(text).randrange(len(ids))
@@ -58,15 +62,15 @@ class _Probe:
             masses = token_masses([ids + reader.prompts.separator], [1.0])
             unmix = Unmixer(reader.model.weights.head, masses, ridge)
             self._scores = lambda logits: unmix(logits)[:, [*masses]]
-        self._exact = self._logprobs(_copy(state))
+        self._exact = self._logprobs(_copy(self.state))
 
-    def loss(self, stand_in: State) -> float:
+    def loss(self, stand_in: States) -> float:
         """`stand_in` is overwritten."""
         divergences = np.vecdot(np.exp(self._exact), self._exact - self._logprobs(stand_in))
         return max(0.0, divergences.mean())
 
-    def _logprobs(self, state: State) -> Floats:
-        logits = self._engine.stream(state).feed(self._tokens, self._last)
+    def _logprobs(self, states: States) -> Floats:
+        logits = self._engine.stream(State(states, self._attended)).feed(self._tokens, self._last)
         return log_softmax(self._scores(logits).astype(np.float64))
 
 
@@ -82,7 +86,8 @@ class Surveyor:
         moments = Moments(config)
         with reporter.task("calibrating", len(self._describing), "chunks") as advance:
             for text, state in self._read(self._describing):
-                moments.add(state)
+                assert state.recurrent
+                moments.add(state.recurrent)
                 tokens += len(self._reader.prompts.chunk(text))
                 advance(1)
         mean = moments.mean()
@@ -93,20 +98,20 @@ class Surveyor:
                 [self._losses(probe, parts, mean, advance) for probe in self._probes(probing)], 0
             )
 
-        worths = {"ssm": np.zeros_like(mean.log_decay), "conv": np.zeros(config.layers, np.float32)}
+        worths = {"ssm": np.zeros_like(mean.log_decay), "conv": np.zeros_like(mean.log_decay[:, 0])}
         for part, loss in zip(parts, losses / (np.sum(losses) + TINY), strict=True):
             worths[part.field][part.place] = loss * part.shares
         survey = moments.survey(worths["ssm"], worths["conv"])
         return self._corrected(survey, mean, reporter)
 
-    def _corrected(self, survey: Survey, mean: State, reporter: Reporter) -> Survey:
+    def _corrected(self, survey: Survey, mean: States, reporter: Reporter) -> Survey:
         """Dropping a head and rounding it do not cost alike, so the worths are held to a trial."""
         settings = self._reader.settings
         trial = Calibration(survey, allot(survey, settings.codec_tolerance, settings.codec_size))
         lost = whole = 0.0
         with reporter.task("checking the codec", len(self._checking), "chunks") as advance:
             for probe in self._probes(self._checking):
-                lost += probe.loss(unpack(pack(probe.state, trial)))
+                lost += probe.loss(cast(Coded, pack(State(probe.state), trial)).unpack())
                 whole += probe.loss(_copy(mean))
                 advance(1)
         # A trial that loses next to nothing measures only rounding, so the correction is bounded.
@@ -114,7 +119,7 @@ class Surveyor:
         return survey._replace(worths=survey.worths * np.float32(factor))
 
     def _losses(
-        self, probe: _Probe, parts: Sequence[_Part], mean: State, advance: Advance
+        self, probe: _Probe, parts: Sequence[_Part], mean: States, advance: Advance
     ) -> NDArray[np.float64]:
         """Of putting the mean in the place of each part."""
         losses = np.empty(len(parts))
@@ -129,9 +134,14 @@ class Surveyor:
         return (_Probe(self._reader, *pair) for pair in self._read(texts))
 
     def _read(self, texts: Sequence[str]) -> Iterator[tuple[str, State]]:
-        chunks = map(self._reader.prompts.chunk, texts)
+        chunks, before = map(self._reader.prompts.chunk, texts), self._prefix.attended
         readings = self._reader.engine.encode(chunks, self._prefix, "fp32")
-        return zip(texts, (Recurrent(**reading.packed) for reading in readings), strict=True)
+        for text, reading in zip(texts, readings, strict=True):
+            states, own = viewed(reading.packed)
+            yield (
+                text,
+                State(states, Attended(before.runs + own.runs, before.position + own.tokens)),
+            )
 
 
 def _parts(rates: Floats) -> Iterator[_Part]:
@@ -146,5 +156,5 @@ def _parts(rates: Floats) -> Iterator[_Part]:
         yield _Part("conv", members, np.full(len(members), 1 / len(members)))
 
 
-def _copy(state: State) -> State:
+def _copy(state: States) -> States:
     return Recurrent(*(part.copy() for part in state))

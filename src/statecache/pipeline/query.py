@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import msgspec
 import numpy as np
 
+from statecache.compose.mixing import check_method
 from statecache.config import NO_RERANKER, TEXT_METHODS
 from statecache.errors import UsageError
 from statecache.model.state import Floats, zero_state
@@ -50,6 +51,7 @@ class Answerer:
         self._reader, self._chunk_ids = setup.reader, chunk_ids
         self.settings = self._reader.settings
         _refuse_idle_flags(setup, bool(chunk_ids))
+        check_method(self._reader.model.config, self.settings)
         self.states = states or States(setup.store, self._reader, reporter)
         self.selector = Selector(setup, self.states, reporter, many)
         self._replier = Replier(self._reader.model, self.settings)

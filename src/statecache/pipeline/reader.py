@@ -7,8 +7,8 @@ from itertools import tee
 from statecache.codec.calibration import Calibration
 from statecache.codec.packing import Codec
 from statecache.config import Settings
-from statecache.engine.choose import open_engine
 from statecache.engine.interface import Engine, Reading, Tokens
+from statecache.engine.plan import open_engine
 from statecache.files import digest
 from statecache.model.folder import Model
 from statecache.model.state import State, zero_state

@@ -37,7 +37,7 @@ class Setup:
         self.chosen = choices.resolve(self._fixed, own_settings(self._folder(self.makeup.model)))
         for name in OF_CODEC + OF_READING:
             own, wanted = getattr(self.makeup, name), getattr(self.chosen, name)
-            is_idle = own is None and (name == "codec_tolerance" or self.makeup.codec != "auto")
+            is_idle = own is None and (name == "codec_tolerance" or not self.makeup.can_calibrate)
             if wanted != own and (name in choices.flags or not is_idle):
                 raise self._refusal(name, own, wanted)
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from statecache.codec.calibration import Coded
-from statecache.codec.packing import Packed, calibration_of
+from statecache.codec.packing import calibration_of, viewed
 from statecache.engine.interface import Reading
 from statecache.errors import DamagedStoreError, MissError
-from statecache.model.state import Floats, Recurrent, State, zero_state
+from statecache.model.state import Floats, Packed, State, zero_state
 from statecache.pipeline.reader import Reader, stored_calibration
 from statecache.progress import Reporter, counted
 from statecache.store.calibrations import Calibrated
@@ -53,12 +53,12 @@ class States:
             return zero_state(self._reader.model.config)
         if self._prefix is None:
             if stored := self._sound([PREFIX_KEY]).get(PREFIX_KEY):
-                self._prefix = Recurrent(**stored)
+                self._prefix = viewed(stored)
             else:
                 self._prefix = self._reader.read_prefix()
                 tally.missed.add(PREFIX_KEY)
                 tally.tokens_read += len(self._reader.prompts.prefix)
-            for array in self._prefix:
+            for array in self._prefix.recurrent or ():
                 array.flags.writeable = False
         return self._prefix
 
@@ -137,8 +137,8 @@ class States:
                 readings[key] = reading
                 tally.missed.add(key)
                 tally.tokens_read += len(tokens)
-        for key, reading in readings.items():
-            self._kept[key] = reading
-            while len(self._kept) * size_of(reading.packed) > self._kept_bytes:
-                self._kept.popitem(last=False)
+        self._kept |= readings
+        held = sum(size_of(it.packed) for it in self._kept.values()) if unread else 0
+        while held > self._kept_bytes:
+            held -= size_of(self._kept.popitem(last=False)[1].packed)
         return readings

@@ -1,6 +1,7 @@
 """`status`: what a store holds. It loads no model."""
 
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
@@ -24,8 +25,8 @@ class Status(msgspec.Struct):
     model: str
     embedder: str
     codec: str
-    calibration: Origin | None  # what `auto` has come to
-    state_bytes: int  # of one
+    calibration: Origin | Literal["unsuited"] | None  # what `auto` has come to
+    state_bytes: int  # of a full chunk's
     chunk_tokens: int
     sources: list[str]
     rules: dict[str, Rules]  # of each source that has any
@@ -50,6 +51,7 @@ def status(folder: Path, reporter: Reporter) -> Status:
             usage, limit = store.shards.usage(), store.state_limit()
             calibrated, state_bytes = store.calibrations.current(), store.state_bytes()
             last_run = store.catalog.fact("last_run")
+        is_unsuited = makeup.codec == "auto" and not makeup.can_calibrate
         rules = {source.path: source.rules.within(standing) for source in sources}
         return Status(
             store=str(store.folder),
@@ -57,7 +59,7 @@ def status(folder: Path, reporter: Reporter) -> Status:
             model=makeup.model.name,
             embedder=makeup.embedder.name if makeup.embedder else NO_EMBEDDER,
             codec=makeup.codec,
-            calibration=calibrated.origin if calibrated else None,
+            calibration="unsuited" if is_unsuited else calibrated.origin if calibrated else None,
             state_bytes=state_bytes,
             chunk_tokens=makeup.chunk_tokens,
             sources=[str(source.path) for source in sources],

@@ -47,7 +47,7 @@ def plan(setup: Setup, reporter: Reporter) -> Pending | None:
 def announce(store: Store, pending: Pending, reporter: Reporter) -> None:
     with store.transaction():
         capped, limit = store.needs.counts().capped, store.state_limit()
-        size = human_bytes(len(pending.text_ids) * store.state_bytes())
+        size = human_bytes(pending.bytes(store.state_size()))
         bound, calibrated = "at most " * store.is_uncalibrated(), store.calibrations.current()
         could_shrink = calibrated and not calibrated.digest and store.calibrations.could_improve()
     if capped and limit:
@@ -63,7 +63,7 @@ def announce(store: Store, pending: Pending, reporter: Reporter) -> None:
 
 def drop_unwanted(store: Store) -> None:
     store.documents.remove_unused_texts()
-    store.needs.keep_newest(store.state_limit() // store.state_bytes())
+    store.needs.keep_newest(store.state_limit(), store.state_size())
     store.shards.unlist_empty()
 
 
@@ -124,7 +124,7 @@ def _make_room(store: Store, pending: Pending, budget: Budget, reporter: Reporte
     """Returns what is pending then, with any states that turned out to be damaged."""
     with store.transaction():
         live, dead = store.shards.usage()
-        total = live + dead + len(pending.text_ids) * store.state_bytes()
+        total = live + dead + pending.bytes(store.state_size())
         is_crowded = dead >= MOST_DEAD_SHARE * total or total > store.state_limit()
     if not (dead and is_crowded):
         return pending

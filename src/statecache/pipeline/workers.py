@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, Protocol
 
-from statecache.codec.packing import Packed
-from statecache.model.state import Floats
+from statecache.model.state import Floats, Packed
 from statecache.pipeline.reader import Reader
 from statecache.retrieve.embedder import Embedder
 from statecache.store.makeup import Pinned

@@ -1,6 +1,7 @@
 """All that shaped a store's chunks, vectors and states."""
 
 from pathlib import PurePath
+from typing import NamedTuple
 
 import msgspec
 
@@ -9,6 +10,17 @@ from statecache.config import CodecName
 # The settings that a store fixes, beside its model and embedder.
 OF_CODEC = ("codec", "codec_tolerance", "codec_size")
 OF_READING = ("chunk_tokens", "prefix", "separator")
+
+
+class StateSize(NamedTuple):
+    """In bytes."""
+
+    fixed: int
+    per_token: int
+
+    def of(self, states: int, tokens: int) -> int:
+        """Of so many states, that have so many tokens among them."""
+        return states * self.fixed + tokens * self.per_token
 
 
 class Pinned(msgspec.Struct, frozen=True):
@@ -32,7 +44,10 @@ class Makeup(msgspec.Struct, frozen=True):
     codec_size: int | None
     prefix: str
     separator: str
-    state_bytes: int  # of one without a calibration, known here so that planning needs no model
+    # These are known here so that planning needs no model.
+    can_calibrate: bool  # the codec is `auto`, and the model has Mamba-2 layers for it
+    state_bytes: int  # of one without a calibration, less what its tokens add
+    token_bytes: int  # of one token's keys and values
 
     def settings(self, names: tuple[str, ...]) -> dict[str, object]:
         """Those of them that apply."""

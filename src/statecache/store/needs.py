@@ -4,13 +4,18 @@ import sys
 from typing import NamedTuple
 
 from statecache.store.catalog import Catalog
+from statecache.store.makeup import StateSize
 
 _AGE = "modified, line, tie"
+_NEWEST_FIRST = "modified DESC, line DESC, tie DESC"
 
 
 class Pending(NamedTuple):
     text_ids: list[int]  # one for each state that is still to be made, the newest first
     tokens: int
+
+    def bytes(self, size: StateSize) -> int:
+        return size.of(len(self.text_ids), self.tokens)
 
 
 class Counts(NamedTuple):
@@ -25,18 +30,17 @@ class Needs:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
 
-    def keep_newest(self, count: int) -> None:
-        """Cap all but `count` texts, and unlist the states that only capped ones have."""
+    def keep_newest(self, limit_bytes: int, size: StateSize) -> None:
+        """Cap all texts but those that fit, and unlist the states that only capped ones have."""
         self._catalog.execute("""
             UPDATE needs SET (modified, line) = (
                 SELECT max(files.modified), ifnull(max(documents.line), 0) FROM chunks
                 JOIN documents ON documents.id = document_id JOIN files ON files.id = chunks.file_id
                 WHERE chunks.text_id = needs.text_id
             ) WHERE modified ISNULL""")
-        sql = f"SELECT {_AGE} FROM needs ORDER BY modified DESC, line DESC, tie DESC LIMIT ?, 1"
-        [newest_capped] = self._catalog.rows(sql, min(count, sys.maxsize)) or [
-            (float("-inf"), 0, "")
-        ]
+        sql = f"SELECT {_AGE} FROM needs ORDER BY {_NEWEST_FIRST} LIMIT ?, 1"
+        count = self._count_fitting(min(limit_bytes, sys.maxsize), size)
+        [newest_capped] = self._catalog.rows(sql, count) or [(float("-inf"), 0, "")]
         sql = f"""
             UPDATE needs SET is_capped = NOT is_capped
             WHERE is_capped != (({_AGE}) <= (?, ?, ?))"""
@@ -51,6 +55,16 @@ class Needs:
             )"""
         if self._catalog.execute(sql).rowcount:
             self._catalog.note_change()
+
+    def _count_fitting(self, limit_bytes: int, size: StateSize) -> int:
+        if not size.per_token:
+            return limit_bytes // size.fixed
+        sql = f"""
+            SELECT count(*) FROM (
+                SELECT sum(? + ? * tokens) OVER (ORDER BY {_NEWEST_FIRST}) AS so_far
+                FROM needs CROSS JOIN texts ON id = text_id
+            ) WHERE so_far <= ?"""
+        return int(self._catalog.value(sql, *size, limit_bytes))
 
     def pending(self) -> Pending:
         sql = """

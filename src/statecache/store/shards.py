@@ -46,6 +46,11 @@ class Shards:
         """How many states the store would hold with no limit."""
         return int(self._catalog.value("SELECT count(DISTINCT state_key) FROM texts"))
 
+    def count_tokens(self) -> int:
+        """Of the states that `count_keys` counts."""
+        sql = "SELECT total(tokens) FROM (SELECT tokens FROM texts GROUP BY state_key)"
+        return int(self._catalog.value(sql))
+
     def clear(self) -> None:
         self._catalog.execute("DELETE FROM shards")
         self.expect_prefix(False)

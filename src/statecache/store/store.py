@@ -19,7 +19,7 @@ from statecache.store.chunks import Chunks
 from statecache.store.documents import Documents
 from statecache.store.indexes import Indexes
 from statecache.store.inventory import Inventory, Listed
-from statecache.store.makeup import Makeup
+from statecache.store.makeup import Makeup, StateSize
 from statecache.store.needs import Counts, Needs
 from statecache.store.shards import Shards
 from statecache.store.sources import Sources
@@ -155,12 +155,16 @@ class Store:
         self.inventory.list_copies(copies or ())
         self.inventory.unlist_models_but(in_use)
 
+    def state_size(self) -> StateSize:
+        makeup = self.makeup_now()
+        return StateSize((self.calibrations.current() or makeup).state_bytes, makeup.token_bytes)
+
     def state_bytes(self) -> int:
-        """Of one state."""
-        return (self.calibrations.current() or self.makeup_now()).state_bytes
+        """Of the state of a full chunk."""
+        return self.state_size().of(1, self.makeup_now().chunk_tokens)
 
     def is_uncalibrated(self) -> bool:
-        return self.makeup_now().codec == "auto" and not self.calibrations.current()
+        return self.makeup_now().can_calibrate and not self.calibrations.current()
 
     def about_states(self) -> dict[str, str]:
         """What a shard says of itself."""

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from statecache.model.config import Mamba2Config
+from statecache.model.config import FINAL_NORM, Config
 from statecache.model.state import Floats
 from statecache.train.lanes import (
     ASKING,
@@ -35,10 +35,9 @@ from statecache.train.recipe import NewModel
 GAIN = 0.4  # so small a signal passes SiLU almost linearly
 CURRENT, PREVIOUS = -1, -2  # taps of the convolution
 LOOKAHEAD = 3  # tokens that a pointer's key sees beyond the token that it stores
-FINAL_NORM = "backbone.norm_f.weight"
 
 
-def wire(config: Mamba2Config, shape: NewModel, rng: Generator) -> dict[str, Floats]:
+def wire(config: Config, shape: NewModel, rng: Generator) -> dict[str, Floats]:
     """Every tensor but the embeddings."""
     layers = [_Layer(config, rng) for _ in range(config.layers)]
     for index, layer in enumerate(layers):
@@ -63,14 +62,15 @@ def wire(config: Mamba2Config, shape: NewModel, rng: Generator) -> dict[str, Flo
 class _Layer:
     """A block's tensors, and views of their parts under the paper's names."""
 
-    def __init__(self, config: Mamba2Config, rng: Generator) -> None:
-        self._config, self._rng, self._lanes = config, rng, Lanes(config.d_model)
-        d_model, d_inner, heads = config.d_model, config.d_inner, config.heads
+    def __init__(self, config: Config, rng: Generator) -> None:
+        sizes = self._sizes = config.mamba2
+        self._rng, self._lanes = rng, Lanes(config.d_model)
+        d_model, d_inner, heads = config.d_model, sizes.d_inner, sizes.heads
         tensors = {
             "norm.weight": np.ones(d_model),
-            "mixer.in_proj.weight": self._noise(d_inner + config.channels + heads, d_model) * 0.6,
-            "mixer.conv1d.weight": rng.uniform(-0.5, 0.5, (config.channels, 1, config.d_conv)),
-            "mixer.conv1d.bias": np.zeros(config.channels),
+            "mixer.in_proj.weight": self._noise(d_inner + sizes.channels + heads, d_model) * 0.6,
+            "mixer.conv1d.weight": rng.uniform(-0.5, 0.5, (sizes.channels, 1, sizes.d_conv)),
+            "mixer.conv1d.bias": np.zeros(sizes.channels),
             "mixer.dt_bias": np.full(heads, _inverse_softplus(0.1)),
             "mixer.A_log": np.log(np.geomspace(0.1, 4, heads)),
             "mixer.D": np.ones(heads),
@@ -82,7 +82,7 @@ class _Layer:
         _, in_proj, conv, bias, self.dt_bias, self.A_log, self.D, _, self.out = (
             self.tensors.values()
         )
-        cuts = np.cumsum([d_inner, config.groups * config.d_state])
+        cuts = np.cumsum([d_inner, sizes.groups * sizes.d_state])
         self.z, xBC, self.dt = np.split(in_proj, [d_inner, -heads])
         self.x, self.B, self.C = np.split(xBC, cuts)
         self.x_taps, self.B_taps, self.C_taps = np.split(conv[:, 0], cuts)
@@ -101,7 +101,7 @@ class _Layer:
         self.B_bias[:] = self.C_bias[:] = 0.2  # constant B and C: every token matches
         self.dt_bias[:], self.dt_bias[heads] = -4, -3
         self.dt[heads], self.dt[heads, RARITY] = 0, 0.35  # a rare word keeps 85% of the bag
-        self.A_log[heads.stop :] = np.log(np.geomspace(20, 0.01, self._config.heads - heads.stop))
+        self.A_log[heads.stop :] = np.log(np.geomspace(20, 0.01, self._sizes.heads - heads.stop))
         self.A_log[heads] = np.log(1.25)
         self.dt[:, OPENING] = 2  # a question starts from an empty bag
 
@@ -123,7 +123,7 @@ class _Layer:
         self.C_taps[:keys], self.C_bias[:keys] = 0, 0.2
         self.dt[heads], self.dt[heads, OPENING], self.A_log[heads] = 0, 10, np.log(0.3)
         self.dt_bias[heads.stop :] = -4
-        self.A_log[heads.stop :] = np.log(np.geomspace(2, 30, self._config.heads - heads.stop))
+        self.A_log[heads.stop :] = np.log(np.geomspace(2, 30, self._sizes.heads - heads.stop))
 
     def make_lookup(self) -> None:
         token, notes = self._lanes.token, self._lanes.notes
@@ -158,7 +158,7 @@ class _Layer:
     def _copy(self, lane: slice, gain: float) -> slice:
         """Make the first channels of x a linear copy of `lane`, and return their heads."""
         channels = slice(0, width(lane))
-        heads = slice(0, math.ceil(width(lane) / self._config.head_dim))
+        heads = slice(0, math.ceil(width(lane) / self._sizes.head_dim))
         self._clear(channels)
         self.x[channels, lane] = gain * np.eye(width(lane))
         self.x_taps[channels, CURRENT] = GAIN

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -11,8 +11,9 @@ from torch.utils.checkpoint import checkpoint
 
 from statecache.compose.weights import state_weights, tail_weights
 from statecache.config import Settings
-from statecache.engine.nn.mamba2 import Mamba2, Memory
-from statecache.model.state import Recurrent
+from statecache.engine.nn.memory import Keys, Memory
+from statecache.engine.nn.model import LanguageModel
+from statecache.model.state import Recurrent, weighed
 from statecache.train.batches import Batch
 from statecache.train.recipe import Recipe
 
@@ -22,8 +23,8 @@ Result = TypeVar("Result")
 class Notes(NamedTuple):
     """What is small enough to keep of every chunk."""
 
-    log_decay: Tensor  # (chunks, layers, heads)
-    norm: Tensor  # likewise, of the state; 1 unless states are normalised
+    log_decay: Tensor  # (chunks, layers, decays)
+    norm: Tensor  # (chunks, layers, heads), of the state; or 1, unless states are normalised
     summary: Tensor  # (chunks, d_model)
     language_loss: Tensor  # (chunks,), summed over its scored positions
 
@@ -37,7 +38,12 @@ class Reading:
     """
 
     def __init__(
-        self, model: Mamba2, batch: Batch, prefix: list[int], recipe: Recipe, settings: Settings
+        self,
+        model: LanguageModel,
+        batch: Batch,
+        prefix: list[int],
+        recipe: Recipe,
+        settings: Settings,
     ) -> None:
         self._model, self._batch, self._settings = model, batch, settings
         self._has_prefix, self._checkpointed = bool(prefix), recipe.chunks_at_once is not None
@@ -57,10 +63,40 @@ class Reading:
 
     def compose(self, notes: Notes, pools: Tensor, relevance: Tensor) -> Memory:
         """One state for each column of `pools`, which holds the numbers of chunks."""
+        recurrent, attended = self._start
+        return Memory(
+            recurrent and self._mix(notes, pools, relevance),
+            attended and self._join(attended, pools, relevance),
+        )
+
+    def _join(self, prefix: Keys, pools: Tensor, relevance: Tensor) -> Keys:
+        """The twin of compose.joining.join."""
+        own = slice(prefix.bias.shape[1], None)
+
+        def keys_of(part: slice) -> tuple[Tensor, Tensor, Tensor]:
+            keys, values, bias, _ = cast(Keys, self._read_part(part)[1].attended)
+            return keys[..., own, :], values[..., own, :], bias[:, own]
+
+        def after_prefix(before: Tensor, pooled: Tensor, axis: int) -> Tensor:
+            return torch.cat([before.expand(pools.shape[1], *before.shape[1:]), *pooled], axis)
+
+        parts = [self._run(keys_of, part) for part in self._parts]
+        keys, values, bias = (torch.cat(t)[pools] for t in zip(*parts, strict=True))
+        presence = relevance / relevance.amax(0)
+        bias = bias + presence.log()[..., None]
+        length = (presence * self._batch.chunk_lengths[pools]).sum(0).round().long()
+        return Keys(
+            after_prefix(prefix.keys, keys, -2),
+            after_prefix(prefix.values, values, -2),
+            after_prefix(prefix.bias, bias, -1),
+            prefix.position + length,
+        )
+
+    def _mix(self, notes: Notes, pools: Tensor, relevance: Tensor) -> Recurrent[Tensor]:
         method, norms = self._settings.compose, notes.norm[pools]
         scales = norms.mean(0) / norms.clamp(min=1e-30)
         if method == "max":
-            parts = [self._run(lambda part: self._read_part(part)[1], part) for part in self._parts]
+            parts = [self._run(lambda it: self._read_part(it)[1].states, it) for it in self._parts]
             ssm, conv, log_decay = (torch.cat(t)[pools] for t in zip(*parts, strict=True))
             ssm = ssm * scales[..., None, None]
             return Recurrent(ssm.amax(0), conv.mean(0), log_decay.sum(0))
@@ -73,7 +109,7 @@ class Reading:
         for more_ssm, more_conv in shares:
             ssm, conv = ssm + more_ssm, conv + more_conv
         if self._has_prefix:  # every chunk's state holds the prefix, which must count once
-            ssm = ssm + (1 - weights.sum(0))[..., None, None] * self._start.ssm
+            ssm = ssm + weighed(self._start.states.ssm.expand_as(ssm), 1 - weights.sum(0))
         return Recurrent(ssm, conv, torch.zeros_like(weights[0]))
 
     def concatenate(self, pools: Tensor) -> Memory:
@@ -94,9 +130,8 @@ class Reading:
         return function(*arguments)
 
     def _read(self, tokens: Tensor, lengths: Tensor, start: Memory) -> tuple[Tensor, Memory]:
-        starts = Recurrent(*(t.expand(len(tokens), *t.shape[1:]) for t in start))
         with torch.set_grad_enabled(self._learn):
-            return self._model(tokens, lengths, starts)
+            return self._model(tokens, lengths, start.repeated(len(tokens)))
 
     def _read_part(self, part: slice) -> tuple[Tensor, Memory]:
         if not self._checkpointed:
@@ -117,10 +152,12 @@ class Reading:
         losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
         language_loss = (losses.view_as(positions) * (positions >= 0)).sum(1)
         summary = last_residual(residual, self._batch.chunk_lengths[part])
-        norm = torch.ones_like(memory.log_decay)
+        log_decay = norm = residual.new_ones(len(residual), 1, 1)
+        if memory.recurrent:
+            log_decay = memory.recurrent.log_decay
         if self._settings.normalise:
-            norm = torch.linalg.matrix_norm(memory.ssm)
-        return Notes(memory.log_decay, norm, summary, language_loss)
+            norm = torch.linalg.matrix_norm(memory.states.ssm)
+        return Notes(log_decay, norm, summary, language_loss)
 
     def _spread(self, weights: Tensor, pools: Tensor) -> Tensor:
         """From (pool_size, questions, ...) to (chunks, questions, ...), with zeros between.
@@ -132,11 +169,9 @@ class Reading:
         return zeros.scatter(0, index, weights)
 
     def _share(self, weights: Tensor, tails: Tensor, part: slice) -> tuple[Tensor, Tensor]:
-        _, memory = self._read_part(part)
-        return (
-            torch.einsum("cqlh,clhpn->qlhpn", weights[part], memory.ssm),
-            torch.einsum("cq,clwk->qlwk", tails[part], memory.conv),
-        )
+        ssm, conv, log_decay = self._read_part(part)[1].states
+        total = torch.einsum("cqld,cldv->qldv", weights[part], ssm.reshape(*log_decay.shape, -1))
+        return total.reshape(-1, *ssm.shape[1:]), torch.einsum("cq,clwk->qlwk", tails[part], conv)
 
 
 def last_residual(residual: Tensor, lengths: Tensor) -> Tensor:

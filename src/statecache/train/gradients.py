@@ -63,6 +63,7 @@ def can_replay(objective: Objective) -> bool:
     settings = objective.settings
     return (
         objective.device.type == "cuda"
+        and objective.model.config.is_plain_mamba2
         and not (objective.prefix or objective.recipe.chunks_at_once or settings.normalise)
         and not objective.recipe.span_loss  # its shapes change with every batch
         and settings.compose in ("picaso-r", "soup", "sum")

@@ -9,8 +9,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from statecache.model.config import EMBEDDINGS, FINAL_NORM
 from statecache.model.weights import Weights
-from statecache.train.circuit import FINAL_NORM
 from statecache.train.lanes import LEAST_D_MODEL, Lanes
 
 Masks = dict[str, NDArray[np.bool_]]
@@ -24,26 +24,26 @@ def held_entries(weights: Weights) -> Masks:
     def writes_tokens(layer: str) -> bool:
         return bool(weights[f"{layer}mixer.out_proj.weight"][lanes.meaning].any())
 
-    if config.d_model < LEAST_D_MODEL or writes_tokens(layers[0]):
+    if not config.is_plain_mamba2 or config.d_model < LEAST_D_MODEL or writes_tokens(layers[0]):
         return {}
-    shapes, held = config.tensor_shapes(), Masks()
+    shapes, held, sizes = config.tensor_shapes(), Masks(), config.mamba2
 
     def hold(name: str, *indices: int | slice | tuple[slice, slice]) -> None:
         mask = held.setdefault(name, np.zeros(shapes[name], bool))
         for index in indices:
             mask[index] = True
 
-    hold("backbone.embeddings.weight", slice(None))
+    hold(EMBEDDINGS, slice(None))
     hold(FINAL_NORM, token)
 
-    last = config.d_inner - 1  # the channel that notes when the question begins
-    hold(f"{layers[0]}mixer.in_proj.weight", last, config.d_inner + last, -1)
+    last = sizes.d_inner - 1  # the channel that notes when the question begins
+    hold(f"{layers[0]}mixer.in_proj.weight", last, sizes.d_inner + last, -1)
     hold(f"{layers[0]}mixer.conv1d.weight", last)
     hold(f"{layers[0]}mixer.conv1d.bias", last)
     hold(f"{layers[0]}mixer.A_log", -1)
 
-    heads = slice(0, math.ceil(token.stop / config.head_dim))
-    x_rows, dt_rows = _moved(token, config.d_inner), _moved(heads, config.d_inner + config.channels)
+    heads = slice(0, math.ceil(token.stop / sizes.head_dim))
+    x_rows, dt_rows = _moved(token, sizes.d_inner), _moved(heads, sizes.d_inner + sizes.channels)
     for layer in layers:
         hold(f"{layer}mixer.out_proj.weight", token)
         if not writes_tokens(layer):

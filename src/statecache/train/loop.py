@@ -8,34 +8,34 @@ from contextlib import contextmanager
 from datetime import timedelta
 from itertools import islice
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
-from statecache.config import Choices, Settings
-from statecache.engine.choose import torch_device
+from statecache.config import Settings
+from statecache.engine.plan import torch_device
 from statecache.errors import StatecacheError
 from statecache.files import digest
-from statecache.model.folder import CONFIG_FILE, Model, find_model
 from statecache.progress import Reporter, human_bytes
-from statecache.train.batches import Batch, Batches
+from statecache.train.choosing import Choosing
+from statecache.train.composing import Composing
+from statecache.train.course import Course
 from statecache.train.crew import crew
-from statecache.train.gradients import Plain, Replayed, can_replay
 from statecache.train.held import held_entries
-from statecache.train.memory import device_memory, estimate_memory
-from statecache.train.objective import Objective, check_objective
+from statecache.train.memory import device_memory
 from statecache.train.optimiser import Optimiser
 from statecache.train.recipe import Recipe
 from statecache.train.run_folder import RunFolder
-from statecache.train.seed import write_seed
-from statecache.train.sources import LoadedSource, load_source
-from statecache.train.student import Student
-from statecache.train.validation import Validation, validate, validation_batches
+from statecache.train.student import Machine
+from statecache.train.validation import Validation
 
 REPORT_EVERY_S = 30.0
 TO_FIT = 'set chunks_at_once or tune = "lora", or smaller batches'
+
+Batch = TypeVar("Batch")
 
 
 class Trained(msgspec.Struct):
@@ -51,45 +51,35 @@ def train(
     recipe: Recipe,
     data: Path,
     output: Path,
-    machine: Settings,
+    settings: Settings,
     reporter: Reporter,
     max_time_s: float = math.inf,
 ) -> Trained:
     """Run `recipe`, or what its checkpoint in `output` leaves of it, and write the model there."""
     started = time.monotonic()
     run = RunFolder(output, recipe)
-    device = torch_device(machine.device)
-    torch.set_num_threads(machine.threads)
+    device = torch_device(settings.device)
+    torch.set_num_threads(settings.threads)
     torch.set_flush_denormal(True)  # faded states are full of them, and they slow a CPU tenfold
 
-    loaded = (load_source(source, data, reporter) for source in recipe.sources)
-    sources, held_out = zip(*loaded, strict=True)
-    base = _base_model(recipe, run, list(sources))
-    model_settings = {**base.settings, **recipe.settings}
-    settings = Choices().resolve(model_settings)
-    check_objective(recipe, settings)
-    batches = Batches(recipe, base, settings, sources)
-    batches[0]  # sources that give no question fail here, and not in a worker
-    held_out_batches = validation_batches(recipe, base, settings, held_out)
-
-    student = Student(base, recipe, device)
-    objective = Objective(student.model, student.weighers, recipe, settings, batches.prompts.prefix)
-    needed, available = estimate_memory(student, recipe, settings), device_memory(device)
+    kind = Choosing if recipe.objective == "choice" else Composing
+    course: Course = kind(recipe, data, run, Machine(device, settings.precision), reporter)
+    student, batches, add_gradients = course.student, course.batches, course.add_gradients
+    needed, available = course.memory(), device_memory(device)
     reporter.note(f"memory: {needed} of the {human_bytes(available)} on {device}")
     if sum(needed) > available:
         reporter.warn(f"that may not fit: {TO_FIT}")
     # Only where each core can have a batch of its own, and all of those fit.
-    has_room = device == "cpu" and machine.threads * sum(needed) <= available
-    processes = machine.threads if has_room and recipe.accumulate % machine.threads == 0 else 1
-    held = held_entries(base.weights)
+    has_room = device == "cpu" and settings.threads * sum(needed) <= available
+    processes = settings.threads if has_room and recipe.accumulate % settings.threads == 0 else 1
+    held = held_entries(student.base.weights)
     optimiser = Optimiser(student.learning(), recipe.optimiser, recipe.steps, held)
     if recipe.compile:  # for the batches that are not read raggedly
         for block in student.model.backbone.layers:
             block.compile(dynamic=False)
-    add_gradients = (Replayed if recipe.compile and can_replay(objective) else Plain)(objective)
 
     run.claim()
-    origin = digest(base.digest, *(digest(*map(digest, s.records)) for s in sources))
+    origin = digest(student.base.digest, course.data_digest)
     done, saved = run.load_checkpoint(origin)
     optimiser.restore(saved)
     if resumed_from := done:
@@ -99,7 +89,7 @@ def train(
     with (
         crew(lambda n: add_gradients(batches[n]), [*student.learning().values()], processes)
         if processes > 1
-        else _alone(add_gradients, _load(batches, recipe, done, device, machine.threads)) as work,
+        else _alone(add_gradients, _load(batches, recipe, done, device, settings.threads)) as work,
         reporter.task("training", recipe.steps - done, "steps") as advance,
     ):
         while done < recipe.steps:
@@ -112,9 +102,9 @@ def train(
             advance(1)
 
             last = done == recipe.steps or time.monotonic() - started >= max_time_s
-            if held_out_batches and (last or done % recipe.validate_every == 0):
-                history.append(validate(objective, held_out_batches, done))
-                log.report(done, history[-1])
+            if (last or done % recipe.validate_every == 0) and (scores := course.validate(done)):
+                history.append(scores)
+                log.report(done, scores)
             elif last or log.is_due():
                 log.report(done)
             if last or done % recipe.checkpoint_every == 0:
@@ -124,7 +114,7 @@ def train(
                 break
 
     if not (left := recipe.steps - done):
-        student.write(output, model_settings)
+        student.write(output, {**student.base.settings, **recipe.settings})
     seconds = time.monotonic() - started
     return Trained(None if left else str(output), done, left, resumed_from, seconds, history)
 
@@ -163,15 +153,6 @@ class _Log:
             )
 
 
-def _base_model(recipe: Recipe, run: RunFolder, sources: list[LoadedSource]) -> Model:
-    if recipe.model is not None or recipe.new_model is None:
-        return find_model(str(recipe.model))
-    if not (run.seed / CONFIG_FILE).exists():
-        run.claim()
-        write_seed(run.seed, recipe.new_model, sources, recipe.settings, recipe.seed)
-    return find_model(str(run.seed))
-
-
 @contextmanager
 def _alone(
     add_gradients: Callable[[Batch], Tensor], stream: Iterator[Batch]
@@ -181,7 +162,7 @@ def _alone(
 
 
 def _load(
-    batches: Batches, recipe: Recipe, done: int, device: str, threads: int
+    batches: Dataset[Batch], recipe: Recipe, done: int, device: str, threads: int
 ) -> Iterator[Batch]:
     """A GPU outruns one process that makes batches; a CPU has no cores to spare for more."""
     numbers = range(done * recipe.accumulate, recipe.steps * recipe.accumulate)
@@ -189,4 +170,16 @@ def _load(
     workers = threads - 1 if on_gpu else 0
     if workers:
         gc.freeze()  # or each worker's collector would touch the sources, and so copy them
-    return iter(DataLoader(batches, None, sampler=numbers, num_workers=workers, pin_memory=on_gpu))
+    loader = DataLoader(
+        batches,
+        None,
+        sampler=numbers,
+        num_workers=workers,
+        collate_fn=_unchanged,
+        pin_memory=on_gpu,
+    )
+    return iter(loader)
+
+
+def _unchanged(batch: Batch) -> Batch:
+    return batch

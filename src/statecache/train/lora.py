@@ -1,17 +1,17 @@
-"""LoRA (Hu et al., 2021) on both projections of every block. peft refuses Mamba's out_proj."""
+"""LoRA (Hu et al., 2021) on the linear maps of every block. peft refuses Mamba's out_proj."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from statecache.engine.nn.mamba2 import Mamba2
+from statecache.engine.nn.model import LanguageModel
 from statecache.train.recipe import Lora
 
 
 class Adapted(nn.Module):
     """A frozen linear map plus one of low rank, which starts at zero."""
 
-    def __init__(self, weight: nn.Parameter, plan: Lora) -> None:
+    def __init__(self, weight: Tensor, plan: Lora) -> None:
         super().__init__()
         rows, columns = weight.shape
         self.weight, self.scale = weight, plan.alpha / plan.rank
@@ -23,13 +23,13 @@ class Adapted(nn.Module):
         return F.linear(x, self.weight) + F.linear(self.scale * F.linear(x, self.down), self.up)
 
 
-def add_adapters(model: Mamba2, plan: Lora) -> None:
-    for block in model.backbone.layers:
-        for name in ("in_proj", "out_proj"):
-            mixer = block.get_submodule("mixer")
-            mixer.register_module(name, Adapted(mixer.get_parameter(f"{name}.weight"), plan))
+def add_adapters(model: LanguageModel, plan: Lora) -> None:
+    """Mamba-1's dt_proj is left out: it has a bias, and is of low rank itself."""
+    for name, module in [*model.backbone.layers.named_modules()]:
+        if isinstance(module, nn.Linear) and not name.endswith("dt_proj"):
+            model.backbone.layers.set_submodule(name, Adapted(module.weight, plan))
 
 
-def adapters(model: Mamba2) -> dict[str, Adapted]:
+def adapters(model: LanguageModel) -> dict[str, Adapted]:
     """By the name of the weight that each is to be merged into."""
     return {f"{name}.weight": m for name, m in model.named_modules() if isinstance(m, Adapted)}

@@ -1,6 +1,5 @@
 """How much memory a run will need, so that one that cannot fit is known before it starts."""
 
-import math
 import os
 from typing import NamedTuple
 
@@ -8,8 +7,9 @@ import torch
 from torch import Tensor
 
 from statecache.config import Settings
-from statecache.model.state import Recurrent, state_shapes
+from statecache.model.state import zero_state
 from statecache.progress import human_bytes
+from statecache.store.shard_files import size_of
 from statecache.train.batches import chunks_in_batch
 from statecache.train.objective import autocast
 from statecache.train.recipe import Recipe
@@ -35,7 +35,9 @@ class Estimate(NamedTuple):
 
 def estimate_memory(student: Student, recipe: Recipe, settings: Settings) -> Estimate:
     model, shape, pool = student.model, recipe.batches, recipe.largest_pool
-    state = FLOAT_BYTES * sum(map(math.prod, state_shapes(model.config)))
+    recurrent, attended = zero_state(model.config, settings.chunk_tokens)
+    keys = sum(size_of(run.parts) for run in attended.runs)
+    state = sum(part.nbytes for part in recurrent or ())
     token, logits = _bytes_kept_per_token(student), FLOAT_BYTES * model.config.vocab_size
 
     # Without gradients, only one layer's activations are alive at a time.
@@ -48,13 +50,24 @@ def estimate_memory(student: Student, recipe: Recipe, settings: Settings) -> Est
     pooled = recipe.objective == "concat" or settings.compose == "max"
     passes = 2 if "router" in recipe.weighers.kinds else 1
     question = shape.question_tokens * (passes * token + LOGIT_COPIES * logits // 2)
-    question += state * (STATE_COPIES + pooled * pool)
+    question += state * (STATE_COPIES + pooled * pool) + STATE_COPIES * pool * keys
+    return _estimate(
+        student, read * (chunk + STATE_COPIES * (state + keys)) + shape.questions * question
+    )
 
+
+def estimate_reading(student: Student, tokens: int) -> Estimate:
+    """For a batch that is plain text, of which half is scored."""
+    logits = LOGIT_COPIES * FLOAT_BYTES * student.model.config.vocab_size
+    return _estimate(student, tokens * (_bytes_kept_per_token(student) + logits // 2))
+
+
+def _estimate(student: Student, activations: int) -> Estimate:
     learning = sum(parameter.nbytes for parameter in student.learning().values())
     return Estimate(
-        weights=sum(parameter.nbytes for parameter in model.parameters()),
+        weights=sum(parameter.nbytes for parameter in student.model.parameters()),
         optimiser=3 * learning,
-        activations=read * (chunk + STATE_COPIES * state) + shape.questions * question,
+        activations=activations,
     )
 
 
@@ -67,8 +80,8 @@ def device_memory(device: str) -> int:
 def _bytes_kept_per_token(student: Student) -> int:
     """For the backward pass. It is measured on one block, so it follows that block's code."""
     model = student.model
-    block, device = model.backbone.layers[0], model.backbone.norm_f.weight.device
-    memory = model.zero_memory(1)
+    block, device, start = model.backbone.layers[0], model.device, model.zero_memory(1)
+    memory = start.attended if 0 in model.config.attention_layers else start.recurrent
     weights = {parameter.untyped_storage().data_ptr() for parameter in block.parameters()}
     kept: dict[int, int] = {}
 
@@ -79,7 +92,7 @@ def _bytes_kept_per_token(student: Student) -> int:
         return tensor.detach()  # keeps its address taken, with no cycle through the graph
 
     residual = torch.ones(1, PROBE_TOKENS, model.config.d_model, device=device, requires_grad=True)
-    lengths = torch.tensor([PROBE_TOKENS], device=device)
-    with autocast(device), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        block(residual, lengths, Recurrent(*(t[:, 0].clone() for t in memory)), True)
+    frame = model.frame(torch.tensor([PROBE_TOKENS], device=device), PROBE_TOKENS, start)
+    with autocast(model), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        block(residual, frame, [part[:, 0].clone() for part in (memory or ())[:2]], True)
     return sum(kept.values()) * model.config.layers // PROBE_TOKENS

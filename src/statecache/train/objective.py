@@ -12,10 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from statecache.compose.mixing import check_method
 from statecache.compose.relevance import from_logits
 from statecache.config import Settings
-from statecache.engine.nn.mamba2 import Mamba2, Memory
+from statecache.engine.nn.memory import Memory
+from statecache.engine.nn.model import LanguageModel
 from statecache.errors import UsageError
+from statecache.model.config import Config
+from statecache.model.state import require_room
 from statecache.train.batches import Batch
 from statecache.train.composition import Reading, last_residual
 from statecache.train.ragged import Ragged
@@ -33,7 +37,7 @@ class Losses(NamedTuple):
 
 @dataclass(frozen=True)
 class Objective:
-    model: Mamba2
+    model: LanguageModel
     weighers: Weighers
     recipe: Recipe
     settings: Settings
@@ -41,12 +45,12 @@ class Objective:
 
     @property
     def device(self) -> torch.device:
-        return self.model.backbone.norm_f.weight.device
+        return self.model.device
 
     def __call__(self, batch: Batch) -> Losses:
         batch = batch.to(self.device)
         choices, span_share = batch.choices, self.recipe.span_loss
-        with autocast(self.device):
+        with autocast(self.model):
             residual, side_loss = self._read(batch)
             logits = self.model.logits(residual, choices.candidates if choices else None)
         targets = batch.question_tokens.flatten()[batch.answer_positions + 1]
@@ -68,6 +72,8 @@ class Objective:
         recipe, settings = self.recipe, self.settings
         return (
             self.device.type == "cpu"
+            and self.model.head.dtype == torch.float32
+            and self.model.config.is_plain_mamba2
             and recipe.objective == "bptc"
             and not (self.prefix or recipe.chunks_at_once or recipe.language_loss)
             and not (settings.normalise or settings.compose == "max")
@@ -129,17 +135,24 @@ class Objective:
         return self.model(batch.question_tokens, lengths, start, remember=False)[0]
 
 
-def autocast(device: torch.device) -> torch.autocast:
-    """bf16 products on a GPU. Neither checkpointing nor a CUDA graph can use cached casts."""
-    return torch.autocast("cuda", torch.bfloat16, device.type == "cuda", cache_enabled=False)
+def autocast(model: LanguageModel) -> torch.autocast:
+    """bf16 products on a GPU, and for bf16 weights anywhere."""
+    halved = model.device.type == "cuda" or model.head.dtype == torch.bfloat16
+    # Neither checkpointing nor a CUDA graph can use cached casts.
+    return torch.autocast(model.device.type, torch.bfloat16, halved, cache_enabled=False)
 
 
-def check_objective(recipe: Recipe, settings: Settings) -> None:
+def check_objective(recipe: Recipe, settings: Settings, config: Config) -> None:
     """Refuse settings that leave the objective, or a weigher, with nothing to learn from."""
     if settings.unmix and not recipe.span_loss and recipe.tune != "weighers":
         raise UsageError("a model with settings.unmix is tuned as it decodes: set span_loss = 0.97")
+    tokens = recipe.largest_pool * settings.chunk_tokens + recipe.batches.question_tokens
+    require_room(config, tokens, "lower batches.pool_sizes or settings.chunk_tokens")
     if recipe.objective == "concat":
         return
+    check_method(config, settings)
+    if settings.compose == "mean-kv":
+        raise UsageError('settings.compose = "mean-kv" is only a control: train with another')
     method, weighting, weighers = settings.compose, settings.weighting, recipe.weighers
     if method in ("concat", "piconcat-r", "none"):
         raise UsageError(f'settings.compose = "{method}" has no states: use objective = "concat"')

@@ -7,6 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from statecache.model.config import EMBEDDINGS, HEAD
 from statecache.train import recipe
 from statecache.train.held import Masks
 from statecache.train.muon import Muon
@@ -98,4 +99,6 @@ def _kind(name: str, parameter: Tensor) -> str:
     """Which of the recipe's rates it takes."""
     if name.startswith("weighers."):
         return "weigher"
-    return "matrix" if "_proj." in name else "embedding" if parameter.ndim == 2 else "vector"
+    if name in (EMBEDDINGS, HEAD):
+        return "embedding"
+    return "matrix" if "_proj." in name and parameter.ndim == 2 else "vector"

@@ -8,14 +8,15 @@ The tokens of all chunks, then of all questions, lie along one axis.
 
 from collections.abc import Callable
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from statecache.compose.weights import state_weights, tail_weights
-from statecache.engine.nn.mamba2 import Block, Mamba2
+from statecache.engine.nn.mamba2 import Mamba2
+from statecache.engine.nn.model import Block, LanguageModel
 from statecache.engine.nn.scan import LOG_DECAY_FLOOR
 from statecache.train.batches import Batch
 
@@ -74,7 +75,7 @@ class _Projected(NamedTuple):
 
 
 class Ragged:
-    def __init__(self, model: Mamba2, method: str, compiled: bool) -> None:
+    def __init__(self, model: LanguageModel, method: str, compiled: bool) -> None:
         self._model, self._method = model, method
         self._project: Callable[..., _Projected] = _project
         self._finish: Callable[..., Tensor] = _finish
@@ -83,7 +84,7 @@ class Ragged:
 
     def __call__(self, batch: Batch) -> Tensor:
         """The last residual at each of the batch's answer_positions."""
-        layout = _Layout(batch, self._method, self._model.config.d_conv)
+        layout = _Layout(batch, self._method, self._model.config.mamba2.d_conv)
         residual = self._model.backbone.embeddings(layout.tokens).float()
         tails = layout.tail_rows, layout.has_tail, layout.tail_shares
         openings = layout.opening_rows, layout.has_opening
@@ -134,9 +135,9 @@ def _project(
     opening_rows: Tensor,
     has_opening: Tensor,
 ) -> _Projected:
-    mixer = block.mixer
-    config, kernel = mixer.config, mixer.conv1d.weight[:, 0].T.contiguous()  # (taps, channels)
-    taps, count = config.d_conv, len(residual)
+    mixer = cast(Mamba2, block.mixer)
+    sizes, kernel = mixer.layer, mixer.conv1d.weight[:, 0].T.contiguous()  # (taps, channels)
+    taps, count = sizes.d_conv, len(residual)
     z, xBC, dt = mixer.in_proj(block.norm(residual)).split(mixer.widths, -1)
 
     shifted = F.pad(xBC, (0, 0, taps - 1, 0))
@@ -150,17 +151,17 @@ def _project(
     carried = carried.sum(0) * has_opening[..., None]
     mixed = mixed.index_add(0, opening_rows.flatten(), carried.flatten(0, 1))
 
-    x, BC = F.silu(mixed).tensor_split([config.d_inner], -1)
-    x = x.unflatten(-1, (config.heads, config.head_dim))
-    B, C = BC.unflatten(-1, (2, config.groups, config.d_state)).unbind(1)
-    dt = F.softplus(dt + mixer.dt_bias).clamp(config.dt_min, config.dt_max)
+    x, BC = F.silu(mixed).tensor_split([sizes.d_inner], -1)
+    x = x.unflatten(-1, (sizes.heads, sizes.head_dim))
+    B, C = BC.unflatten(-1, (2, sizes.groups, sizes.d_state)).unbind(1)
+    dt = F.softplus(dt + mixer.dt_bias).clamp(sizes.dt_min, sizes.dt_max)
     log_decays = (-mixer.A_log.exp() * dt).clamp(min=LOG_DECAY_FLOOR)
     z, x, B, C = (tensor.contiguous() for tensor in (z, x, B, C))
     return _Projected(z, x, x * dt[..., None], B, C, log_decays)
 
 
 def _finish(block: Block, residual: Tensor, y: Tensor, x: Tensor, z: Tensor) -> Tensor:
-    mixer = block.mixer
+    mixer = cast(Mamba2, block.mixer)
     gated = (y + mixer.D[:, None] * x).flatten(1) * F.silu(z)
     update: Tensor = mixer.out_proj(mixer.norm(gated))
     return residual + update

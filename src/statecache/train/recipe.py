@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from msgspec import Meta
 
-from statecache.config import check_settings, read_toml
+from statecache.config import Choices, Settings, Values, check_settings, read_toml
 from statecache.errors import UsageError
 from statecache.train.lanes import LEAST_D_MODEL
 
@@ -58,6 +58,10 @@ class Source(_Table):
     def __post_init__(self) -> None:
         if sum(map(bool, (self.files, self.documents, self.store))) != 1:
             raise ValueError("a source needs exactly one of files, documents and store")
+
+    def kept(self, rows: int) -> int:
+        """How many of the first are trained on. The rest are held out."""
+        return rows - int(rows * self.validation_share)
 
 
 class Batches(_Table):
@@ -118,7 +122,7 @@ class Recipe(_Table):
     sources: Annotated[list[Source], Meta(min_length=1)]
     model: str | None = None
     new_model: NewModel | None = None
-    objective: Literal["bptc", "bp2c", "concat"] = "bptc"
+    objective: Literal["bptc", "bp2c", "concat", "choice"] = "bptc"
     tune: Literal["full", "lora", "weighers"] = "full"
     language_loss: Amount = 0.0
     span_loss: Share = 0.0
@@ -141,6 +145,8 @@ class Recipe(_Table):
         is_pointing = self.model is None and self.new_model and self.new_model.pointer_layers
         if is_pointing and self.optimiser.embedding_rate:
             raise ValueError("pointer_layers are wired to their embeddings: set embedding_rate = 0")
+        if self.objective == "choice":
+            self._check_choice()
         if self.tune == "weighers" and not self.weighers.kinds:
             raise ValueError('tune = "weighers" needs weighers.kinds')
         if self.objective == "concat" and self.weighers.kinds:
@@ -153,6 +159,18 @@ class Recipe(_Table):
         for weights in (self._own_weights, *(phase.weights for phase in self.phases)):
             if weights is not None and (len(weights) != len(self.sources) or not any(weights)):
                 raise ValueError("each source needs a weight, and not all can be 0")
+
+    def _check_choice(self) -> None:
+        if self.model is None or not all(source.files for source in self.sources):
+            raise ValueError('objective = "choice" needs `model`, and `files` in every source')
+        if self.weighers.kinds or self.span_loss or self.chunks_at_once:
+            raise ValueError(
+                'objective = "choice" has no chunks: leave out weighers, span_loss, chunks_at_once'
+            )
+
+    def settings_for(self, base: Values) -> Settings:
+        """The recipe's own outrank those of the model that it starts from."""
+        return Choices().resolve(self.settings, base)
 
     def mix_at(self, step: int) -> Mix:
         mix = Mix(self.batches.pool_sizes, self._own_weights, self.batches.made_weight)

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from statecache.config import Choices, Values
-from statecache.model.config import Mamba2Config
+from statecache.model.config import EMBEDDINGS, Config
+from statecache.model.families.mamba2 import mamba2_config
 from statecache.model.folder import write_model
 from statecache.model.tokenizer import TOKENIZER_FILE, Prompts
 from statecache.train.circuit import wire
@@ -37,12 +38,16 @@ def write_seed(
     if shape.pointer_layers:
         mark_frame(embeddings, Prompts(tokenizer, frame), lanes, rng)
     tensors = wire(config, shape, rng)
-    tensors["backbone.embeddings.weight"] = embeddings
+    tensors[EMBEDDINGS] = embeddings
     halved = {name: tensor.astype(np.float16) for name, tensor in tensors.items()}
     write_model(folder, config, halved, tokenizer, settings)
 
 
-def _config(shape: NewModel) -> Mamba2Config:
-    heads = shape.expand * shape.d_model // shape.head_dim
-    sizes = shape.head_dim, shape.d_state, shape.vocab_size, shape.groups
-    return Mamba2Config(shape.d_model, shape.layers, heads, *sizes)
+def _config(shape: NewModel) -> Config:
+    return mamba2_config(
+        *(shape.d_model, shape.layers, shape.vocab_size),
+        heads=shape.expand * shape.d_model // shape.head_dim,
+        head_dim=shape.head_dim,
+        d_state=shape.d_state,
+        groups=shape.groups,
+    )

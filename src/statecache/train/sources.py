@@ -50,7 +50,7 @@ def load_source(
         raise InputError(f"no text matches {name} in {data}: check --data and the recipe")
     if source.task == "labelled" and not any(record.questions for record in records):
         raise InputError(f'{name} has no questions: leave out task = "labelled" to have them made')
-    kept = len(records) - int(len(records) * source.validation_share)
+    kept = source.kept(len(records))
     return LoadedSource(source, records[:kept]), LoadedSource(source, records[kept:])
 
 
@@ -59,9 +59,13 @@ def _read(source: Source, data: Path, reporter: Reporter) -> Iterator[Record]:
         return _from_store(data / source.store, reporter)
     if source.documents:
         return _from_documents(data / source.documents, reporter)
-    pattern = Path(str(source.files))
-    paths = sorted((data / pattern.anchor).glob(str(pattern.relative_to(pattern.anchor))))
+    paths = matching_files(str(source.files), data)
     return (record for path in paths for record in read_data(path))
+
+
+def matching_files(glob: str, data: Path) -> list[Path]:
+    pattern = Path(glob)
+    return sorted((data / pattern.anchor).glob(str(pattern.relative_to(pattern.anchor))))
 
 
 def _from_store(folder: Path, reporter: Reporter) -> Iterator[Record]:

@@ -4,11 +4,13 @@ import torch
 from torch import Tensor
 
 from statecache.compose.unmixing import scales, spreads
-from statecache.engine.nn.mamba2 import Mamba2
+from statecache.engine.nn.model import LanguageModel
 from statecache.train.choices import Choices
 
 
-def unmixed_scores(model: Mamba2, residual: Tensor, choices: Choices, ridge: float) -> Tensor:
+def unmixed_scores(
+    model: LanguageModel, residual: Tensor, choices: Choices, ridge: float
+) -> Tensor:
     """(answer_positions, candidates); 0 for a token that the question's pool does not hold."""
     held, places = choices.held.unique(return_inverse=True)
     # No gradient: moving an embedding towards the residual is what unmixing undoes.

@@ -29,7 +29,7 @@ class Weighers(nn.Module):
 
     def forward(self, chunk_summaries: Tensor, question_summaries: Tensor | None) -> Tensor:
         """The router's logits, or without questions the static ones, (pool_size, questions)."""
-        with torch.autocast("cuda", enabled=False):  # gamma magnifies a cosine's rounding
+        with torch.autocast(self.static.device.type, enabled=False):  # gamma magnifies rounding
             if question_summaries is None:
                 return static_logits(self.static, chunk_summaries)
             return router_logits(self._router(), chunk_summaries, question_summaries)

@@ -1,22 +1,36 @@
 """The C++ model behind the engine interface."""
 
+import copy
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from statecache.codec import packing as codecs
-from statecache.compose.mixing import Mixture, add_up
+from statecache.compose.mixing import Composed, add_up
 from statecache.engine.interface import Reading, Tokens
 from statecache.engine.native.mapping import cached_arrays
 from statecache.engine.native.packing import LAYOUT_VERSION, pack
-from statecache.kernels.compiled import PASS_TOKENS, Mamba2
-from statecache.model.state import Floats, Recurrent, State, state_shapes
+from statecache.kernels.compiled import PASS_TOKENS, LanguageModel
+from statecache.model.state import (
+    Attended,
+    Floats,
+    Recurrent,
+    Run,
+    State,
+    recurrent_shapes,
+    require_room,
+    run_shape,
+)
 from statecache.model.weights import Weights
 
 PRECISIONS = ("fp32", "int8")
+SPARE_TOKENS = 64  # the least room for keys that a stream adds when it needs more
+
+_NO_RECURRENT = Recurrent(*(np.empty((0,) * axes, np.float32) for axes in (4, 3, 2)))
 
 
 class NativeEngine:
@@ -27,75 +41,115 @@ class NativeEngine:
             raise ValueError(f"the native engine has no precision {precision}")
         arrays = cached_arrays(packed_name(weights, precision), partial(pack, weights, precision))
         self.config, self._threads = weights.config, threads
-        self._model = Mamba2(weights.config, arrays, threads)
+        self.model = LanguageModel(weights.config, arrays, threads)
 
     def read(self, batch: Sequence[Tokens], starts: Sequence[State]) -> list[State]:
-        ends = [self._blank_state() for _ in batch]
-        for tokens, start, end in zip(batch, starts, ends, strict=True):
-            self.advance(tokens, _in_layout(start, "CA"), end, last=0)
-        return ends
+        return [self._read(*pair)[0] for pair in zip(batch, starts, strict=True)]
 
     def encode(
         self, chunks: Iterable[Tokens], start: State, codec: codecs.Codec
     ) -> Iterator[Reading]:
         # A dozen tokens already make arithmetic the limit, not the weights' trip from memory. So
         # chunks are read one by one, and none can affect another.
-        start = _in_layout(start, "CA")
         for tokens in chunks:
-            end = self._blank_state()
-            _, summary = self.advance(tokens, start, end, last=0)
+            end, summary = self._read(tokens, start)
             yield Reading(codecs.pack(end, codec, self._threads), summary)
 
-    def stream(self, start: State | Mixture) -> "NativeStream":
-        return NativeStream(self, _in_layout(add_up(start, self._threads), "CAW"))
+    def stream(self, start: State | Composed) -> "NativeStream":
+        recurrent, attended = add_up(start, self._threads)
+        recurrent = _in_layout(recurrent, "CAW")
+        return NativeStream(self, recurrent, recurrent, attended, room=0)
 
     def resident(self, key: str) -> None:
         """The page cache keeps states as near as this engine could."""
 
-    def advance(self, tokens: Tokens, start: State, end: State, last: int) -> tuple[Floats, Floats]:
-        """Read `tokens` from `start` into `end`, which may be it. Returns logits and summary."""
+    def _read(self, tokens: Tokens, start: State) -> tuple[State, Floats]:
+        end = start.recurrent and Recurrent(
+            *(np.empty(shape, np.float32) for shape in recurrent_shapes(self.config))
+        )
+        before = _in_layout(start.recurrent, "CA")
+        stream = NativeStream(self, before, end or _NO_RECURRENT, start.attended, len(tokens))
+        stream.feed(tokens, last=0)
+        return State(end, stream.attended()), stream.summary()
+
+
+class NativeStream:
+    def __init__(
+        self,
+        engine: NativeEngine,
+        before: Recurrent[Floats],
+        after: Recurrent[Floats],
+        earlier: Attended,
+        room: int,
+    ) -> None:
+        """It reads from `before` into `after`, which may be it, and has `room` for new keys."""
+        self._model, self._config = engine.model, engine.config
+        self._before, self._after, self._earlier = before, after, earlier
+        self._runs = [(_stored(r, "keys"), _stored(r, "values"), r.bias) for r in earlier.runs]
+        self._own, self._fed = self._room_for(room), 0
+
+    def feed(self, tokens: Tokens, last: int = 1) -> Floats:
         ids = self._checked_ids(tokens)
         if not 0 <= last <= len(ids):
             raise ValueError(f"{len(ids)} tokens cannot give {last} rows of logits")
-        logits = np.empty((last, self.config.vocab_size), np.float32)
-        summary = np.empty(self.config.d_model, np.float32)
+        require_room(self._config, self._earlier.tokens + self._fed + len(ids))
+        if (needed := self._fed + len(ids)) > self._own.shape[-2]:
+            self._own = self._own_with_room(needed + max(SPARE_TOKENS, needed // 4))
+        logits = np.empty((last, self._config.vocab_size), np.float32)
+        self._summary = np.empty(self._config.d_model, np.float32)
         first_wanted = len(ids) - last
-        end.log_decay.fill(0)
+        self._after.log_decay.fill(0)
         # Passes of equal length, as a short one would fetch all the weights for a few tokens.
         length = math.ceil(len(ids) / math.ceil(len(ids) / PASS_TOKENS))
         for first in range(0, len(ids), length):
             rows = slice(max(first - first_wanted, 0), max(first + length - first_wanted, 0))
-            piece = ids[first : first + length]
-            self._model.forward(piece, start.ssm, start.conv, *end, logits[rows], summary)
-            start = end
-        return logits, summary
-
-    def _blank_state(self) -> State:
-        return Recurrent(*(np.empty(shape, np.float32) for shape in state_shapes(self.config)))
-
-    def _checked_ids(self, tokens: Tokens) -> NDArray[np.int64]:
-        """Checks them all first, so that a bad one leaves a stream as it was."""
-        if len(tokens) == 0:
-            raise ValueError("there are no tokens to read")
-        ids = np.asarray(tokens).astype(np.int64, casting="safe")
-        if ids.min() < 0 or ids.max() >= self.config.vocab_size:
-            raise ValueError(f"a token id is outside the vocabulary of {self.config.vocab_size}")
-        return ids
-
-
-class NativeStream:
-    def __init__(self, engine: NativeEngine, state: State) -> None:
-        self._engine, self._state = engine, state
-
-    def feed(self, tokens: Tokens, last: int = 1) -> Floats:
-        logits, self._summary = self._engine.advance(tokens, self._state, self._state, last)
+            self._pass(ids[first : first + length], logits[rows])
         return logits
 
     def fork(self) -> "NativeStream":
-        return NativeStream(self._engine, Recurrent(*(part.copy() for part in self._state)))
+        twin = copy.copy(self)
+        twin._before = twin._after = Recurrent(*(part.copy() for part in self._before))
+        twin._own = self._own_with_room(self._own.shape[-2])
+        return twin
 
     def summary(self) -> Floats:
         return self._summary
+
+    def attended(self) -> Attended:
+        if not self._config.attention:
+            return self._earlier
+        keys, values = self._own[..., : self._fed, :]
+        runs = *self._earlier.runs, Run({"keys": keys, "values": values})
+        return Attended(runs, self._earlier.position + self._fed)
+
+    def _pass(self, ids: NDArray[np.int64], logits: Floats) -> None:
+        (ssm, conv, _), (keys, values) = self._before, self._own
+        position = self._earlier.position + self._fed
+        self._model.forward(
+            *(ids, ssm, conv, *self._after),
+            *(self._runs, keys, values, self._fed, position),
+            *(logits, self._summary),
+        )
+        self._before, self._fed = self._after, self._fed + len(ids)
+
+    def _room_for(self, tokens: int) -> Floats:
+        """For keys and values, one after the other."""
+        shape = run_shape(self._config, tokens) if self._config.attention else (0, 0, tokens, 0)
+        return np.empty((2, *shape), np.float32)
+
+    def _own_with_room(self, tokens: int) -> Floats:
+        moved = self._room_for(tokens)
+        moved[..., : self._fed, :] = self._own[..., : self._fed, :]
+        return moved
+
+    def _checked_ids(self, tokens: Tokens) -> NDArray[np.int64]:
+        """Checks them all first, so that a bad one leaves the stream as it was."""
+        if len(tokens) == 0:
+            raise ValueError("there are no tokens to read")
+        ids = np.asarray(tokens).astype(np.int64, casting="safe")
+        if ids.min() < 0 or ids.max() >= self._config.vocab_size:
+            raise ValueError(f"a token id is outside the vocabulary of {self._config.vocab_size}")
+        return ids
 
 
 def packed_name(weights: Weights, precision: str) -> str:
@@ -103,6 +157,13 @@ def packed_name(weights: Weights, precision: str) -> str:
     return f"packed/{weights.digest}-{precision}-v{LAYOUT_VERSION}"
 
 
-def _in_layout(state: State, flags: str) -> State:
-    """`state` itself if its arrays have numpy's `flags`, else a copy that has them."""
-    return Recurrent(*(np.require(array, None, list(flags)) for array in state))  # type: ignore[arg-type]
+def _in_layout(memory: Recurrent[Floats] | None, flags: str) -> Recurrent[Floats]:
+    """`memory` itself if its arrays have numpy's `flags`, else a copy that has them."""
+    return Recurrent(*(np.require(it, None, list(flags)) for it in memory or _NO_RECURRENT))  # type: ignore[arg-type]
+
+
+def _stored(run: Run, part: str) -> tuple[NDArray[Any], Floats]:
+    """As the kernels take it: C++17 has no float16, and they want a scale for each channel."""
+    values = np.require(run.parts[part], None, ["C", "A"])
+    scales = np.ones_like(values[..., :1, :], np.float32) * run.parts.get(f"{part}_scale", 1)
+    return values.view(np.int16) if values.dtype == np.float16 else values, scales

@@ -1,50 +1,85 @@
 """A checkpoint's tensors in the layout that the kernels read (kernels/cpp/model.h)."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from statecache.kernels.compiled import PANEL_WIDTH, STRANDS
+from statecache.model.config import EMBEDDINGS, FINAL_NORM, HEAD
+from statecache.model.layers import AttentionLayer, Mamba2Layer
 from statecache.model.state import Floats
 from statecache.model.weights import Weights
 
-LAYOUT_VERSION = 2  # raise it whenever `pack` would give other bytes
+LAYOUT_VERSION = 3  # raise it whenever `pack` would give other bytes
 
 NamedArrays = Iterator[tuple[str, NDArray[Any]]]
+Tensors = Callable[[str], Floats]  # those of one part of a block, by name
 
 
 def pack(weights: Weights, precision: str) -> NamedArrays:
-    """Reads one tensor at a time, so a model need not fit in memory as float32."""
-    yield from _matrix("embedding", weights["backbone.embeddings.weight"], precision)
-    for layer in range(weights.config.layers):
-        for name, array in _layer(weights, f"backbone.layers.{layer}", precision):
-            yield f"{layer}.{name}", array
-    yield "final_norm", weights["backbone.norm_f.weight"]
-    if not weights.config.tied:
-        yield from _matrix("head", weights["lm_head.weight"], precision)
+    """Reads one tensor at a time, so a model need not fit in memory as float32.
 
-
-def _layer(weights: Weights, prefix: str, precision: str) -> NamedArrays:
+    The scales of the residual and of the logits go into the weights.
+    """
     config = weights.config
+    yield from _matrix("embedding", weights[EMBEDDINGS], precision)
+    for layer in range(config.layers):
+        for name, array in _block(weights, layer):
+            if name.endswith("_proj"):
+                scale = np.float32(config.residual_scale if name.endswith("out_proj") else 1)
+                yield from _matrix(f"{layer}.{name}", scale * array, precision)
+            else:
+                yield f"{layer}.{name}", array
+    yield "final_norm", weights[FINAL_NORM] * np.float32(config.logit_scale)
+    if not config.tied:
+        yield from _matrix("head", weights[HEAD], precision)
+    if config.attention:
+        yield "frequencies", np.array(config.attention.frequencies, np.float32)
 
-    def mixer(name: str) -> Floats:
-        return weights[f"{prefix}.mixer.{name}"]
 
+def _block(weights: Weights, layer: int) -> NamedArrays:
+    """Its matrices are still plain."""
+    config, prefix = weights.config, f"backbone.layers.{layer}"
+    mixer = config.mixer(layer)
     yield "norm", weights[f"{prefix}.norm.weight"]
+    yield from MIXERS[type(mixer)](mixer, lambda name: weights[f"{prefix}.mixer.{name}"])
+    if config.d_mlp:
+        yield "mlp.norm", weights[f"{prefix}.mlp_norm.weight"]
+        yield from _mlp(lambda name: weights[f"{prefix}.mlp.{name}"])
 
-    z, xBC, dt = np.split(mixer("in_proj.weight"), [config.d_inner, -config.heads])
-    in_proj = np.concatenate([_padded(part, PANEL_WIDTH) for part in (xBC, dt, z)])
-    yield from _matrix("in_proj", in_proj, precision)
 
-    bias = mixer("conv1d.bias") if config.conv_bias else np.zeros(config.channels, np.float32)
-    yield "conv", _panels(np.column_stack([mixer("conv1d.weight")[:, 0], bias]))
-    yield "dt_bias", mixer("dt_bias")
-    yield "A", -np.exp(mixer("A_log"))
-    yield "D", mixer("D")
-    yield "gate_norm", mixer("norm.weight")
-    yield from _matrix("out_proj", mixer("out_proj.weight"), precision)
+def _mamba2(layer: Mamba2Layer, tensor: Tensors) -> NamedArrays:
+    z, xBC, dt = np.split(tensor("in_proj.weight"), [layer.d_inner, -layer.heads])
+    yield "in_proj", np.concatenate([_padded(part, PANEL_WIDTH) for part in (xBC, dt, z)])
+    bias = tensor("conv1d.bias") if layer.conv_bias else np.zeros(layer.channels, np.float32)
+    yield "conv", _panels(np.column_stack([tensor("conv1d.weight")[:, 0], bias]))
+    yield "dt_bias", tensor("dt_bias")
+    yield "A", -np.exp(tensor("A_log"))
+    yield "D", tensor("D")
+    yield "gate_norm", tensor("norm.weight")
+    yield "out_proj", tensor("out_proj.weight")
+
+
+def _attention(layer: AttentionLayer, tensor: Tensors) -> NamedArrays:
+    q, k, v, o = (tensor(f"{part}_proj.weight") for part in "qkvo")
+    yield "in_proj", np.concatenate([q * np.float32(layer.scale), k, v])
+    yield "out_proj", o
+
+
+def _mlp(tensor: Tensors) -> NamedArrays:
+    gate, up = (_padded(tensor(f"{part}_proj.weight"), PANEL_WIDTH) for part in ("gate", "up"))
+    d_model = gate.shape[1]
+    in_turn = np.stack([part.reshape(-1, PANEL_WIDTH, d_model) for part in (gate, up)], 1)
+    yield "mlp.in_proj", in_turn.reshape(-1, d_model)
+    yield "mlp.out_proj", tensor("down_proj.weight")
+
+
+MIXERS: dict[type, Callable[[Any, Tensors], NamedArrays]] = {
+    Mamba2Layer: _mamba2,
+    AttentionLayer: _attention,
+}
 
 
 def _matrix(name: str, matrix: Floats, precision: str) -> NamedArrays:

@@ -1,1 +1,1 @@
-"""Mamba-2 in plain torch: the reference, the engine for GPUs, and the one that trains."""
+"""The layers in plain torch: the reference, the engine for GPUs, and the one that trains."""

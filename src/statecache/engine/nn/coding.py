@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from statecache.codec.calibration import Calibration
-from statecache.engine.nn.mamba2 import Memory
 from statecache.engine.nn.transfer import Tensors, upload
 from statecache.kernels.plain import STEPS_PER_OCTAVE, TRIED_STEPS, padded
+from statecache.model.state import Recurrent
 
 CODING_BYTES = 12  # for each value of a state: packing holds it, and its columns twice
 
@@ -33,7 +33,7 @@ class Coder:
         self._owners, self._shifts = put(owners), put(bits.astype(np.uint8))[:, None]
         self._places = torch.arange(8, dtype=torch.uint8, device=device)
 
-    def pack(self, memory: Memory) -> Tensors:
+    def pack(self, memory: Recurrent[Tensor]) -> Tensors:
         """Of a batch. The part `peak` tells whether each row was finite, and is not to be kept."""
         columns = (self._columns(memory)[:, self._kept] - self._mean_columns) / self._row_scales
         peaks = columns.abs().amax(-1).clamp(min=1e-30)
@@ -49,7 +49,7 @@ class Coder:
 
     def add(
         self,
-        total: Memory,
+        total: Recurrent[Tensor],
         factors: Tensor,
         shares: tuple[Tensor, float],
         states: Sequence[Tensors],
@@ -73,7 +73,7 @@ class Coder:
         )
         total.conv.add_(self._mean_conv, alpha=shares[1])
 
-    def _columns(self, memory: Memory) -> Tensor:
+    def _columns(self, memory: Recurrent[Tensor]) -> Tensor:
         """(batch, every column of the survey, width)."""
         grouped = memory.ssm.unflatten(2, (self._bases.shape[1], -1))
         heads = torch.einsum("lgcn,blghpn->blghcp", self._bases, grouped).flatten(1, 4)

@@ -10,17 +10,29 @@ import torch
 from torch import Tensor
 
 from statecache.codec.calibration import Coded
-from statecache.codec.packing import NOT_FINITE, Codec, Packed, calibration_of
-from statecache.compose.mixing import Mixture
+from statecache.codec.packing import NOT_FINITE, Codec, calibration_of, pack_parts
+from statecache.compose.mixing import Composed, Mixture
+from statecache.compose.sets import Arranged
 from statecache.engine.interface import Reading, Tokens
-from statecache.engine.nn import packing
+from statecache.engine.nn import packing, runs
 from statecache.engine.nn.batching import in_batches, needing_room_for
 from statecache.engine.nn.coding import CODING_BYTES, Coder
-from statecache.engine.nn.mamba2 import Mamba2, Memory
+from statecache.engine.nn.memory import Keys, Memory
+from statecache.engine.nn.model import LanguageModel
 from statecache.engine.nn.resident import ResidentStates
+from statecache.engine.nn.scoring import score
 from statecache.engine.nn.transfer import Download, Tensors, upload
 from statecache.errors import ModelError
-from statecache.model.state import Floats, Recurrent, State, state_shapes
+from statecache.model.state import (
+    Attended,
+    Floats,
+    Packed,
+    Recurrent,
+    Run,
+    State,
+    recurrent_shapes,
+    require_room,
+)
 from statecache.model.weights import Weights
 
 # The most tokens in a batch, and the most bytes that its packed states may take. On a GPU these
@@ -40,7 +52,7 @@ class TorchEngine:
         self.config, self.device = weights.config, torch.empty(0, device=device).device
         with needing_room_for(f"the model's {precision} weights"):
             dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}[precision]
-            self.model = Mamba2.load(weights, device, dtype)
+            self.model = LanguageModel.load(weights, device, dtype)
 
         self._copy_stream, capacity_bytes = None, 0
         if self.device.type == "cuda":
@@ -54,53 +66,78 @@ class TorchEngine:
         states: list[State] = []
 
         def launch(rows: list[Tokens]) -> Download:
-            _, memory = self.advance(rows, self._upload(starts[len(states) :][: len(rows)]))
-            return Download(memory._asdict(), self._copy_stream)
+            start = self._upload(starts[len(states) :][: len(rows)])
+            _, end = self.advance(rows, start)
+            parts = end.recurrent._asdict() if end.recurrent else {}
+            return Download(parts | runs.added(start, end), self._copy_stream)
 
         for download in self._in_batches(launch, batch, "fp32"):
-            states += (Recurrent(**row) for row in download.rows())
+            for row in download.rows():
+                attended = starts[len(states)].attended
+                if parts := runs.take(row):
+                    run = Run(parts)
+                    attended = Attended((*attended.runs, run), attended.position + run.tokens)
+                states.append(State(Recurrent(**row) if row else None, attended))
         return states
 
     def encode(self, chunks: Iterable[Tokens], start: State, codec: Codec) -> Iterator[Reading]:
         on_device = cache(lambda: self._upload([start]))  # a query seldom has chunks to encode
 
         def launch(batch: list[Tokens]) -> Download:
-            starts = Recurrent(*(t.expand(len(batch), *t.shape[1:]) for t in on_device()))
-            summaries, packed = self._read_packed(batch, starts, codec)
-            extras = {"summary": summaries, "is_finite": packing.are_finite(packed)}
-            return Download({**packed, **extras}, self._copy_stream)
+            summaries, packed = self._read_packed(batch, on_device().repeated(len(batch)), codec)
+            return Download({**packed, "summary": summaries}, self._copy_stream)
 
         downloads = self._in_batches(launch, chunks, codec)
         if self._copy_stream:  # the GPU works on the next batch while the caller stores this one
             downloads = (this for this, _ in pairwise(chain(downloads, [None])) if this)
         for row in chain.from_iterable(download.rows() for download in downloads):
-            if not row.pop("is_finite"):
+            if not row.pop("is_finite", True):
                 raise ModelError(NOT_FINITE)
             summary = row.pop("summary")
-            row.pop("peak", None)
+            row |= pack_parts(runs.take(row), codec)
             yield Reading(row if isinstance(codec, str) else Coded(codec, row), summary)
 
     @needing_room_for("the states that are being composed")
-    def stream(self, start: State | Mixture) -> "TorchStream":
-        memory = self._add_up(start) if isinstance(start, Mixture) else self._upload([start])
-        return TorchStream(self, memory)
+    def stream(self, start: State | Composed) -> "TorchStream":
+        recurrent, attended = start
+        if not isinstance(recurrent, Mixture):
+            return TorchStream(self, self._upload([State(recurrent, attended)]))
+        return TorchStream(self, Memory(self._add_up(recurrent), self._upload_keys([attended])))
 
     def resident(self, key: str) -> Packed | None:
         return self.residents.get(key)
+
+    @needing_room_for("the prompt")
+    @torch.inference_mode()
+    def likelihoods(self, prompts: Sequence[Arranged]) -> list[Floats]:
+        """For each prompt, the log-likelihood of each of its answers. They are of like length."""
+        at_once = max(1, BATCH_LIMITS[self.device.type][0] // len(prompts[0].tokens))
+        batches = (prompts[first : first + at_once] for first in range(0, len(prompts), at_once))
+        logprobs = torch.cat([score(self.model, batch).logprobs for batch in batches]).cpu()
+        by_prompt = logprobs.split([len(prompt.targets) for prompt in prompts])
+        return [
+            np.bincount(prompt.answers, own.numpy()).astype(np.float32)
+            for prompt, own in zip(prompts, by_prompt, strict=True)
+        ]
 
     @torch.inference_mode()
     def advance(
         self, batch: Sequence[Tokens], memory: Memory, last: int = 1
     ) -> tuple[list[Tensor], Memory]:
         """The residuals of each sequence's `last` tokens, (last, d_model), and the new memory."""
-        log_decay = torch.zeros_like(memory.log_decay)
-        ends = [log_decay.new_empty(0, self.config.d_model)] * len(batch)
-        for first in range(0, max(map(len, batch)), self.slice_tokens):
+        longest, log_decays = max(map(len, batch)), []
+        if memory.attended:
+            require_room(self.config, memory.attended.bias.shape[1] + longest)
+        ends = [torch.empty(0, self.config.d_model, device=self.device)] * len(batch)
+        for first in range(0, longest, self.slice_tokens):
             pieces = [row[first : first + self.slice_tokens] for row in batch]
             residuals, memory = self._read_slice(pieces, memory)
-            log_decay += memory.log_decay
+            log_decays += [memory.recurrent.log_decay] if memory.recurrent else []
             ends = [torch.cat([a, b[-last:]])[-last:] for a, b in zip(ends, residuals, strict=True)]
-        return ends, memory._replace(log_decay=log_decay)
+        if memory.recurrent:
+            recurrent = memory.recurrent._replace(log_decay=torch.stack(log_decays).sum(0))
+            memory = memory._replace(recurrent=recurrent)
+        return ends, memory
 
     def advance_stream(self, stream: "TorchStream", tokens: Tokens, last: int) -> Tensor:
         [residuals], stream.memory = self.advance([tokens], stream.memory, last)
@@ -109,10 +146,11 @@ class TorchEngine:
     def _in_batches(
         self, launch: Callable[[list[Tokens]], Download], chunks: Iterable[Tokens], codec: Codec
     ) -> Iterator[Download]:
+        """Keys and values need no bound of their own: that on the tokens is one."""
         most_tokens, most_bytes = BATCH_LIMITS[self.device.type]
         per_value = packing.BYTES_PER_VALUE[codec] if isinstance(codec, str) else CODING_BYTES
-        state_bytes = per_value * math.prod(state_shapes(self.config).ssm)
-        most_chunks = min(max(1, most_bytes // state_bytes), MOST_BATCH_CHUNKS)
+        values = math.prod(recurrent_shapes(self.config).ssm) if self.config.recurrent else 1
+        most_chunks = min(max(1, most_bytes // (per_value * values)), MOST_BATCH_CHUNKS)
         return in_batches(launch, chunks, most_chunks, most_tokens, self.residents.release)
 
     def _read_slice(self, rows: Sequence[Tokens], start: Memory) -> tuple[list[Tensor], Memory]:
@@ -127,21 +165,25 @@ class TorchEngine:
     def _read_packed(
         self, batch: Sequence[Tokens], start: Memory, codec: Codec
     ) -> tuple[Tensor, Tensors]:
-        """The summaries and the packed states, both with the batch as their first axis."""
-        ends, memory = self.advance(batch, start)
-        if not isinstance(codec, str):
-            return torch.cat(ends), self._coder(codec).pack(memory)
+        """The summaries and the states, by row. Keys and values are left for the host to pack."""
+        ends, end = self.advance(batch, start)
         packed: dict[str, Tensor] = {}
-        for part, values in memory._asdict().items():
-            packed |= packing.pack_part(part, values, codec)
-        return torch.cat(ends), packed
+        if end.recurrent:
+            if isinstance(codec, str):
+                for part, values in end.recurrent._asdict().items():
+                    packed |= packing.pack_part(part, values, codec)
+            else:
+                packed |= self._coder(codec).pack(end.recurrent)
+            packed["is_finite"] = packing.are_finite(packed)
+            packed.pop("peak", None)
+        return torch.cat(ends), packed | runs.added(start, end)
 
-    def _add_up(self, mixture: Mixture) -> Memory:
+    def _add_up(self, mixture: Mixture) -> Recurrent[Tensor]:
         """The twin of compose.mixing.add_up, but for `log_decay`, which no stream reads."""
-        shapes = state_shapes(self.config)
+        shapes = recurrent_shapes(self.config)
         total = Recurrent(*(torch.zeros(shape, device=self.device) for shape in shapes))
         if mixture.prefix is not None:
-            prefix = {"ssm": upload(mixture.prefix.ssm, self.device)}
+            prefix = {"ssm": upload(mixture.prefix, self.device)}
             packing.add_ssms(total.ssm, upload(mixture.prefix_weights[None], self.device), [prefix])
         for first in range(0, len(mixture.states), MIXED_AT_ONCE):
             some = slice(first, first + MIXED_AT_ONCE)
@@ -160,8 +202,15 @@ class TorchEngine:
         packing.add_ssms(total, weights, states)
 
     def _upload(self, states: Sequence[State]) -> Memory:
-        parts = ([upload(a, self.device) for a in arrays] for arrays in zip(*states, strict=True))
-        return Recurrent(*map(torch.stack, parts))
+        by_part = zip(*(state.recurrent or () for state in states), strict=True)
+        parts = [torch.stack([upload(it, self.device) for it in arrays]) for arrays in by_part]
+        attended = self._upload_keys([state.attended for state in states])
+        return Memory(Recurrent(*parts) if parts else None, attended)
+
+    def _upload_keys(self, batch: Sequence[Attended]) -> Keys | None:
+        if not self.config.attention:
+            return None
+        return runs.joined(self.config, batch, self.residents)
 
 
 class TorchStream:
@@ -175,7 +224,7 @@ class TorchStream:
         return self._engine.model.logits(self._residuals)[:last].cpu().numpy()
 
     def fork(self) -> "TorchStream":
-        return TorchStream(self._engine, Recurrent(*(part.clone() for part in self.memory)))
+        return TorchStream(self._engine, self.memory.cloned())
 
     def summary(self) -> Floats:
         return self._residuals[-1].cpu().numpy()

@@ -12,7 +12,7 @@ BYTES_PER_VALUE = {"fp32": 4, "fp16": 2, "int8": 1}
 
 
 def pack_part(part: str, values: Tensor, codec: str) -> dict[str, Tensor]:
-    """One of a `Memory`'s fields, with any leading axes."""
+    """One of a `Recurrent`'s fields, with any leading axes."""
     if codec == "fp32" or part == "log_decay":
         return {part: values}
     values, scales = quantize(values) if (part, codec) == ("ssm", "int8") else _halve(values)
@@ -32,8 +32,10 @@ def quantize(ssm: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def add_ssms(total: Tensor, weights: Tensor, states: Sequence[Tensors]) -> None:
-    """total += Σ_k weights[k]·ssm_k, for weights of (states, layers, heads)."""
-    for weight, state in zip(weights[..., None, None], states, strict=True):
+    """total += Σ_k weights[k]·ssm_k, for weights of (states, layers, decays)."""
+    is_by_head = weights.shape[1:] == total.shape[:2]
+    weights = weights[..., None, None] if is_by_head else weights.view(-1, *total.shape)
+    for weight, state in zip(weights, states, strict=True):
         total.addcmul_(state["ssm"], weight * state.get("ssm_scale", 1))
 
 

@@ -19,7 +19,7 @@ class ResidentStates:
     """Keeps the most recently used, up to `capacity_bytes`."""
 
     def __init__(self, device: torch.device, capacity_bytes: int, threads: int) -> None:
-        self._device, self._capacity_bytes = device, capacity_bytes
+        self.device, self._capacity_bytes = device, capacity_bytes
         self._uploaders = ThreadPoolExecutor(threads)  # one core cannot fill the bus
         self._by_key: OrderedDict[str, Resident] = OrderedDict()
         self._bytes = 0
@@ -48,7 +48,7 @@ class ResidentStates:
             return state
         parts: dict[str, Any] = {
             # A view would keep its file mapped.
-            name: part.copy() if name in ("log_decay", "steps") else upload(part, self._device)
+            name: part.copy() if name in ("log_decay", "steps") else upload(part, self.device)
             for name, part in state.items()
         }
         return Coded(state.calibration, parts) if isinstance(state, Coded) else parts

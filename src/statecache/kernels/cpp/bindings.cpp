@@ -1,139 +1,34 @@
 // The module statecache.kernels.compiled. Every array is checked here, so the kernels check none.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include <stdexcept>
-#include <string>
-
+#include "checks.h"
 #include "kernels.h"
+#include "loading.h"
 
-namespace nb = nanobind;
-using namespace nb::literals;
+using namespace nanobind::literals;
 
 namespace statecache {
 namespace {
 
-template <class T>
-using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
-using Shape = std::vector<Index>;
-
 std::atomic<const Kernels*> kernels = usable_kernels().front();
 
-void require(bool holds, const char* complaint) {
-    if (!holds) throw std::invalid_argument(complaint);
-}
+// The values, with float16 as its bits, and their scales.
+using StoredArrays = std::tuple<nb::ndarray<nb::ro, nb::c_contig>, Array<const float>>;
+using RunArrays = std::tuple<StoredArrays, StoredArrays, double>;
 
-std::string describe(const Shape& shape) {
-    std::string sizes;
-    for (Index size : shape) sizes += (sizes.empty() ? "" : ", ") + std::to_string(size);
-    return "(" + sizes + ")";
-}
-
-template <class T>
-Shape shape_of(const Array<T>& array) {
-    return {array.shape_ptr(), array.shape_ptr() + array.ndim()};
-}
-
-template <class T>
-T* checked(const Array<T>& array, const std::string& name, const Shape& shape) {
-    if (shape_of(array) != shape) {
-        throw std::invalid_argument(name + " has shape " + describe(shape_of(array)) + ", not " +
-                                    describe(shape));
-    }
-    if (reinterpret_cast<std::uintptr_t>(array.data()) % alignof(T)) {
-        throw std::invalid_argument(name + " is not aligned");
-    }
-    return array.data();
-}
-
-Config read_config(nb::handle config) {
-    auto size = [&](const char* name) {
-        int value = nb::cast<int>(config.attr(name));
-        require(value > 0, "every size must be positive");
-        return value;
-    };
-    auto number = [&](const char* name) { return nb::cast<float>(config.attr(name)); };
-    require(size("heads") % size("groups") == 0, "the heads must divide into the groups");
-    return {size("d_model"),    size("layers"),     size("heads"),   size("head_dim"),
-            size("d_state"),    size("vocab_size"), size("groups"),  size("d_conv"),
-            number("norm_eps"), number("dt_min"),   number("dt_max")};
-}
-
-// Finds a model's weights among named arrays, and keeps those arrays alive.
-class Weights {
+class LanguageModel {
 public:
-    Weights(const Config& config, const nb::dict& arrays) : model{config, {}, {}, nullptr, {}} {
-        Index vocabulary = panels_for(config.vocab_size);
-        model.embedding = matrix(arrays, "embedding", vocabulary, config.d_model);
-        for (Index i = 0; i < config.layers; ++i) {
-            model.layers.push_back(layer(arrays, std::to_string(i) + "."));
-        }
-        model.final_norm = find<float>(arrays, "final_norm", {config.d_model});
-        model.head = arrays.contains("head") ? matrix(arrays, "head", vocabulary, config.d_model)
-                                             : model.embedding;
-    }
-
-    Model model;
-
-private:
-    template <class T>
-    const T* find(const nb::dict& arrays, const std::string& name, const Shape& shape) {
-        Array<const T> array;
-        nb::object value = arrays[name.c_str()];  // here, as a KeyError inside try_cast would abort
-        if (!nb::try_cast(value, array, /*convert=*/false)) {
-            throw nb::type_error((name + " has the wrong dtype, or is not contiguous").c_str());
-        }
-        kept_.emplace_back(array);
-        return checked(array, name, shape);
-    }
-
-    Matrix matrix(const nb::dict& arrays, const std::string& name, Index panels, Index inputs) {
-        Matrix matrix{inputs, panels};
-        if (!arrays.contains((name + ".output_scales").c_str())) {
-            matrix.floats = find<float>(arrays, name, {panels, inputs, panel_width});
-            return matrix;
-        }
-        Shape shape{strands, panels, matrix.lines(), 2, panel_width, 2};
-        matrix.ints = find<std::int8_t>(arrays, name, shape);
-        matrix.output_scales = find<float>(arrays, name + ".output_scales", {panels * panel_width});
-        matrix.input_scales = find<float>(arrays, name + ".input_scales", {inputs});
-        return matrix;
-    }
-
-    Layer layer(const nb::dict& arrays, const std::string& prefix) {
-        const Config& config = model.config;
-        Index xBC = panels_for(config.channels());
-        Index projected = xBC + panels_for(config.heads) + panels_for(config.d_inner());
-        auto floats = [&](const char* name, const Shape& shape) {
-            return find<float>(arrays, prefix + name, shape);
-        };
-        return {floats("norm", {config.d_model}),
-                matrix(arrays, prefix + "in_proj", projected, config.d_model),
-                floats("conv", {xBC, config.d_conv + 1, panel_width}),
-                floats("dt_bias", {config.heads}),
-                floats("A", {config.heads}),
-                floats("D", {config.heads}),
-                floats("gate_norm", {config.d_inner()}),
-                matrix(arrays, prefix + "out_proj", panels_for(config.d_model), config.d_inner())};
-    }
-
-    std::vector<nb::ndarray<nb::ro>> kept_;
-};
-
-class Mamba2 {
-public:
-    Mamba2(nb::handle config, const nb::dict& arrays, int threads)
-        : weights_(read_config(config), arrays),
-          space_(weights_.model.config, threads),
-          threads_(threads) {
+    LanguageModel(nb::handle config, const nb::dict& arrays, int threads)
+        : weights_(config, arrays), space_(weights_.model.config, threads), threads_(threads) {
         require(threads > 0, "threads must be at least 1");
     }
 
     void forward(Array<const std::int64_t> tokens, Array<const float> ssm, Array<const float> conv,
                  Array<float> new_ssm, Array<float> new_conv, Array<float> log_decay,
-                 Array<float> logits, Array<float> summary) {
+                 const std::vector<RunArrays>& runs, Array<float> keys, Array<float> values,
+                 Index kept, Index position, Array<float> logits, Array<float> summary) {
         const Config& config = weights_.model.config;
         Index length = tokens.size(), last = logits.size() / config.vocab_size;
         require(0 < length && length <= pass_tokens, "a pass reads from 1 to PASS_TOKENS tokens");
@@ -143,15 +38,29 @@ public:
         for (auto id : ids) {
             require(0 <= id && id < config.vocab_size, "a token id is outside the vocabulary");
         }
-
-        Shape ssm_shape{config.layers, config.heads, config.head_dim, config.d_state};
-        Shape conv_shape{config.layers, config.channels(), config.d_conv - 1};
         Pass pass{};
         pass.tokens = ids.data();
         pass.length = length;
+
+        const Mamba2Sizes& mamba2 = config.mamba2;
+        Index layers = weights_.model.layers.size() - weights_.attention_layers;
+        Shape ssm_shape{layers, mamba2.heads, mamba2.head_dim, mamba2.d_state};
+        Shape conv_shape{layers, mamba2.channels(), mamba2.d_conv - 1};
         pass.before = {checked(ssm, "ssm", ssm_shape), checked(conv, "conv", conv_shape)};
         pass.after = {checked(new_ssm, "ssm", ssm_shape), checked(new_conv, "conv", conv_shape)};
-        pass.log_decay = checked(log_decay, "log_decay", {config.layers, config.heads});
+        pass.log_decay = checked(log_decay, "log_decay", {layers, mamba2.heads});
+
+        for (const auto& [run_keys, run_values, bias] : runs) {
+            Index count = tokens_in(std::get<0>(run_keys));
+            pass.runs.push_back(
+                {stored(run_keys, count), stored(run_values, count), count, float(bias)});
+        }
+        Index capacity = tokens_in(keys);
+        require(0 <= kept && kept <= capacity - length, "the keys have no room for the tokens");
+        pass.own = {checked(keys, "keys", run_shape(capacity)),
+                    checked(values, "values", run_shape(capacity)), kept, capacity};
+        pass.position = position;
+
         pass.logits = checked(logits, "logits", {last, config.vocab_size});
         pass.last = last;
         pass.summary = checked(summary, "summary", {config.d_model});
@@ -161,6 +70,30 @@ public:
     }
 
 private:
+    template <class Any>
+    static Index tokens_in(const Any& keys) {
+        require(keys.ndim() == 4, "keys have shape (layers, kv_heads, tokens, head_dim)");
+        return keys.shape(2);
+    }
+
+    Shape run_shape(Index tokens) const {
+        const AttentionSizes& sizes = weights_.model.config.attention;
+        return {weights_.attention_layers, sizes.kv_heads, tokens, sizes.head_dim};
+    }
+
+    Stored stored(const StoredArrays& arrays, Index tokens) const {
+        const auto& [values, scales] = arrays;
+        require(shape_of(values) == run_shape(tokens), "a run has the wrong shape");
+        require(reinterpret_cast<std::uintptr_t>(values.data()) % values.itemsize() == 0,
+                "a run is not aligned");
+        const float* factors = checked(scales, "a run's scales", run_shape(1));
+        auto dtype = values.dtype();
+        if (dtype == nb::dtype<float>()) return {Stored::float32, values.data(), factors};
+        if (dtype == nb::dtype<std::int16_t>()) return {Stored::float16, values.data(), factors};
+        if (dtype == nb::dtype<std::int8_t>()) return {Stored::int8, values.data(), factors};
+        throw nb::type_error("a run has the wrong dtype");
+    }
+
     Weights weights_;
     Workspace space_;
     std::mutex space_in_use_;
@@ -326,9 +259,11 @@ NB_MODULE(compiled, module) {
                "spreads"_a.noconvert(), "planes"_a.noconvert(), "steps"_a.noconvert(), "threads"_a);
     module.def("mix_planes", mix_planes, "factors"_a.noconvert(), "bits"_a.noconvert(),
                "planes"_a.noconvert(), "sum"_a.noconvert(), "threads"_a);
-    nb::class_<Mamba2>(module, "Mamba2")
+    nb::class_<LanguageModel>(module, "LanguageModel")
         .def(nb::init<nb::handle, const nb::dict&, int>(), "config"_a, "arrays"_a, "threads"_a)
-        .def("forward", &Mamba2::forward, "tokens"_a.noconvert(), "ssm"_a.noconvert(),
+        .def("forward", &LanguageModel::forward, "tokens"_a.noconvert(), "ssm"_a.noconvert(),
              "conv"_a.noconvert(), "new_ssm"_a.noconvert(), "new_conv"_a.noconvert(),
-             "log_decay"_a.noconvert(), "logits"_a.noconvert(), "summary"_a.noconvert());
+             "log_decay"_a.noconvert(), "runs"_a.noconvert(), "keys"_a.noconvert(),
+             "values"_a.noconvert(), "kept"_a, "position"_a, "logits"_a.noconvert(),
+             "summary"_a.noconvert());
 }

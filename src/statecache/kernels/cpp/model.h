@@ -1,6 +1,7 @@
-// A Mamba-2's weights, as engine/native/packing.py lays them out, and the arguments of a pass.
+// A model's weights, as engine/native/packing.py lays them out, and the arguments of a pass.
 #pragma once
 
+#include <variant>
 #include <vector>
 
 #include "arrays.h"
@@ -17,9 +18,10 @@ constexpr Index panels_for(Index outputs) { return divide_up(outputs, panel_widt
 constexpr Index strands = 4;
 constexpr Index line_inputs = cache_line / panel_width;
 
-struct Config {
-    Index d_model, layers, heads, head_dim, d_state, vocab_size, groups, d_conv;
-    float norm_eps, dt_min, dt_max;
+// The sizes of a kind of layer that a model lacks stay as they are here.
+struct Mamba2Sizes {
+    Index heads = 0, head_dim = 0, d_state = 0, groups = 0, d_conv = 1;
+    float dt_min = 0, dt_max = 0;
 
     Index d_inner() const { return heads * head_dim; }
     Index channels() const { return d_inner() + 2 * groups * d_state; }
@@ -27,6 +29,20 @@ struct Config {
     // Where a group's B and C start among the channels, which x leads.
     Index B_channel(Index group) const { return d_inner() + group * d_state; }
     Index C_channel(Index group) const { return B_channel(groups + group); }
+};
+
+struct AttentionSizes {
+    Index heads = 0, kv_heads = 0, head_dim = 0;
+
+    Index d_inner() const { return heads * head_dim; }
+    Index projected() const { return (heads + 2 * kv_heads) * head_dim; }  // queries, keys, values
+};
+
+struct Config {
+    Index d_model, vocab_size, d_mlp;
+    float norm_eps, embedding_scale;
+    Mamba2Sizes mamba2;
+    AttentionSizes attention;
 };
 
 // A linear map, cut into panels of `panel_width` outputs and padded with zeros. It is either
@@ -42,13 +58,29 @@ struct Matrix {
     Index strand_bytes() const { return panels * lines() * cache_line; }
 };
 
-struct Layer {
-    const float* norm;             // (d_model)
+struct Mamba2Weights {
     Matrix in_proj;                // xBC, dt and z, each starting a panel
     const float* conv;             // (panels, d_conv + 1, panel_width): the taps, then the bias
     const float *dt_bias, *A, *D;  // (heads)
     const float* gate_norm;        // (d_inner)
     Matrix out_proj;
+};
+
+struct AttentionWeights {
+    Matrix in_proj;  // the queries, which carry the scores' scale, then the keys, then the values
+    Matrix out_proj;
+};
+
+struct MlpWeights {
+    Matrix in_proj;  // a panel of gates, then the panel that they gate, and so on
+    Matrix out_proj;
+};
+
+struct Layer {
+    const float* norm;  // (d_model)
+    std::variant<Mamba2Weights, AttentionWeights> mixer;
+    const float* mlp_norm = nullptr;  // if there is an MLP
+    MlpWeights mlp{};
 };
 
 struct Model {
@@ -57,22 +89,47 @@ struct Model {
     std::vector<Layer> layers;
     const float* final_norm;  // (d_model)
     Matrix head;
+    const float* frequencies = nullptr;  // (the attention's head_dim / 2), in radians a position
 };
 
+// In the memories below, `layers` are those of the one kind.
 template <class T>
-struct Memory {
+struct Recurrent {
     T* ssm;   // (layers, heads, head_dim, d_state)
     T* conv;  // (layers, channels, d_conv - 1)
+};
+
+// Keys or values, as a codec left them.
+struct Stored {
+    enum Type { float32, float16, int8 } type;
+    const void* values;   // (layers, kv_heads, tokens, head_dim)
+    const float* scales;  // (layers, kv_heads, head_dim); null stands for ones
+};
+
+// What attention layers keep of some tokens that were read before.
+struct Run {
+    Stored keys, values;
+    Index tokens;
+    float bias;  // added to the score of each
+};
+
+// The run that a sequence is adding to.
+struct OpenRun {
+    float *keys, *values;    // (layers, kv_heads, capacity, head_dim)
+    Index tokens, capacity;  // before the pass, and at most
 };
 
 // One pass over the next tokens of one sequence.
 struct Pass {
     const std::int64_t* tokens;
     Index length;
-    Memory<const float> before;
-    Memory<float> after;  // may be `before`
-    float* log_decay;     // (layers, heads), added to
-    float* logits;        // (last, vocab_size), of the last tokens
+    Recurrent<const float> before;
+    Recurrent<float> after;  // may be `before`
+    float* log_decay;        // (layers, heads), added to
+    std::vector<Run> runs;
+    OpenRun own;
+    Index position;  // of the first token
+    float* logits;   // (last, vocab_size), of the last tokens
     Index last;
     float* summary;  // (d_model): the last token's residual after the final block
 };

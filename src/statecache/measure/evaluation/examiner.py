@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from random import Random
+from statistics import mode
 from typing import NamedTuple
 
 import numpy as np
@@ -11,13 +12,15 @@ import numpy as np
 from statecache.config import TEXT_METHODS
 from statecache.engine.interface import Stream, Tokens
 from statecache.errors import ModelError
+from statecache.measure.evaluation.orders import order_scores, picks_in_orders
 from statecache.measure.evaluation.plan import Variant
 from statecache.measure.evaluation.results import Outcome
 from statecache.measure.evaluation.stores import MeteredStates, Shelf
-from statecache.measure.metrics import exact_match, f1
+from statecache.measure.metrics import contains, exact_match, f1
 from statecache.measure.tasks.squad import Squad
-from statecache.measure.tasks.task import Example, RetrievalTask
+from statecache.measure.tasks.task import ChoiceTask, Example, RetrievalTask
 from statecache.pipeline.attribute import attribute_answer
+from statecache.pipeline.choose import Chooser
 from statecache.pipeline.context import Context
 from statecache.pipeline.query import Answerer
 from statecache.pipeline.select import Selected
@@ -59,6 +62,8 @@ class Examiner:
         self._reader, self._shelf, self._states = setup.reader, shelf, states
         self._answerer = Answerer(setup, SILENT, many=True, states=states)
         self._shuffler = Random(seed)
+        self._orders = self._task.orders if isinstance(self._task, ChoiceTask) else 0
+        self._chooser = Chooser(setup.reader) if self._orders else None
 
     def examine(self, example: Example) -> Outcome:
         started, encoding_s = time.perf_counter(), self._states.seconds
@@ -114,7 +119,10 @@ class Examiner:
             return selected
 
         answer = self._answerer.answer(example.question, select=select)
-        scores = {m.__name__: 100 * m(answer.answer, example.answers) for m in (f1, exact_match)}
+        metrics = f1, exact_match, contains
+        scores = {
+            metric.__name__: 100 * metric(answer.answer, example.answers) for metric in metrics
+        }
         marks = _Marks(scores, answer.answer, confidence=answer.confidence)
         return _Sitting(marks, selected, answer.tokens.read, answer.timing_ms.compose)
 
@@ -136,7 +144,11 @@ class Examiner:
         return _Marks({"log_perplexity": -likelihood / len(continuation)})
 
     def _choice(self, example: Example, context: Context) -> _Marks:
-        """By likelihood per character, which no tokenizer affects."""
+        """As `choose` picks, or else by likelihood per character, which no tokenizer affects."""
+        if self._chooser:
+            options = [option.text for option in example.options]
+            picks = picks_in_orders(self._chooser, example.question, options, self._orders)
+            return _Marks(order_scores(picks, example.answers[0]), mode(picks), 100 / len(options))
         likelihoods = [
             context.log_likelihood(self._prompt(example.question + lead), self._continuation(text))
             / (len(text) or 1)

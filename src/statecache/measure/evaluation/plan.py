@@ -25,12 +25,14 @@ from statecache.config import (
 from statecache.errors import UsageError
 from statecache.measure import tasks
 from statecache.measure.tasks.own import Own
-from statecache.measure.tasks.task import RetrievalTask, Task
+from statecache.measure.tasks.task import ChoiceTask, RetrievalTask, Task
+from statecache.pipeline.choose import ENGINE_SETTINGS
 from statecache.pipeline.select import LEARNED
 
 _OF_SCRATCH = {"path": None, "on_miss": "encode"}  # the user's own do not suit a temporary store
 OF_RETRIEVAL = ("k", "candidates")
-_FREE_TEXT = ("prefix", "separator", "template", "stop", "path")  # where a comma makes no list
+# In these, a comma makes no list.
+_FREE_TEXT = ("prefix", "separator", "template", "choice_template", "stop", "path")
 
 
 class Variant(NamedTuple):
@@ -130,7 +132,8 @@ def _variant(kind: type[Task], values: dict[str, Any]) -> Variant:
         {"compose": "none", "decode": "free", "k": 0} if str(values.get("k")) == "0" else {}
     )
     settings = check_settings(values | {"k": 1} if no_context else values, "the table")
-    return Variant(task, _without_idle(settings | no_context))
+    engine = ENGINE_SETTINGS if isinstance(task, ChoiceTask) and task.orders else {}
+    return Variant(task, _without_idle({**engine, **settings, **no_context}))
 
 
 def _without_idle(settings: Values) -> Values:

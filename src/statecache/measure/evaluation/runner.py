@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from statecache.config import NO_EMBEDDER, RUN_SETTINGS
-from statecache.engine.choose import plan_engine
+from statecache.engine.plan import plan_engine
 from statecache.errors import InputError
 from statecache.measure.evaluation.examiner import Examiner
 from statecache.measure.evaluation.plan import OF_RETRIEVAL, Plan, Variant
@@ -104,9 +104,10 @@ class Runner:
                     advance(1)
 
         with store.transaction():
-            each, count = store.state_bytes(), store.shards.count_keys()
+            count, tokens = store.shards.count_keys(), store.shards.count_tokens()
+            size = store.state_size()
         rate = states.tokens / states.seconds if states.tokens else None
-        sizes = each, each * count, store.disk_bytes()[0]
+        sizes = size.of(1, tokens // (count or 1)), size.of(count, tokens), store.disk_bytes()[0]
         for at, setup in setups.items():
             yield at, _Measured(_settings(variants[at], setup), outcomes[at], rate, *sizes)
 
@@ -131,7 +132,7 @@ def _settings(variant: Variant, setup: Setup) -> dict[str, Any]:
         "model": makeup.model.name,
         "embedder": makeup.embedder.name if makeup.embedder else NO_EMBEDDER,
         "backend": setup.reader.engine.backend,
-        "precision": plan_engine(setup.reader.settings).precision,
+        "precision": plan_engine(setup.reader.settings, setup.reader.model.config).precision,
     }
     settings |= {
         name: variant.settings[name] for name in ("model", "k") if name in variant.settings

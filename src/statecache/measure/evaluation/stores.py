@@ -34,6 +34,7 @@ def scratch_shelf(
     documents: Sequence[str], choices: Choices, reporter: Reporter
 ) -> Iterator[Shelf]:
     """A temporary store of text and vectors alone."""
+    choices = choices.with_flags(max_state_size=0)
     with tempfile.TemporaryDirectory(prefix="statecache-eval-") as scratch:
         corpus, folder = Path(scratch, "documents.jsonl"), Path(scratch, "store")
         if documents:

@@ -1,6 +1,7 @@
-"""Sets with no context, on which PICASO checks that tuning has not harmed the model.
+"""Multiple choice with no context.
 
-HellaSwag (Zellers et al., 2019), PIQA (Bisk et al., 2020), WinoGrande (Sakaguchi et al., 2020).
+HellaSwag (Zellers et al., 2019), PIQA (Bisk et al., 2020), SIQA (Sap et al., 2019) and
+WinoGrande (Sakaguchi et al., 2020).
 """
 
 import re
@@ -13,6 +14,7 @@ from statecache.measure.tasks.task import (
     GIVEN,
     VERBATIM,
     ChoiceRow,
+    ChoiceTask,
     Draw,
     Exam,
     Example,
@@ -33,6 +35,27 @@ class _Goal(msgspec.Struct):
     goal: Text
     sol1: Text
     sol2: Text
+
+
+class _Situation(msgspec.Struct, rename="camel"):
+    context: Text
+    question: Text
+    answer_a: Text
+    answer_b: Text
+    answer_c: Text
+
+
+class _Labels:
+    """Of the rows in `path`, one on each line of a file beside it, which is opened when needed."""
+
+    def __init__(self, path: Path, digits: str) -> None:
+        self._path, self._digits = path.with_name(f"{path.stem}-labels.lst"), [*digits]
+        self._lines = read_lines(self._path)
+
+    def take(self) -> int:
+        if (label := next(self._lines, "").strip()) not in self._digits:
+            raise ValueError(f"{self._path.name} has no {' or '.join(self._digits)} for it")
+        return self._digits.index(label)
 
 
 class _Schema(msgspec.Struct):
@@ -58,21 +81,31 @@ class HellaSwag(Task):
         return Exam(draw.limited(read_records(path, parse)))
 
 
-class Piqa(Task):
-    scoring = "choice"
-    defaults = GIVEN | {"compose": "none"}
-
+class Piqa(ChoiceTask):
     def load(self, data: Path, draw: Draw) -> Exam:
         path = find(data, "piqa", "valid.jsonl", "dev.jsonl", "validation.jsonl.gz")
-        labels = read_lines(path.with_name(f"{path.stem}-labels.lst"))  # opened when first read
+        labels = _Labels(path, "01")
 
         def parse(fields: Fields) -> Example:
             if "goal" not in fields:
                 return msgspec.convert(fields, ChoiceRow).example()
             row = msgspec.convert(fields, _Goal)
-            if (label := next(labels, "").strip()) not in ("0", "1"):
-                raise ValueError(f"{path.stem}-labels.lst has no 0 or 1 for it")
-            return multiple_choice(row.goal, [row.sol1, row.sol2], int(label))
+            return multiple_choice(row.goal, [row.sol1, row.sol2], labels.take())
+
+        return Exam(draw.limited(read_records(path, parse)))
+
+
+class Siqa(ChoiceTask):
+    def load(self, data: Path, draw: Draw) -> Exam:
+        path = find(data, "siqa", "dev.jsonl", "validation.jsonl.gz")
+        labels = _Labels(path, "123")
+
+        def parse(fields: Fields) -> Example:
+            if "answerA" not in fields:
+                return msgspec.convert(fields, ChoiceRow).example()
+            row = msgspec.convert(fields, _Situation)
+            options = [row.answer_a, row.answer_b, row.answer_c]
+            return multiple_choice(f"{row.context} {row.question}", options, labels.take())
 
         return Exam(draw.limited(read_records(path, parse)))
 

@@ -1,4 +1,7 @@
-"""OpenBookQA (Mihaylov et al., 2018) and ARC (Clark et al., 2018), whose files have one form."""
+"""Sets whose files have one form.
+
+OpenBookQA (Mihaylov et al., 2018), ARC (Clark et al., 2018), CommonsenseQA (Talmor et al., 2019).
+"""
 
 from pathlib import Path
 from typing import Literal
@@ -7,14 +10,13 @@ import msgspec
 
 from statecache.measure.records import Fields, Text, find, read_records
 from statecache.measure.tasks.task import (
-    GIVEN,
     PICASO,
     ChoiceRow,
+    ChoiceTask,
     Draw,
     Exam,
     Example,
     RetrievalTask,
-    Task,
     multiple_choice,
 )
 from statecache.measure.tasks.wikitext import read_passages
@@ -43,25 +45,28 @@ class OpenBookQA(RetrievalTask):
 
     def load(self, data: Path, draw: Draw) -> Exam:
         path = find(data, "openbookqa", "test.jsonl", "test.jsonl.gz")
-        examples = draw.limited(read_records(path, _parse))
+        examples = draw.limited(read_records(path, parse_question))
         beside = data if data.is_dir() else data.parent
         return Exam(examples, read_passages(Path(self.passages or beside)))
 
 
-class Arc(Task):
+class Arc(ChoiceTask):
     part: Literal["easy", "challenge"] = "easy"
-
-    scoring = "choice"
-    defaults = GIVEN | {"compose": "none"}
 
     def load(self, data: Path, draw: Draw) -> Exam:
         official = f"ARC-{self.part.title()}"
         names = (f"{official}/{official}-Test.jsonl", f"{official}-Test.jsonl")
         path = find(data, "arc", *names, f"{self.part}_test.jsonl.gz")
-        return Exam(draw.limited(read_records(path, _parse)))
+        return Exam(draw.limited(read_records(path, parse_question)))
 
 
-def _parse(fields: Fields) -> Example:
+class CommonsenseQA(ChoiceTask):
+    def load(self, data: Path, draw: Draw) -> Exam:
+        path = find(data, "commonsenseqa", "dev_rand_split.jsonl", "validation.jsonl.gz")
+        return Exam(draw.limited(read_records(path, parse_question)))
+
+
+def parse_question(fields: Fields) -> Example:
     if "answerKey" not in fields:
         return msgspec.convert(fields, ChoiceRow).example()
     row = msgspec.convert(fields, _Official)

@@ -102,6 +102,15 @@ class RetrievalTask(Task):
     order: Literal["best-last", "best-first", "shuffled"] = "best-last"
 
 
+class ChoiceTask(Task):
+    """With no context. The prompt lists the options in up to `orders` orders, or not at all."""
+
+    orders: Annotated[int, Meta(ge=0, le=5040)] = 0
+
+    scoring = "choice"
+    defaults = GIVEN | {"compose": "none"}
+
+
 def multiple_choice(question: str, texts: Sequence[str], right: int) -> Example:
     """Raises ValueError, which names the row when a `parse` raises it."""
     if not 0 <= right < len(texts):

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from statecache import __version__
+from statecache.codec.packing import pack
 from statecache.config import Settings
 from statecache.errors import ClusterError
+from statecache.model.state import zero_state
 from statecache.pipeline.budget import Budget
 from statecache.pipeline.cluster.actor import Actor
 from statecache.pipeline.cluster.connection import connected
@@ -18,11 +20,12 @@ from statecache.pipeline.setup import pin
 from statecache.pipeline.workers import Embed, Keyed, Made, Read
 from statecache.progress import Reporter, counted
 from statecache.store.makeup import Pinned
+from statecache.store.shard_files import size_of
 
 if TYPE_CHECKING:
     from statecache.pipeline.cluster.pool import Pool
 
-JOB_VALUES = 2**26  # of all the states of a job, so that a large model's jobs have few chunks
+JOB_BYTES = 2**28  # of a job's states in float32, so that a large model's jobs have few chunks
 MOST_JOB_CHUNKS = 32
 
 
@@ -48,9 +51,8 @@ class Cluster:
         settings = replace(settings, threads=1, device="cpu" if resource == "CPU" else "auto")
         calibration = reader.calibration and reader.calibration.to_bytes()
         pool = self._open(resource, "open_model", pin(reader.model), settings, calibration)
-        config = reader.model.config
-        values = config.layers * config.heads * config.head_dim * config.d_state
-        size = min(max(1, JOB_VALUES // values), MOST_JOB_CHUNKS)
+        largest = pack(zero_state(reader.model.config, settings.chunk_tokens), "fp32")
+        size = min(max(1, JOB_BYTES // size_of(largest)), MOST_JOB_CHUNKS)
 
         def read(texts: Iterable[Keyed]) -> Iterator[Made]:
             left = iter(texts)

@@ -1,4 +1,4 @@
-"""The torch engine with its heavy steps replaced by kernels."""
+"""The torch engine with its heavy steps replaced by kernels, for a plain Mamba-2."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -16,7 +16,7 @@ from statecache.engine.nn.fused import state_kernels
 from statecache.engine.nn.fused.layer_kernels import Layout
 from statecache.engine.nn.fused.model import FusedMamba2, Keep
 from statecache.engine.nn.fused.replay import WIDTHS, Replayer
-from statecache.engine.nn.mamba2 import Memory
+from statecache.engine.nn.memory import Memory
 from statecache.engine.nn.transfer import Tensors, upload
 from statecache.model.state import Recurrent
 
@@ -41,17 +41,18 @@ class FusedEngine(TorchEngine):
         return self.replayer.advance(stream, tokens, last)
 
     def _read_slice(self, rows: Sequence[Tokens], start: Memory) -> tuple[list[Tensor], Memory]:
-        ssm = start.ssm.new_empty(start.ssm.shape)
+        ssm = start.states.ssm.new_empty(start.states.ssm.shape)
         residuals, *rest = self._run(rows, start, lambda layer, new: ssm[:, layer].copy_(new))
-        return residuals, Recurrent(ssm, *rest)
+        return residuals, Memory(Recurrent(ssm, *rest))
 
     def _read_packed(
         self, batch: Sequence[Tokens], start: Memory, codec: Codec
     ) -> tuple[Tensor, Tensors]:
         if codec != "int8" or max(map(len, batch)) > self.slice_tokens:
             return super()._read_packed(batch, start, codec)
-        values = start.ssm.new_empty(start.ssm.shape, dtype=torch.int8)
-        scales = start.ssm.new_empty(start.ssm[..., :1, :].shape)
+        before = start.states.ssm
+        values = before.new_empty(before.shape, dtype=torch.int8)
+        scales = before.new_empty(before[..., :1, :].shape)
 
         def quantize(layer: int, ssm: Tensor) -> None:
             state_kernels.quantize(ssm, values[:, layer], scales[:, layer])
@@ -59,7 +60,8 @@ class FusedEngine(TorchEngine):
         residuals, conv, log_decay = self._run(batch, start, quantize)
         packed = {"ssm": values, "ssm_scale": scales, "log_decay": log_decay}
         summaries = torch.stack([residual[-1] for residual in residuals])
-        return summaries, packed | packing.pack_part("conv", conv, "int8")
+        packed |= packing.pack_part("conv", conv, "int8")
+        return summaries, packed | {"is_finite": packing.are_finite(packed)}
 
     def _add_ssms(self, total: Tensor, weights: Tensor, states: Sequence[Tensors]) -> None:
         are_int8 = all(state["ssm"].dtype == torch.int8 for state in states)
@@ -73,5 +75,5 @@ class FusedEngine(TorchEngine):
         tokens = upload(np.fromiter(chain(*rows), np.int32), self.device)
         bounds = upload(np.cumsum([0, *lengths], dtype=np.int32), self.device)
         layout = Layout(bounds, max(lengths) + -max(lengths) % LENGTH_MULTIPLE)
-        residual, conv, log_decay = self.fused(tokens, layout, start, keep)
+        residual, conv, log_decay = self.fused(tokens, layout, start.states, keep)
         return list(residual.split(lengths)), conv, log_decay

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from statecache.engine.nn.mamba2 import RMSNorm
+from statecache.engine.nn.parts import RMSNorm
 
 TILE_TOKENS = 8
 TILE_CHANNELS = 512

@@ -11,9 +11,8 @@ from statecache.engine.interface import Tokens
 from statecache.engine.nn.engine import TorchStream
 from statecache.engine.nn.fused.layer_kernels import Layout
 from statecache.engine.nn.fused.model import FusedMamba2
-from statecache.engine.nn.mamba2 import Memory
+from statecache.engine.nn.memory import Memory
 from statecache.engine.nn.transfer import upload
-from statecache.model.state import Recurrent
 
 WIDTHS = (1, 32, 64, 128, 256, 512)  # a read is padded to the next of these, each with its graph
 
@@ -22,8 +21,8 @@ class Replayer:
     """A graph works at fixed addresses, so streams take turns to keep their memory here."""
 
     def __init__(self, model: FusedMamba2, blank: Memory) -> None:
-        self._model, self._device = model, blank.ssm.device
-        self._memory = _cloned(blank)
+        self._model, self._device = model, blank.states.ssm.device
+        self._memory = blank.cloned()
         self._tenant: Callable[[], TorchStream | None] = lambda: None
         # The sequence's two bounds, then its tokens: one copy sends them all.
         self._inputs = torch.zeros(2 + WIDTHS[-1], dtype=torch.int32, device=self._device)
@@ -42,9 +41,9 @@ class Replayer:
         if stream.memory is self._memory:
             return
         if (tenant := self._tenant()) and tenant.memory is self._memory:
-            tenant.memory = _cloned(self._memory)
-        self._memory.ssm.copy_(stream.memory.ssm)
-        self._memory.conv.copy_(stream.memory.conv)
+            tenant.memory = self._memory.cloned()
+        self._memory.states.ssm.copy_(stream.memory.states.ssm)
+        self._memory.states.conv.copy_(stream.memory.states.conv)
         stream.memory, self._tenant = self._memory, weakref.ref(stream)
 
     def _run(self, width: int) -> Tensor:
@@ -62,13 +61,9 @@ class Replayer:
         return residual
 
     def _read(self, width: int) -> Tensor:
-        memory, layout = self._memory, Layout(self._inputs[:2], width)
+        memory, layout = self._memory.states, Layout(self._inputs[:2], width)
         read = self._model(
             self._inputs[2 : 2 + width], layout, memory, lambda i, ssm: memory.ssm[:, i].copy_(ssm)
         )
         memory.conv.copy_(read.conv)
         return read.residual
-
-
-def _cloned(memory: Memory) -> Memory:
-    return Recurrent(*(part.clone() for part in memory))

@@ -92,8 +92,7 @@ class Block {
 public:
     Block(const Group& group, const Head& head, Index first, Index size)
         : group_(group), head_(head), first_(first), size_(size) {
-        static constexpr float positions[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-        static_assert(std::size(positions) >= lanes && block_tokens % panel_width == 0);
+        static_assert(block_tokens % panel_width == 0);
         // Running products need no exponentials, and stay exact where a decay is 0 or 1.
         Floats written[block_tokens / lanes] = {};
         float kept = 1;
@@ -101,7 +100,7 @@ public:
             float decay = head.decay[first + t], dt = head.dt[first + t];
             kept_[t] = kept *= decay;
             UNROLLED for (Index s = 0; s < block_tokens; s += lanes) {
-                Floats age = float(t - s) - load(positions);  // negative for later tokens
+                Floats age = float(t - s) - lane_numbers();  // negative for later tokens
                 Floats& weight = written[s / lanes];
                 weight = age == 0 ? repeat(dt) : weight * decay;
                 Floats attention = weight * load(group.C_dot_B[first + t] + s);

@@ -37,6 +37,12 @@ ALWAYS_INLINE Floats load(const float* from, Index count = lanes) {
     return values;
 }
 
+ALWAYS_INLINE Floats lane_numbers() {
+    static constexpr float numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    static_assert(std::size(numbers) >= lanes);
+    return load(numbers);
+}
+
 ALWAYS_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 
 ALWAYS_INLINE Floats load(const std::int8_t* from, Index count) {

@@ -10,6 +10,8 @@ from typing import NamedTuple
 from statecache.config import Settings
 from statecache.engine.interface import Engine
 from statecache.errors import StatecacheError, UsageError
+from statecache.model.config import Config
+from statecache.model.layers import Mamba1Layer
 from statecache.model.weights import Weights
 
 TRITON_MODULES = ("mamba_ssm", "triton", "einops")
@@ -22,8 +24,11 @@ class Plan(NamedTuple):
     reason: str = ""  # why `auto` fell back to the reference
 
 
-def plan_engine(settings: Settings) -> Plan:
-    """Fill in what `settings` leaves open, without importing torch unless a GPU is likely."""
+def plan_engine(settings: Settings, config: Config | None = None) -> Plan:
+    """Fill in what `settings` leaves open, without importing torch unless a GPU is likely.
+
+    Without the model's `config`, only the machine counts.
+    """
     backend, precision = settings.backend, settings.precision
     needs_native = backend == "native" or precision == "int8"
     if needs_native and backend not in ("auto", "native"):
@@ -34,12 +39,11 @@ def plan_engine(settings: Settings) -> Plan:
         return Plan("reference", device, torch_precision)
 
     if needs_native or (backend == "auto" and device == "cpu"):
-        fast, obstacle = (
-            Plan("native", device, precision or "int8"),
-            _against_native(device, precision),
-        )
+        fast = Plan("native", device, precision or "int8")
+        obstacle = _against_native(device, precision, config)
     else:
-        fast, obstacle = Plan("mamba-ssm", device, torch_precision), _against_mamba_ssm(device)
+        fast = Plan("mamba-ssm", device, torch_precision)
+        obstacle = _against_mamba_ssm(device, config)
     if obstacle is None:
         return fast
     if needs_native:
@@ -51,7 +55,7 @@ def plan_engine(settings: Settings) -> Plan:
 
 
 def open_engine(weights: Weights, settings: Settings) -> Engine:
-    plan = plan_engine(settings)
+    plan = plan_engine(settings, weights.config)
     if plan.backend == "native":
         from statecache.engine.native.engine import NativeEngine
 
@@ -82,21 +86,25 @@ def torch_device(requested: str) -> str:
     raise UsageError(f"torch finds no device {requested} here: use --device cpu")
 
 
-def _against_native(device: str, precision: str | None) -> str | None:
+def _against_native(device: str, precision: str | None, config: Config | None) -> str | None:
     from statecache import kernels
 
     if device != "cpu":
         return "runs on the CPU only: leave out --device"
     if precision == "bf16":
         return "has no bf16: use --precision int8 or fp32"
+    if config and isinstance(config.recurrent, Mamba1Layer):
+        return "has no Mamba-1 layers: use --backend reference"
     if kernels.instruction_set() is None:
         return "was not built: install statecache again with a C++ compiler present"
     return None
 
 
-def _against_mamba_ssm(device: str) -> str | None:
+def _against_mamba_ssm(device: str, config: Config | None) -> str | None:
     if device == "cpu":
         return "runs on a CUDA device only: use --device cuda, or leave out --backend"
+    if config and not config.is_plain_mamba2:
+        return "runs a plain Mamba-2 only: use --backend reference"
     if missing := [name for name in TRITON_MODULES if importlib.util.find_spec(name) is None]:
         return f"needs {', '.join(missing)}: docs/gpu.md gives two ways to install it"
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):

@@ -4,38 +4,38 @@ import pytest
 import torch
 
 from statecache.config import Choices, Settings
-from statecache.engine import choose
+from statecache.engine import plan as planning
 from statecache.errors import UsageError
 from statecache.measure.doctor import examine
 
 
 @pytest.fixture(autouse=True)
 def _a_gpu_with_all_it_needs(monkeypatch):
-    monkeypatch.setattr(choose, "_cuda_is_likely", lambda: True)
-    monkeypatch.setattr(choose, "TRITON_MODULES", ("torch",))
+    monkeypatch.setattr(planning, "_cuda_is_likely", lambda: True)
+    monkeypatch.setattr(planning, "TRITON_MODULES", ("torch",))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setenv("CC", "cc")
 
 
 def test_a_gpu_gets_mamba_ssm_unless_the_reference_is_asked_for():
-    assert choose.plan_engine(Settings()) == ("mamba-ssm", "cuda", "bf16", "")
-    assert choose.plan_engine(Settings(backend="reference")) == ("reference", "cuda", "bf16", "")
+    assert planning.plan_engine(Settings()) == ("mamba-ssm", "cuda", "bf16", "")
+    assert planning.plan_engine(Settings(backend="reference")) == ("reference", "cuda", "bf16", "")
 
 
 @pytest.mark.parametrize("lack", ["absent_module", "C compiler", "compute capability"])
 def test_auto_says_why_it_falls_back_and_asking_is_an_error(monkeypatch, lack):
     if lack == "absent_module":
-        monkeypatch.setattr(choose, "TRITON_MODULES", ("torch", lack))
+        monkeypatch.setattr(planning, "TRITON_MODULES", ("torch", lack))
     elif lack == "C compiler":
         monkeypatch.setenv("CC", "")
         monkeypatch.setenv("PATH", "")
     else:
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
-    plan = choose.plan_engine(Settings())
+    plan = planning.plan_engine(Settings())
     assert (plan.backend, plan.device, lack in plan.reason) == ("reference", "cuda", True)
     with pytest.raises(UsageError, match=lack):
-        choose.plan_engine(Settings(backend="mamba-ssm"))
+        planning.plan_engine(Settings(backend="mamba-ssm"))
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_auto_says_why_it_falls_back_and_asking_is_an_error(monkeypatch, lack):
 )
 def test_mamba_ssm_refuses_what_it_cannot_do(options, advice):
     with pytest.raises(UsageError, match=advice):
-        choose.plan_engine(Settings(backend="mamba-ssm", **options))
+        planning.plan_engine(Settings(backend="mamba-ssm", **options))
 
 
 def test_doctor_says_why_the_reference_runs(tmp_path, tiny_model):

@@ -1,0 +1,66 @@
+"""Prompts that hold sets, whose order a model must not see (Set-LLM, arXiv 2505.15433).
+
+SetPE numbers every element of a set from the same position, and SetMask hides a set's elements
+from each other. With a prefix mask, tokens of the prompt also see those that follow them.
+
+    tokens      3 of text    a set of 2 and 3    1 of text
+    positions   0 1 2        3 4 | 3 4 5         8
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from statecache.config import Mask, Positions
+
+Tokens = Sequence[int]
+Prompt = Sequence[Sequence[Tokens]]  # sets, one after another. Ordinary text is a set of one
+Indices = NDArray[np.int64]
+
+
+class Scheme(NamedTuple):
+    mask: Mask = "causal-set"
+    positions: Positions = "set"
+
+
+class Arranged(NamedTuple):
+    """A prompt and its possible answers, for one pass. Each answer sees the prompt and itself."""
+
+    tokens: Indices
+    positions: Indices
+    visible: NDArray[np.bool_]  # (tokens, tokens): whether that of a row sees that of a column
+    # One of each for every token of every answer:
+    targets: Indices
+    sources: Indices  # the place that foretells it
+    answers: Indices  # the answer that it belongs to
+
+
+def arrange(prompt: Prompt, answers: Sequence[Tokens], scheme: Scheme) -> Arranged:
+    """`prompt` must end in ordinary text, or the first token of an answer would have no source."""
+    rows: list[tuple[int, int, int, int]] = []  # a token, its position, set, and element of that
+    position = 0
+    for number, elements in enumerate(prompt):
+        for index, element in enumerate(elements):
+            first = position if scheme.positions == "set" else len(rows)
+            rows += ((token, at, number, index) for at, token in enumerate(element, first))
+        position += sum(map(len, elements))
+
+    in_prompt = len(rows)
+    first = position if scheme.positions == "set" else in_prompt
+    scored: list[tuple[int, int, int]] = []
+    for index, answer in enumerate(answers):  # nothing follows its last token, so that is not read
+        sources = [in_prompt - 1, *range(len(rows), len(rows) + len(answer) - 1)]
+        scored += ((token, source, index) for token, source in zip(answer, sources, strict=True))
+        rows += ((token, at, len(prompt), index) for at, token in enumerate(answer[:-1], first))
+
+    tokens, positions, sets, members = np.array(rows).T
+    visible = np.tri(len(rows), dtype=bool)
+    if scheme.mask.startswith("prefix"):
+        visible[:in_prompt, :in_prompt] = True
+    rivals = (sets[:, None] == sets) & (members[:, None] != members)
+    if not scheme.mask.endswith("set"):
+        rivals[:in_prompt] = False
+    positions = positions * (scheme.positions != "none")
+    return Arranged(tokens, positions, visible & ~rivals, *np.array(scored).T)

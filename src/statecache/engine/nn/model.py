@@ -1,0 +1,148 @@
+"""The language model, of any family. Its parameters have the names of `Config.tensor_shapes`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from statecache.engine.nn import attention
+from statecache.engine.nn.mamba1 import Mamba1
+from statecache.engine.nn.mamba2 import Mamba2
+from statecache.engine.nn.memory import Arrangement, Frame, Keys, Memory
+from statecache.engine.nn.parts import Mlp, RMSNorm
+from statecache.model.config import Config
+from statecache.model.layers import AttentionLayer, Mamba1Layer, Mamba2Layer
+from statecache.model.state import Recurrent, recurrent_shapes, run_shape
+from statecache.model.weights import Weights
+
+MIXERS: dict[type, Callable[[Config, Any], nn.Module]] = {
+    Mamba2Layer: Mamba2,
+    Mamba1Layer: Mamba1,
+    AttentionLayer: attention.Attention,
+}
+KEPT_IN_FLOAT32 = ("A_log", "dt_proj.weight")  # they set the decays, and weigh little
+
+
+class Block(nn.Module):
+    def __init__(self, config: Config, index: int) -> None:
+        super().__init__()
+        layer, self.scale = config.mixer(index), config.residual_scale
+        self.norm = RMSNorm(config.d_model, config.norm_eps)
+        self.mixer = MIXERS[type(layer)](config, layer)
+        self.mlp = Mlp(config.d_model, config.d_mlp) if config.d_mlp else None
+        if self.mlp:
+            self.mlp_norm = RMSNorm(config.d_model, config.norm_eps)
+
+    def forward(
+        self, residual: Tensor, frame: Frame, memory: Sequence[Tensor], remember: bool
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        """Without `remember` the new memory is dropped, so a compiled block never computes it."""
+        update, memory = self.mixer(self.norm(residual), frame, *memory)
+        residual = residual.add(update, alpha=self.scale)
+        if self.mlp:
+            residual = residual.add(self.mlp(self.mlp_norm(residual)), alpha=self.scale)
+        return residual, memory if remember else ()
+
+
+class Backbone(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        table = torch.empty(config.vocab_size, config.d_model)
+        if not table.is_meta:  # drawing there would import torch's compiler, which takes seconds
+            table.normal_()
+        self.embeddings = nn.Embedding.from_pretrained(table, freeze=False)
+        self.layers = nn.ModuleList(Block(config, index) for index in range(config.layers))
+        self.norm_f = RMSNorm(config.d_model, config.norm_eps)
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = config
+        self.backbone = Backbone(config)
+        if not config.tied:
+            self.lm_head = nn.Linear(config.d_model, config.vocab_size, bias=False)
+
+    @classmethod
+    def load(
+        cls, weights: Weights, device: str, dtype: torch.dtype = torch.float32
+    ) -> "LanguageModel":
+        """Only the large matrices take `dtype`."""
+        with torch.device("meta"):
+            model = cls(weights.config)
+        tensors = {
+            name: torch.asarray(weights[name], device=device, copy=True).to(
+                dtype if len(shape) == 2 and not name.endswith(KEPT_IN_FLOAT32) else torch.float32
+            )
+            for name, shape in weights.config.tensor_shapes().items()
+        }
+        model.load_state_dict(tensors, assign=True)
+        return model
+
+    @property
+    def device(self) -> torch.device:
+        return self.backbone.norm_f.weight.device
+
+    @property
+    def head(self) -> Tensor:
+        return self.backbone.embeddings.weight if self.config.tied else self.lm_head.weight
+
+    def zero_memory(self, batch: int) -> Memory:
+        def zeros(*shape: int) -> Tensor:
+            return torch.zeros(1, *shape, device=self.device)
+
+        config, recurrent, attended = self.config, None, None
+        if config.recurrent:
+            recurrent = Recurrent(*(zeros(*shape) for shape in recurrent_shapes(config)))
+        if config.attention:
+            none = zeros(*run_shape(config, 0))
+            attended = Keys(none, none, zeros(0), zeros().long())
+        return Memory(recurrent, attended).repeated(batch)
+
+    def forward(
+        self,
+        tokens: Tensor,
+        lengths: Tensor,
+        start: Memory,
+        remember: bool = True,
+        arrangement: Arrangement | None = None,
+    ) -> tuple[Tensor, Memory]:
+        """Read `tokens`, (batch, length), which are padded on the right beyond `lengths`.
+
+        Returns the residual after the last block and the new memory (`start` if not `remember`).
+        """
+        config, frame = self.config, self.frame(lengths, tokens.shape[1], start, arrangement)
+        residual = self.backbone.embeddings(tokens).float() * config.embedding_scale
+        # Both are by kind of memory: the recurrent layers', then the attention layers'.
+        before, after = [*map(_by_layer, start)], list[list[Sequence[Tensor]]](([], []))
+        for index, block in enumerate(self.backbone.layers):
+            kind = index in config.attention_layers
+            residual, memory = block(residual, frame, next(before[kind]), remember)
+            after[kind].append(memory)
+        if not remember:
+            return residual, start
+        states, keys = ([torch.stack(t, 1) for t in zip(*kind, strict=True)] for kind in after)
+        return residual, Memory(
+            start.recurrent and Recurrent(*states),
+            start.attended and attention.extended(start.attended, keys[0], keys[1], lengths),
+        )
+
+    def frame(
+        self, lengths: Tensor, length: int, start: Memory, arrangement: Arrangement | None = None
+    ) -> Frame:
+        if (layer := self.config.attention) and start.attended:
+            return attention.frame_for(layer, start.attended, lengths, length, arrangement)
+        return Frame(lengths)
+
+    def logits(self, residual: Tensor, tokens: Tensor | None = None) -> Tensor:
+        """Of `tokens`, or of the whole vocabulary."""
+        head = self.head if tokens is None else self.head.index_select(0, tokens)
+        normed = self.backbone.norm_f(residual) * self.config.logit_scale
+        return F.linear(normed.to(head.dtype), head).float()
+
+
+def _by_layer(memory: Recurrent[Tensor] | Keys | None) -> Iterator[Sequence[Tensor]]:
+    """What a mixer starts from: the state and the conv tail, or the keys and the values."""
+    return zip(*(part.unbind(1) for part in (memory or ())[:2]), strict=True)

@@ -1,0 +1,92 @@
+// An attention layer's part in a pass.
+#pragma once
+
+#include "attend.h"
+#include "stage.h"
+
+namespace statecache {
+namespace {
+
+class AttentionStage : Stage {
+public:
+    // `layer` counts those of this kind.
+    AttentionStage(const Stage& stage, const AttentionWeights& weights, Index layer)
+        : Stage(stage), sizes_(config_.attention), weights_(weights), layer_(layer) {}
+
+    void run(const float* norm, Span wanted) {
+        normalise(norm, weights_.in_proj, all_);
+        parallel(weights_.in_proj.panels, [&](Index panel, Scratch&) {
+            Rows<float> out = space_.projected.from(0, panel * panel_width);
+            multiply(weights_.in_proj, panel, space_.hidden, all_, out);
+        });
+        for_tokens(all_, [&](Index t, Scratch&) { remember(t); });
+
+        // The queries of one key head are numbered by token, and within that by head.
+        Index first = wanted.first * group(), count = wanted.size() * group();
+        Index blocks = divide_up(count, block_queries);
+        parallel(sizes_.kv_heads * blocks, [&](Index i, Scratch& scratch) {
+            Index block = i % blocks;
+            Span queries{first + count * block / blocks, first + count * (block + 1) / blocks};
+            attend(i / blocks, queries, scratch.attention);
+        });
+        project_inner(weights_.out_proj, wanted);
+    }
+
+private:
+    Index group() const { return sizes_.heads / sizes_.kv_heads; }
+
+    void rotate(Index t, const float* from, float* to) const {
+        Index half = sizes_.head_dim / 2;
+        for_vectors(half, [&](Index i, Index some) {
+            Floats cos = load(space_.cosines[t] + i, some), sin = load(space_.sines[t] + i, some);
+            Floats x = load(from + i, some), y = load(from + half + i, some);
+            store(to + i, x * cos - y * sin, some);
+            store(to + half + i, y * cos + x * sin, some);
+        });
+    }
+
+    void remember(Index t) const {
+        const OpenRun& own = pass_.own;
+        Index head_dim = sizes_.head_dim, kv_heads = sizes_.kv_heads;
+        const float* keys = space_.projected[t] + sizes_.d_inner();
+        for (Index head = 0; head < kv_heads; ++head) {
+            Index place = ((layer_ * kv_heads + head) * own.capacity + own.tokens + t) * head_dim;
+            rotate(t, keys + head * head_dim, own.keys + place);
+            std::copy_n(keys + (kv_heads + head) * head_dim, head_dim, own.values + place);
+        }
+    }
+
+    void attend(Index kv_head, Span queries, AttentionScratch& scratch) const {
+        Index head_dim = sizes_.head_dim, index = layer_ * sizes_.kv_heads + kv_head;
+        auto token = [&](Index row) { return (queries.first + row) / group(); };
+        auto channel = [&](Index row) {
+            return (kv_head * group() + (queries.first + row) % group()) * head_dim;
+        };
+        for (Index row = 0; row < queries.size(); ++row) {
+            rotate(token(row), space_.projected[token(row)] + channel(row), scratch.queries[row]);
+        }
+
+        Attending attending(scratch, queries.size(), head_dim);
+        for (const Run& run : pass_.runs) {
+            attending.add({run.keys, index, run.tokens, head_dim},
+                          {run.values, index, run.tokens, head_dim}, run.tokens, run.bias,
+                          [&](Index) { return run.tokens; });
+        }
+        const OpenRun& own = pass_.own;
+        Stored keys{Stored::float32, own.keys, nullptr}, values{Stored::float32, own.values, nullptr};
+        auto up_to_itself = [&](Index row) { return own.tokens + token(row) + 1; };
+        attending.add({keys, index, own.capacity, head_dim}, {values, index, own.capacity, head_dim},
+                      up_to_itself(queries.size() - 1), 0, up_to_itself);
+
+        for (Index row = 0; row < queries.size(); ++row) {
+            attending.write(row, space_.inner[token(row)] + channel(row));
+        }
+    }
+
+    const AttentionSizes& sizes_;
+    const AttentionWeights& weights_;
+    const Index layer_;
+};
+
+}  // namespace
+}  // namespace statecache

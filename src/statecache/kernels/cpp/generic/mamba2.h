@@ -1,0 +1,160 @@
+// A Mamba-2 layer's part in a pass.
+#pragma once
+
+#include "scan.h"
+#include "stage.h"
+
+namespace statecache {
+namespace {
+
+// Up to this many, stepping is quicker than turning the state round for the scan's products.
+constexpr Index stepped_tokens = 10;
+
+inline float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
+
+class Mamba2Stage : Stage {
+public:
+    // `layer` counts those of this kind.
+    Mamba2Stage(const Stage& stage, const Mamba2Weights& weights, Index layer)
+        : Stage(stage),
+          sizes_(config_.mamba2),
+          weights_(weights),
+          own_(space_.mamba2),
+          layer_(layer) {}
+
+    void run(const float* norm, Span wanted) {
+        normalise(norm, weights_.in_proj, all_);
+        project_in(wanted);
+        recur(wanted);
+        Index d_inner = sizes_.d_inner(), per_group = d_inner / sizes_.groups;
+        project_out(weights_.out_proj, wanted, [&](Index t, float* row) {
+            gate(t, row);
+            for (Index i = 0; i < d_inner; i += per_group) {
+                rms_norm(row + i, weights_.gate_norm + i, config_.norm_eps, per_group, row + i);
+            }
+        });
+    }
+
+private:
+    // Each panel of in_proj goes on to its next stage while it is still in the cache.
+    void project_in(Span wanted) {
+        const Matrix& in_proj = weights_.in_proj;
+        Index first_dt = panels_for(sizes_.channels());
+        Index first_z = first_dt + panels_for(sizes_.heads);
+        parallel(first_z + panels_for(sizes_.d_inner()), [&](Index panel, Scratch& scratch) {
+            if (panel < first_dt) {
+                multiply(in_proj, panel, space_.hidden, all_,
+                         scratch.panel.from(sizes_.d_conv - 1));
+                convolve(panel, scratch.panel);
+            } else if (panel < first_z) {
+                multiply(in_proj, panel, space_.hidden, all_, scratch.panel);
+                discretise(panel - first_dt, scratch.panel);
+            } else {
+                Rows<float> z = own_.z.from(0, (panel - first_z) * panel_width);
+                multiply(in_proj, panel, space_.hidden, wanted, z);
+            }
+        });
+    }
+
+    // The causal convolution and its SiLU. `inputs` has room for the tail before the tokens.
+    void convolve(Index panel, Rows<float> inputs) {
+        Index taps = sizes_.d_conv, tail = taps - 1, length = pass_.length;
+        Index channel = panel * panel_width,
+              width = std::min(panel_width, sizes_.channels() - channel);
+        Index tails = (layer_ * sizes_.channels() + channel) * tail;
+        transpose({pass_.before.conv + tails, tail}, inputs, width, tail);
+
+        transpose(inputs.from(length), {pass_.after.conv + tails, tail}, tail, width);
+
+        Rows<const float> weights{weights_.conv + channel * (taps + 1), panel_width};
+        for (Index t = 0; t < length; ++t) {
+            Tile<Floats, 1> tile;
+            tile.each(
+                [&](Index, Index column, Floats& sum) { sum = load(weights[taps] + column); });
+            for (Index tap = 0; tap < taps; ++tap) {
+                tile.each([&](Index, Index column, Floats& sum) {
+                    sum = multiply_add(load(weights[tap] + column), load(inputs[t + tap] + column),
+                                       sum);
+                });
+            }
+            tile.write(inputs.from(t));  // which no later token reads
+        }
+        // A loop of its own, or the chain of dependent steps is too long to overlap with the next.
+        Rows<float> out = own_.xBC.from(0, channel);
+        for (Index t = 0; t < length; ++t) {
+            prefetch(out[t], 8 * out.stride * sizeof(float));  // each row is a cache miss
+            UNROLLED for (Index column = 0; column < panel_width; column += lanes) {
+                store(out[t] + column, silu(load(inputs[t] + column)));
+            }
+        }
+    }
+
+    // From a panel of in_proj's outputs to its heads' step sizes and decays.
+    void discretise(Index panel, Rows<const float> inputs) {
+        Index first = panel * panel_width, end = std::min(first + panel_width, sizes_.heads);
+        for (Index head = first; head < end; ++head) {
+            double elapsed = 0;
+            for (Index t = 0; t < pass_.length; ++t) {
+                float dt = softplus(inputs[t][head - first] + weights_.dt_bias[head]);
+                dt = std::min(std::max(dt, sizes_.dt_min), sizes_.dt_max);
+                own_.dt[head][t] = dt;
+                own_.decay[head][t] = std::exp(dt * weights_.A[head]);
+                elapsed += dt;
+            }
+            pass_.log_decay[layer_ * sizes_.heads + head] += float(elapsed * weights_.A[head]);
+        }
+    }
+
+    void recur(Span wanted) {
+        Index length = pass_.length, blocks = divide_up(length, block_tokens);
+        if (length > stepped_tokens) {
+            parallel(sizes_.groups * blocks, [&](Index i, Scratch&) {
+                prepare_block(group(i / blocks), i % blocks, length);
+            });
+        }
+        parallel(sizes_.heads, [&](Index i, Scratch& scratch) {
+            Group shared = group(i / (sizes_.heads / sizes_.groups));
+            if (length <= stepped_tokens) return step(shared, head(i), length);
+            scan(shared, head(i), length, wanted.first, scratch);
+        });
+    }
+
+    Group group(Index index) const {
+        return {sizes_.d_state, own_.xBC.from(0, sizes_.B_channel(index)),
+                own_.xBC.from(0, sizes_.C_channel(index)),
+                own_.B_transposed.from(index * pass_blocks * sizes_.d_state),
+                own_.C_dot_B.from(index * pass_blocks * block_tokens)};
+    }
+
+    Head head(Index index) const {
+        Index channel = index * sizes_.head_dim;
+        Index state = (layer_ * sizes_.d_inner() + channel) * sizes_.d_state;
+        return {sizes_.head_dim,
+                own_.xBC.from(0, channel),
+                own_.dt[index],
+                own_.decay[index],
+                weights_.D[index],
+                pass_.before.ssm + state,
+                pass_.after.ssm + state,
+                own_.y.from(0, index * sizes_.padded_head_dim())};
+    }
+
+    void gate(Index token, float* row) const {
+        Index head_dim = sizes_.head_dim;
+        const float *y = own_.y[token], *z = own_.z[token];
+        for (Index head = 0; head < sizes_.heads; ++head) {
+            for_vectors(head_dim, [&](Index p, Index count) {
+                store(row + p, load(y + p, count) * silu(load(z + p, count)), count);
+            });
+            y += sizes_.padded_head_dim(), z += head_dim, row += head_dim;
+        }
+    }
+
+    const Mamba2Sizes& sizes_;
+    const Mamba2Weights& weights_;
+    Mamba2Space& own_;
+    const Index layer_;
+};
+
+}  // namespace
+}  // namespace statecache

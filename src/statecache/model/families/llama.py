@@ -1,0 +1,67 @@
+"""Llama, and the many models of its form, SmolLM2 among them."""
+
+import math
+
+from statecache.errors import UnsupportedModelError
+from statecache.model.config import Config, Described, require
+from statecache.model.layers import AttentionLayer, Rotary
+
+RENAMES = {
+    "backbone": "model",
+    "embeddings": "embed_tokens",
+    "norm_f": "norm",
+    r"(?<=\d\.)norm": "input_layernorm",
+    "mlp_norm": "post_attention_layernorm",
+    r"mixer(?=\.[qkvo]_proj)": "self_attn",
+}
+
+
+def parse(described: Described) -> Config:
+    require(described, mlp_bias=False, rope_interleaved=False)
+    get = described.get
+    layers = get("num_hidden_layers", 32)
+    return Config(
+        described=described,
+        d_model=get("hidden_size", 4096),
+        layers=layers,
+        vocab_size=get("vocab_size", 32000),
+        attention=attention_layer(described, rotary_positions(described)),
+        attention_layers=tuple(range(layers)),
+        d_mlp=get("intermediate_size", 11008),
+        norm_eps=float(get("rms_norm_eps", 1e-6)),
+        tied=get("tie_word_embeddings", False),
+    )
+
+
+def attention_layer(
+    described: Described, rotary: Rotary | None, scale: float | None = None
+) -> AttentionLayer:
+    require(described, attention_bias=False)
+    get = described.get
+    heads = get("num_attention_heads", 32)
+    head_dim = get("head_dim") or get("hidden_size", 4096) // heads
+    return AttentionLayer(
+        heads=heads,
+        kv_heads=get("num_key_value_heads") or heads,
+        head_dim=head_dim,
+        scale=head_dim**-0.5 if scale is None else scale,
+        max_positions=get("max_position_embeddings", 2048),
+        rotary=rotary,
+    )
+
+
+def rotary_positions(described: Described) -> Rotary:
+    """transformers 5 gathers rope_theta and rope_scaling into rope_parameters."""
+    given = described.get("rope_scaling") or described.get("rope_parameters") or {}
+    require({**described, **given}, partial_rotary_factor=1)
+    theta = float(given.get("rope_theta") or described.get("rope_theta") or 10000)
+    kind = given.get("rope_type", given.get("type", "default"))
+    if kind == "default":
+        return Rotary(theta)
+    if kind == "linear":
+        return Rotary(theta, float(given["factor"]))
+    if kind == "llama3":
+        turn = 2 * math.pi / given["original_max_position_embeddings"]
+        band = turn * given["low_freq_factor"], turn * given["high_freq_factor"]
+        return Rotary(theta, float(given["factor"]), band)
+    raise UnsupportedModelError(f"rope_type = {kind!r} is not implemented")

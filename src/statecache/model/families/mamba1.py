@@ -1,0 +1,33 @@
+"""Mamba (Gu and Dao, 2023), and Falcon-Mamba, which adds three norms to it."""
+
+import math
+
+from statecache.model.config import Config, Described, require
+from statecache.model.layers import Mamba1Layer
+
+RENAMES: dict[str, str] = {}
+
+
+def parse(described: Described) -> Config:
+    require(described, use_bias=False, rms_norm=True)
+    get = described.get
+    # Published files have stale keys: d_model and d_inner, and in Falcon-Mamba's, expand.
+    d_model, rank = get("hidden_size", 768), get("time_step_rank", "auto")
+    is_falcon = described["model_type"] == "falcon_mamba"
+    layer = Mamba1Layer(
+        d_inner=get("intermediate_size") or int(get("expand", 2) * d_model),
+        d_state=get("state_size", 16),
+        dt_rank=math.ceil(d_model / 16) if rank == "auto" else rank,
+        d_conv=get("conv_kernel", 4),
+        conv_bias=get("use_conv_bias", True),
+        inner_norm_eps=float(get("mixer_rms_eps", 1e-6)) if is_falcon else None,
+    )
+    return Config(
+        described=described,
+        d_model=d_model,
+        layers=get("num_hidden_layers", 32),
+        vocab_size=get("vocab_size", 50280),
+        recurrent=layer,
+        norm_eps=float(get("layer_norm_epsilon", 1e-5)),
+        tied=get("tie_word_embeddings", True),
+    )
