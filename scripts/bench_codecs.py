@@ -13,7 +13,7 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"  # as the command line sets it, before 
 from statecache.config import Choices
 from statecache.measure.datasets import read_paragraphs
 from statecache.measure.tasks.squad import find_squad
-from statecache.pipeline.encode import Run, encode
+from statecache.pipeline.encode import Options, encode
 from statecache.pipeline.query import Answerer
 from statecache.pipeline.setup import Setup
 from statecache.pipeline.status import status
@@ -36,9 +36,9 @@ def first_token_ms(folder, choices, questions):
 
 
 def encoding_rate(folder, choices):
-    encode(folder, [], choices, SILENT, Run(max_state_bytes=0))
+    encode(folder, [], choices, SILENT, Options(max_state_bytes=0))
     limit = TIMED_STATES * status(folder, SILENT).state_bytes
-    done = encode(folder, [], choices, SILENT, Run(max_state_bytes=limit))
+    done = encode(folder, [], choices, SILENT, Options(max_state_bytes=limit))
     return done.tokens / done.seconds
 
 
@@ -64,7 +64,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         corpus, bare = Path(scratch, "rows.jsonl"), Path(scratch, "bare")
         corpus.write_text("".join(json.dumps({"text": it.context}) + "\n" for it in paragraphs))
-        encode(bare, [corpus], choices.with_flags(codec="int8"), SILENT, Run(max_state_bytes=0))
+        encode(bare, [corpus], choices.with_flags(codec="int8"), SILENT, Options(max_state_bytes=0))
         stores, sizes = {codec: Path(scratch, codec) for codec in CODECS}, {}
         for codec, folder in stores.items():
             encode(folder, [corpus], choices.with_flags(codec=codec), SILENT)

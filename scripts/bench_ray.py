@@ -17,7 +17,7 @@ from statecache.config import Choices
 from statecache.measure.datasets import read_paragraphs
 from statecache.measure.made_up import MadeUp
 from statecache.measure.tasks.squad import find_squad
-from statecache.pipeline.encode import Run, encode
+from statecache.pipeline.encode import Options, encode
 from statecache.pipeline.status import status
 from statecache.progress import SILENT, Reporter
 
@@ -48,9 +48,9 @@ def main():
     paragraphs = read_paragraphs(find_squad(parser.parse_args().data))
     corpus = Instant([" ".join(it.context.split()[:75]) for it in paragraphs][:100])
     runs = {
-        "one process": (WORKER_CHUNKS, {}, Run()),
-        "one Ray worker": (WORKER_CHUNKS, {"ray": "local", "workers": 1}, Run()),
-        "the driver": (DRIVER_CHUNKS, {}, Run(workers=corpus)),
+        "one process": (WORKER_CHUNKS, {}, Options()),
+        "one Ray worker": (WORKER_CHUNKS, {"ray": "local", "workers": 1}, Options()),
+        "the driver": (DRIVER_CHUNKS, {}, Options(workers=corpus)),
     }
     print("chunks a second", *STAGES, "bytes a state", sep=" | ")
     with tempfile.TemporaryDirectory() as scratch:

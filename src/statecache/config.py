@@ -62,7 +62,8 @@ BYTES = Units(
     },
     "500M, 20G or 1.5TiB",
 )
-_UNITS = {"codec_size": BYTES, "max_state_size": BYTES, "max_time": SECONDS, "wait": SECONDS}
+_UNITS = dict.fromkeys(("codec_size", "max_state_size", "keep_states"), BYTES)
+_UNITS |= dict.fromkeys(("max_time", "wait"), SECONDS)
 
 
 def _usable_cores() -> int:
@@ -93,6 +94,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     ray: Annotated[str, Meta(min_length=1)] | None = None
     workers: Annotated[int, Meta(ge=1)] | None = None
 
+    server: str = ""
+    keep_states: int = 256 * 2**20  # in bytes
+
     k: Annotated[int, Meta(ge=1, le=1024)] = 5
     retriever: RetrieverName = "hybrid"
     path: str | None = None
@@ -104,7 +108,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     normalise: bool = False
     reread: Annotated[int, Meta(ge=0)] = 0
     on_miss: OnMiss = "encode"
-    template: Annotated[str, Meta(pattern=r"\{question\}")] = "Question: {question}\nAnswer:"
+    template: Annotated[str, Meta(pattern=r"\{question\}", max_length=8000)] = (
+        "Question: {question}\nAnswer:"
+    )
     decode: Decoding = "span"
     temperature: Annotated[float, Meta(ge=0, le=100)] = 0.0
     seed: Annotated[int, Meta(ge=0)] | None = None
@@ -112,7 +118,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     beam: Annotated[int, Meta(ge=1, le=256)] = 1
     unmix: Annotated[float, Meta(ge=0, le=1000)] = 0.0
     chunk_prior: Annotated[float, Meta(ge=0, le=100)] = 0.0
-    stop: str = "\n"
+    stop: Annotated[str, Meta(max_length=100)] = "\n"
     max_tokens: Annotated[int, Meta(ge=1, le=8192)] = 48
     confidence_slope: Annotated[float, Meta(gt=0, le=100)] = 1.0
     confidence_bias: Annotated[float, Meta(ge=-100, le=100)] = 0.0
@@ -129,8 +135,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
 
 SETTING_NAMES = Settings.__struct_fields__
-# These steer a run that writes, and shape no answer.
+# These steer a run, and shape no answer.
 RUN_SETTINGS = SETTING_NAMES[SETTING_NAMES.index("include") : SETTING_NAMES.index("k")]
+# These may differ from one question to the next.
+QUESTION_SETTINGS = SETTING_NAMES[SETTING_NAMES.index("k") : SETTING_NAMES.index("choice_template")]
 
 
 @dataclass(frozen=True)
@@ -158,6 +166,13 @@ class Choices:
 
     def with_flags(self, **flags: Any) -> "Choices":
         return Choices({**self.flags, **flags}, self.standing)
+
+    def for_question(self, options: Values) -> "Choices":
+        """`options` are the flags now, and all that was chosen before stands behind them."""
+        flags = {name: _checked(name, value, flag_name(name)) for name, value in options.items()}
+        if fixed := [name for name in flags if name not in QUESTION_SETTINGS]:
+            raise UsageError(f"{fixed[0]} is fixed once a store is open: leave it out")
+        return Choices(flags, {**self.standing, **self.flags})
 
     def __contains__(self, name: str) -> bool:
         return name in self.flags or name in self.standing
@@ -221,6 +236,8 @@ def _checked(name: str, value: object, where: str) -> Any:
         return in_units(value, _UNITS[name], where)
     if name in ("include", "exclude") and isinstance(value, str):
         value = value.split(",")
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
     kind = Settings.__annotations__[name]
     try:
         return msgspec.convert(value, kind, strict=False)

@@ -63,6 +63,16 @@ class ClusterError(StatecacheError):
     code = "cluster_failed"
 
 
+class CancelledError(StatecacheError):
+    code = "cancelled"
+
+
+class ServerError(StatecacheError):
+    """A server cannot start, does not answer, or turns a request away."""
+
+    code = "server_failed"
+
+
 class DamagedStoreError(StatecacheError):
     code = "store_damaged"
     exit_code = Exit.DAMAGED

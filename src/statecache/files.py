@@ -5,12 +5,14 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 import xxhash
+
+from statecache.errors import UsageError
 
 FINE_TICK_NS, COARSE_TICK_NS = 10_000_000, 2_000_000_000  # Linux's own; FAT's
 
@@ -85,3 +87,9 @@ def bytes_digest(data: bytes | memoryview) -> str:
 def digest(*parts: object) -> str:
     """A 128-bit name for a few strings, numbers or tuples of them."""
     return bytes_digest(ascii(parts).encode())
+
+
+def as_paths(names: Iterable[str | os.PathLike[str]] | None) -> list[Path]:
+    if "" in (names := [*(names or ())]):  # an unset shell variable, which Path would take for "."
+        raise UsageError("a path is empty: name a file or a folder")
+    return [Path(name) for name in names]

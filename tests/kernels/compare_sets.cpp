@@ -100,18 +100,17 @@ void add_forward(const Kernels& kernels, int threads, const Config& config, bool
         std::vector<std::int64_t> tokens;
         for (Index t = 0; t < length; ++t) tokens.push_back((t * t + length) % config.vocab_size);
         std::vector<float> logits(length * config.vocab_size), summary(config.d_model);
-        Pass pass{tokens.data(),
-                  length,
-                  {ssm.data(), conv.data()},
-                  {ssm.data(), conv.data()},
-                  log_decay.data(),
-                  {run},
-                  {keys.data(), values.data(), kept, capacity},
-                  stored_tokens + kept,
-                  logits.data(),
-                  length,
-                  summary.data()};
-        kernels.forward(model, pass, space, Pool::of(threads));
+        Sequence sequence{{0, length},
+                          {ssm.data(), conv.data()},
+                          {ssm.data(), conv.data()},
+                          log_decay.data(),
+                          {run},
+                          {keys.data(), values.data(), kept, capacity},
+                          stored_tokens + kept,
+                          logits.data(),
+                          length,
+                          summary.data()};
+        kernels.forward(model, {tokens, {sequence}}, space, Pool::of(threads));
         kept += length;
         results.insert(results.end(), {ssm, conv, log_decay, keys, values, logits, summary});
     }

@@ -20,7 +20,7 @@ COMMANDS = {
     **{name: name for name in ("encode", "query", "search", "choose")},
     **{name: name for name in ("status", "ls", "show", "rm")},
     **{name: name for name in ("check", "repair", "gc", "snapshot", "demo", "doctor")},
-    **{name: name for name in ("calibrate", "train")},
+    **{name: name for name in ("serve", "mcp", "calibrate", "train")},
     "eval": "evaluate",
     "bench": "bench",
 }

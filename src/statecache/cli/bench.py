@@ -3,9 +3,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from statecache.cli.options import ENCODING, ENGINE, Call, as_paths, command
+from statecache.cli.options import ENCODING, ENGINE, Call, command
 from statecache.cli.terminal import print_table, safe, say
 from statecache.errors import UsageError
+from statecache.files import as_paths
 from statecache.progress import counted, human_bytes
 
 if TYPE_CHECKING:

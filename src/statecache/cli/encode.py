@@ -5,11 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from statecache.cli.options import ENCODING, ENGINE, Call, as_paths, command
+from statecache.cli.options import ENCODING, ENGINE, Call, command
 from statecache.cli.terminal import say
-from statecache.config import Values
-from statecache.corpus.patterns import Rules
 from statecache.errors import Exit, UsageError
+from statecache.files import as_paths
 from statecache.progress import counted
 
 if TYPE_CHECKING:
@@ -57,26 +56,18 @@ def encode(
     named = as_paths([path for path in paths or () if path != STDIN])
     with ExitStack() as stack:
         spool = spooled(sys.stdin.buffer, name, settings.text_field) if is_piped else None
-        run = pipeline.Run(
-            rules=_rules(call.choices.flags),
-            standing_rules=_rules(call.choices.standing),
+        options = pipeline.Options.of(
+            call.choices,
             spool=stack.enter_context(spool) if spool else None,
-            max_state_bytes=settings.max_state_size,
-            max_time_s=settings.max_time,
-            wait_s=settings.wait,
             rebuild=rebuild,
             dry_run=dry_run,
             stamp=stamp,
         )
-        result = pipeline.encode(call.store, named, call.choices, call.reporter, run)
+        result = pipeline.encode(call.store, named, call.choices, call.reporter, options)
     call.report(result, print_encoded)
     call.exit_unless(result.finished)
     if any(failure.new or settings.strict for failure in result.failed):
         raise typer.Exit(Exit.SOME_INPUT_BAD)
-
-
-def _rules(values: Values) -> Rules:
-    return Rules(*map(values.get, Rules.__struct_fields__))
 
 
 def print_encoded(result: "Encoded") -> None:

@@ -4,18 +4,29 @@ import inspect
 import os
 import sys
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
 from statecache import config
 from statecache.cli.terminal import TerminalReporter, print_json
-from statecache.config import ENVIRONMENT_PREFIX, SETTING_NAMES, SETTINGS_FILE, Choices, flag_name
-from statecache.errors import Exit, UsageError
-from statecache.store.location import default_store
+from statecache.config import (
+    ENVIRONMENT_PREFIX,
+    QUESTION_SETTINGS,
+    SETTING_NAMES,
+    Choices,
+    flag_name,
+)
+from statecache.errors import Exit, StatecacheError, UsageError
+from statecache.store.location import locate
+
+if TYPE_CHECKING:
+    from statecache.api import StateCache
+    from statecache.serve.client import Remote
 
 Result = TypeVar("Result")
 Command = Callable[..., None]
@@ -37,6 +48,8 @@ _VALUED: dict[str, tuple[Any, str | None, str]] = {
     "strict": (bool, None, "Exit 3 also for files that an earlier run could not read."),
     "ray": (str, "ADDRESS", "Spread the work over a Ray cluster: HOST:PORT, or local."),
     "workers": (int, "N", "The most Ray actors; by default one for each GPU, or else core."),
+    "server": (str, "URL", "Ask that `statecache serve`, and load nothing here."),
+    "keep_states": (str, "SIZE", "The most memory for the states used last, such as 2G."),
     "k": (int, "N", "How many chunks to retrieve."),
     "retriever": (config.RetrieverName, None, "By words and meaning, or by one alone."),
     "path": (str, "GLOB", "Only documents whose path matches."),
@@ -67,6 +80,7 @@ _SWITCHES = {
     "debug": (["--debug"], "Show a traceback on failure."),
 }
 
+_OTHER_VARIABLES = ("store", "config", "token")
 _UNSET: tuple[object, ...] = (None, [])
 
 ENCODING = ("model", "embedder", "chunk_tokens", "codec", "codec_tolerance", "codec_size")
@@ -88,6 +102,26 @@ class Call:
     json: bool
     quiet: bool
     reporter: TerminalReporter
+    names_store: bool  # with --store
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The flags that are for a question."""
+        return {name: it for name, it in self.choices.flags.items() if name in QUESTION_SETTINGS}
+
+    def open(self, *, many: bool) -> "StateCache":
+        from statecache.api import StateCache
+        from statecache.pipeline.loaded import Keeper
+
+        return StateCache(Keeper(self.store, self.choices, many), self.choices, self.reporter)
+
+    def reach(self, *, many: bool = False) -> "StateCache | Remote":
+        """The server, if there is one, or else the store itself."""
+        if not self.choices.resolve().server:
+            return self.open(many=many)
+        from statecache.serve.client import Remote
+
+        return Remote(self.choices, self.store if self.names_store else None, self.reporter)
 
     def show(self, result: Result, for_people: Callable[[Result], None]) -> None:
         print_json(result) if self.json else for_people(result)
@@ -121,10 +155,14 @@ def command(*shared: str) -> Callable[[Command], Command]:
     return decorate
 
 
-def as_paths(arguments: list[str] | None) -> list[Path]:
-    if "" in (arguments or ()):  # an unset shell variable, which Path would take for "."
-        raise UsageError("a path is empty: name a file or a folder")
-    return [Path(argument) for argument in arguments or ()]
+@contextmanager
+def needing_extra(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise StatecacheError(
+            f"{error.name} is not installed: run `pip install 'statecache[{name}]'`"
+        ) from error
 
 
 def parse_assignments(assignments: list[str] | None) -> dict[str, Any]:
@@ -154,22 +192,15 @@ def _parameter(name: str) -> inspect.Parameter:
 
 
 def _make_call(given: dict[str, Any]) -> Call:
-    store = _path_option(given, "store") or default_store()
-    beside_store = store.absolute().parent / SETTINGS_FILE
-    file = _path_option(given, "config") or (beside_store if beside_store.is_file() else None)
-    choices = Choices.gather({name: given[name] for name in SETTING_NAMES if name in given}, file)
+    flags = {name: given[name] for name in SETTING_NAMES if name in given}
+    store, choices = locate(given.get("store"), given.get("config"), flags)
     _tame_libraries(choices.resolve().threads, given["quiet"])
     reporter = TerminalReporter(given["quiet"])
-    known = {ENVIRONMENT_PREFIX + name.upper() for name in (*SETTING_NAMES, "store", "config")}
+    known = {ENVIRONMENT_PREFIX + name.upper() for name in (*SETTING_NAMES, *_OTHER_VARIABLES)}
     for variable in sorted(os.environ.keys() - known):
         if variable.startswith(ENVIRONMENT_PREFIX):
             reporter.warn(f"{variable} is not a setting, and has no effect: check its spelling")
-    return Call(store, choices, given["json"], given["quiet"], reporter)
-
-
-def _path_option(given: dict[str, Any], name: str) -> Path | None:
-    value = given.get(name) or os.environ.get(ENVIRONMENT_PREFIX + name.upper())
-    return Path(value).expanduser() if value else None
+    return Call(store, choices, given["json"], given["quiet"], reporter, "store" in given)
 
 
 def _tame_libraries(threads: int, quiet: bool) -> None:

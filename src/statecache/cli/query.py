@@ -11,11 +11,12 @@ from statecache.cli.options import ANSWERING, ENGINE, RETRIEVAL, Call, command
 from statecache.cli.sources import AnswerPrinter
 from statecache.cli.terminal import print_json, printing_to
 from statecache.errors import Exit, UsageError
+from statecache.pipeline.question import check_question
 
 
 @command(
     *(*RETRIEVAL, "compose", *ANSWERING, "on_miss", "temperature", "seed"),
-    *("model", "embedder", *ENGINE, "store"),
+    *("model", "embedder", *ENGINE, "store", "server"),
 )
 def query(
     call: Call,
@@ -42,15 +43,8 @@ def query(
     ] = None,
 ) -> None:
     """Answer a question from the stored states."""
-    from statecache.pipeline.query import Answerer
-    from statecache.pipeline.search import check_question
-    from statecache.pipeline.setup import Setup
-    from statecache.store.store import Store
-
     if (question is None) == (batch is None):
         raise UsageError("give either a question or --batch FILE")
-    if attribute and call.choices.resolve().compose == "none":
-        raise UsageError("--compose none uses no chunk: leave out --attribute")
     all_sound = True
     with ExitStack() as stack:
         if output:
@@ -59,17 +53,15 @@ def query(
             rows = stack.enter_context(opened_rows(str(batch)))
         else:
             check_question(question)
-        store = stack.enter_context(Store.reading(call.store, call.reporter.warn))
-        answerer = Answerer(
-            Setup(store, call.choices), call.reporter, chunk or (), many=bool(batch)
-        )
-        ask = partial(answerer.answer, trace=trace, attribute=attribute)
+        cache, options = call.reach(many=question is None), {"chunks": chunk or (), **call.options}
+        settings = cache.load(**options)
+        ask = partial(cache.query, trace=trace, attribute=attribute, **options)
         if question is None:
             all_sound = answer_rows(rows, lambda row: ask(row["question"]), call.reporter)
         elif call.json or trace:
             print_json(ask(question))
         else:
-            printer = AnswerPrinter(answerer.settings, call.reporter, passage=sys.stdout.isatty())
+            printer = AnswerPrinter(settings, call.reporter, passage=sys.stdout.isatty())
             answer = ask(question, on_text=printer.grow if sys.stdout.isatty() else None)
             printer.finish(answer, alone=call.quiet)
     if not all_sound:

@@ -2,8 +2,9 @@ from typing import Annotated
 
 import typer
 
-from statecache.cli.options import Call, as_paths, command
+from statecache.cli.options import Call, command
 from statecache.cli.terminal import safe_name, say
+from statecache.files import as_paths
 from statecache.progress import counted, human_bytes
 
 

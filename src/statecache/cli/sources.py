@@ -11,8 +11,7 @@ from statecache.config import Settings
 from statecache.progress import Reporter, counted
 
 if TYPE_CHECKING:
-    from statecache.pipeline.answer import Answer, WeighedSource
-    from statecache.pipeline.search import Found, Source
+    from statecache.pipeline.answer import Answer, Found, Source, WeighedSource
 
 SENTENCE_CHARS, PASSAGE_CHARS = 200, 800  # on either side of the answer
 PASSAGE_LINES = 16
@@ -33,10 +32,11 @@ class AnswerPrinter:
         """With `passage`, the whole chunk is shown: a "how" question's reply may lie there."""
         self._settings, self._reporter, self._passage = settings, reporter, passage
         self._is_quotation = settings.decode == "span"  # whose line breaks only wrap the file
-        self._shown = ""
+        self._grown = self._shown = ""
 
-    def grow(self, text: str) -> None:
-        self._show(text.rstrip("\ufffd"))  # that may be the first bytes of a character
+    def grow(self, piece: str) -> None:
+        self._grown += piece
+        self._show(self._grown)
 
     def _show(self, text: str) -> None:
         text = one_line(text) if self._is_quotation else safe(text)

@@ -81,6 +81,14 @@ def unpack(packed: Packed) -> State:
     return viewed({part: unpack_part(packed, part) for part in parts})
 
 
+def unpacked(state: State) -> State:
+    """A copy, with its runs in float32."""
+    recurrent, (runs, position) = state
+    exact = (Run({p: unpack_part(run.parts, p) for p in RUN_PARTS}, run.bias) for run in runs)
+    copies = recurrent and Recurrent(*(part.copy() for part in recurrent))
+    return State(copies, Attended(tuple(exact), position))
+
+
 def viewed(exact: Packed) -> State:
     """The same for the codec fp32, with no copy."""
     recurrent = Recurrent(*map(exact.__getitem__, Recurrent._fields)) if "ssm" in exact else None

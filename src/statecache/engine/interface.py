@@ -1,6 +1,6 @@
 """What the rest of statecache asks of a forward pass."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from statecache.codec.packing import Codec
@@ -31,6 +31,10 @@ class Stream(Protocol):
 
 
 class Engine(Protocol):
+    # Called before each stretch of work, and by default does nothing. It may let other threads use
+    # the engine, or raise to end the work; the stream in hand is then of no more use.
+    pause: Callable[[], None]
+
     @property
     def backend(self) -> str:
         """`reference`, `native` or `mamba-ssm`."""

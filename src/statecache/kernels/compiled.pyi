@@ -40,36 +40,9 @@ def mix_planes(
     factors: Floats, bits: Bytes, planes: Sequence[Planes], sum: Floats, threads: int
 ) -> None: ...
 
-# Keys or values, (layers, kv_heads, tokens, head_dim), with float16 as its bits; and their scales,
-# (layers, kv_heads, 1, head_dim).
-_Stored = tuple[NDArray[Any], Floats]
-
 class LanguageModel:
     def __init__(self, config: object, arrays: dict[str, NDArray[Any]], threads: int) -> None:
         """`config` is a model.config.Config, and `arrays` are its packed weights."""
 
-    def forward(
-        self,
-        tokens: NDArray[np.int64],
-        ssm: Floats,
-        conv: Floats,
-        new_ssm: Floats,
-        new_conv: Floats,
-        log_decay: Floats,
-        runs: Sequence[tuple[_Stored, _Stored, float]],
-        keys: Floats,
-        values: Floats,
-        kept: int,
-        position: int,
-        logits: Floats,
-        summary: Floats,
-    ) -> None:
-        """Read `tokens` from one state into another, which may be the same arrays.
-
-        Attends to `runs`, each with its bias, and to the `kept` tokens that `keys` and `values`
-        hold, after which it writes the new ones. A kind of memory that the model lacks is given as
-        arrays whose sizes are 0, but for the room in `keys` and `values`.
-
-        Adds to `log_decay`, and fills `logits`, (last, vocab_size), for the last tokens, and
-        `summary`, (d_model,), with the very last one's residual.
-        """
+    def forward(self, pieces: Sequence[tuple[Any, ...]]) -> None:
+        """Read the next tokens of several sequences, each a `Piece` of engine/native/passes.py."""

@@ -19,7 +19,7 @@ from statecache.errors import InputError, StatecacheError, UsageError
 from statecache.measure.bench import Sample
 from statecache.measure.made_up import MadeUp
 from statecache.measure.recall import recall_by_meaning, recall_by_words
-from statecache.pipeline.encode import Run, encode
+from statecache.pipeline.encode import Options, encode
 from statecache.pipeline.setup import Setup
 from statecache.progress import Reporter
 from statecache.store.store import Store
@@ -99,7 +99,7 @@ def _real_chunks(folder: Path, plan: Plan, choices: Choices, reporter: Reporter)
     bare = Choices(
         {"embedder": NO_EMBEDDER, "codec": "int8"}, {**choices.standing, **choices.flags}
     )
-    encode(folder, plan.paths, bare, reporter, Run(rules, max_state_bytes=0))
+    encode(folder, plan.paths, bare, reporter, Options(rules, max_state_bytes=0))
     with Store.reading(folder, reporter.warn) as store:
         return [text for _, text in store.vectors.missing(0, plan.most_real)]
 
@@ -119,7 +119,7 @@ def _build(
         )
     (folder / REAL_COUNT_FILE).write_text(str(len(real)))
     corpus, growing = MadeUp(real), folder / "growing"
-    run = Run(max_state_bytes=STATE_BUDGET_BYTES, workers=corpus)
+    run = Options(max_state_bytes=STATE_BUDGET_BYTES, workers=corpus)
     for at, (before, size) in enumerate(zip([0, *sizes], sizes, strict=False)):
         corpus.write(part := folder / f"part{at}", size - before)
         encode(growing, [part], choices, reporter, run)

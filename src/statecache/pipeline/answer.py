@@ -1,9 +1,38 @@
-"""What `query` returns. These are the fields of its JSON, which scripts rely on."""
+"""What `query` and `search` return. These are the fields of their JSON, which scripts rely on."""
+
+from typing import Any
 
 import msgspec
 
-from statecache.pipeline.quote import Quote
-from statecache.pipeline.search import Source
+
+class Source(msgspec.Struct):
+    id: str
+    root: str
+    path: str
+    line: int | None
+    page: int | None
+    metadata: dict[str, Any] | None
+    score: float | None
+    text: str
+    cached: bool
+    stale: bool
+
+
+class Found(msgspec.Struct):
+    """The result of `search`. Its sources are best first."""
+
+    question: str
+    sources: list[Source]
+
+
+class Quote(msgspec.Struct):
+    """`start` and `end` index the characters of that source's text."""
+
+    source: int
+    start: int
+    end: int
+    sentence_start: int
+    sentence_end: int
 
 
 class Attribution(msgspec.Struct):
@@ -43,6 +72,8 @@ class Trace(msgspec.Struct):
 
 
 class Answer(msgspec.Struct, omit_defaults=True):
+    """The result of `query`. docs/commands.md explains its fields."""
+
     question: str
     answer: str
     confidence: float | None

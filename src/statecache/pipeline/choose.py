@@ -14,8 +14,8 @@ from statecache.errors import ModelError, UsageError
 from statecache.model.folder import Model, find_model
 from statecache.model.state import Floats, require_room
 from statecache.pipeline.generate import log_softmax
+from statecache.pipeline.question import check_question
 from statecache.pipeline.reader import Reader
-from statecache.pipeline.search import check_question
 from statecache.pipeline.setup import Setup
 from statecache.progress import Reporter
 from statecache.store.location import has_store

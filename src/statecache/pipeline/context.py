@@ -5,7 +5,8 @@ from itertools import chain
 
 import numpy as np
 
-from statecache.compose.mixing import Composed, compose, equalised
+from statecache.codec.packing import unpacked
+from statecache.compose.mixing import Composed, add_up, compose, equalised
 from statecache.config import TEXT_METHODS
 from statecache.engine.interface import Stream, Tokens
 from statecache.model.state import State, require_room, zero_state
@@ -20,9 +21,18 @@ class Context:
     """Loads the states for one question, and counts the tokens that they spare or cost."""
 
     def __init__(
-        self, reader: Reader, states: States, selected: Sequence[Selected], tally: Tally
+        self,
+        reader: Reader,
+        states: States,
+        selected: Sequence[Selected],
+        tally: Tally,
+        *,
+        on_host: bool = False,
     ) -> None:
-        """`selected` are in composition order, usually the most relevant last."""
+        """`selected` are in composition order, usually the most relevant last.
+
+        `state` needs the chunks' states `on_host`.
+        """
         self._reader, self._selected = reader, selected
         self._method, normalise = reader.settings.compose, reader.settings.normalise
         as_text = len(selected) if self._method in TEXT_METHODS else reader.settings.reread
@@ -32,7 +42,7 @@ class Context:
             tokens = len(reader.prompts.prefix) + sum(each.hit.chunk.tokens for each in selected)
             require_room(reader.model.config, tokens, "lower -k")
         self._prefix = states.prefix(tally)
-        on_host = normalise or self._method in ("max", "mean-kv")
+        on_host = on_host or normalise or self._method in ("max", "mean-kv")
         self._states = states.packed(composed, tally, on_host=on_host)
         if normalise:
             self._states = equalised(self._states)
@@ -51,12 +61,14 @@ class Context:
 
     def open(self, only: Sequence[int] | None = None) -> tuple[Stream, list[int]]:
         """A stream, and the tokens to feed it before the question. `only` names some chunks."""
-        only = range(len(self._selected)) if only is None else only
-        composed = [at for at in only if at < len(self._states)]
-        as_text = self.chunk_tokens([at for at in only if at >= len(self._states)])
-        if self._method == "piconcat-r" and as_text:
-            return self._reader.engine.stream(self._mean_over_rotations(as_text)), []
-        return self._reader.engine.stream(self._compose(composed)), list(chain(*as_text))
+        start, as_text = self._start(range(len(self._selected)) if only is None else only)
+        return self._reader.engine.stream(start), as_text
+
+    def state(self) -> State:
+        """After all the chunks, in float32 arrays of its own."""
+        start, as_text = self._start(range(len(self._selected)))
+        state = add_up(start, self._reader.settings.threads)
+        return unpacked(self._reader.engine.read([as_text], [state])[0] if as_text else state)
 
     def log_likelihood(
         self, prompt: Tokens, continuation: Tokens, only: Sequence[int] | None = None
@@ -65,6 +77,13 @@ class Context:
         stream, as_text = self.open(only)
         logits = stream.feed([*as_text, *prompt, *continuation[:-1]], len(continuation))
         return float(log_softmax(logits)[np.arange(len(continuation)), continuation].sum())
+
+    def _start(self, only: Sequence[int]) -> tuple[State | Composed, list[int]]:
+        composed = [at for at in only if at < len(self._states)]
+        as_text = self.chunk_tokens([at for at in only if at >= len(self._states)])
+        if self._method == "piconcat-r" and as_text:
+            return self._mean_over_rotations(as_text), []
+        return self._compose(composed), list(chain(*as_text))
 
     def _compose(self, composed: Sequence[int]) -> State | Composed:
         prefix = self._prefix if self._reader.prompts.prefix else None

@@ -8,7 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -34,19 +34,29 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Run:
+class Options:
     """How one `encode` goes. docs/settings.md has the flags that these stand for."""
 
     rules: Rules = field(default_factory=Rules)  # remembered with the sources that are named
     standing_rules: Rules = field(default_factory=Rules)  # remembered for them all
-    spool: Path | None = None  # what came from stdin
     max_state_bytes: int | None = None
     max_time_s: float = math.inf
     wait_s: float = 0.0
+    spool: Path | None = None  # what came from stdin
     rebuild: bool = False
     dry_run: bool = False
     stamp: Path | None = None
     workers: "Workers | None" = None  # in place of this process or the cluster
+
+    @classmethod
+    def of(cls, choices: Choices, **others: Any) -> "Options":
+        settings = choices.resolve()
+        flagged, standing = (
+            Rules(*map(values.get, Rules.__struct_fields__))
+            for values in (choices.flags, choices.standing)
+        )
+        limits = settings.max_state_size, settings.max_time, settings.wait
+        return cls(flagged, standing, *limits, **others)
 
 
 class ChunkCounts(msgspec.Struct):
@@ -71,45 +81,47 @@ def encode(
     paths: Sequence[Path],
     choices: Choices,
     reporter: Reporter,
-    run: Run | None = None,
+    options: Options | None = None,
 ) -> Encoded:
     """Add `paths` to the store's sources, then bring it up to date with all of them."""
-    run, sources = run or Run(), [absolute(path) for path in paths]
-    budget = Budget(run.max_time_s)
-    will_read = _refuse_early(folder, sources, choices, reporter, run)
-    new = None if has_store(folder) else _choose_makeup(None, choices, run)
+    options, sources = options or Options(), [absolute(path) for path in paths]
+    budget = Budget(options.max_time_s)
+    will_read = _refuse_early(folder, sources, choices, reporter, options)
+    new = None if has_store(folder) else _choose_makeup(None, choices, options)
 
     warn = reporter.warn
     opened = (
-        Store.rehearsing(folder, warn) if run.dry_run else Store.writing(folder, warn, run.wait_s)
+        Store.rehearsing(folder, warn)
+        if options.dry_run
+        else Store.writing(folder, warn, options.wait_s)
     )
     with opened as store:
         if not store.catalog.format:
-            store.create(*(new or _choose_makeup(None, choices, run)))
-        elif run.rebuild:
-            store.rebuild(*_choose_makeup(store, choices, run))
+            store.create(*(new or _choose_makeup(None, choices, options)))
+        elif options.rebuild:
+            store.rebuild(*_choose_makeup(store, choices, options))
         setup = Setup(store, choices)
         setup.check_and_remember(will_read=will_read)
-        began_ns = _remember(store, sources, reporter, run)
+        began_ns = _remember(store, sources, reporter, options)
 
         sync = Sync(setup, budget, reporter)
         sync.run()
-        if run.rebuild:
+        if options.rebuild:
             from statecache.pipeline.calibrate import drop_if_outgrown
 
             drop_if_outgrown(setup)
         work = Work()
-        if run.dry_run:
+        if options.dry_run:
             if pending := plan(setup, reporter):
                 announce(store, pending, reporter)
         elif not budget.ran_out:
-            work = _catch_up(setup, budget, reporter, run)
+            work = _catch_up(setup, budget, reporter, options)
         with store.transaction():
             if not (budget.ran_out or sync.out_of_reach):
                 store.catalog.set_fact("last_run", datetime.now(UTC).isoformat(timespec="seconds"))
             chunks, changed_ns = _count_chunks(store, work), store.catalog.changed_ns()
-        if run.stamp and not run.dry_run:
-            _stamp(run.stamp, changed_ns, surely=changed_ns != began_ns)
+        if options.stamp and not options.dry_run:
+            _stamp(options.stamp, changed_ns, surely=changed_ns != began_ns)
 
     result = Encoded(sync.counts, chunks, *work[1:], sync.failures, not budget.ran_out)
     if sync.out_of_reach:
@@ -123,9 +135,9 @@ def encode(
     return result
 
 
-def _catch_up(setup: Setup, budget: Budget, reporter: Reporter, run: Run) -> Work:
-    if run.workers or not setup.chosen.ray:
-        return catch_up(setup, budget, reporter, run.workers)
+def _catch_up(setup: Setup, budget: Budget, reporter: Reporter, options: Options) -> Work:
+    if options.workers or not setup.chosen.ray:
+        return catch_up(setup, budget, reporter, options.workers)
     from statecache.pipeline.cluster.workers import Cluster
 
     with closing(Cluster(setup.chosen, budget, reporter)) as cluster:
@@ -133,12 +145,12 @@ def _catch_up(setup: Setup, budget: Budget, reporter: Reporter, run: Run) -> Wor
 
 
 def _refuse_early(
-    folder: Path, sources: Sequence[Path], choices: Choices, reporter: Reporter, run: Run
+    folder: Path, sources: Sequence[Path], choices: Choices, reporter: Reporter, options: Options
 ) -> bool:
     """Before the store is made or changed. Returns whether there is a new source to read."""
-    run.rules.within(run.standing_rules).check()
-    if run.stamp and not run.stamp.parent.is_dir():
-        raise InputError(f"the folder of --stamp {run.stamp} does not exist: make it")
+    options.rules.within(options.standing_rules).check()
+    if options.stamp and not options.stamp.parent.is_dir():
+        raise InputError(f"the folder of --stamp {options.stamp} does not exist: make it")
     if address := choices.resolve().ray:
         from statecache.pipeline.cluster.connection import check_address
 
@@ -146,11 +158,15 @@ def _refuse_early(
     else:
         choices.forbid("workers", because="without --ray")
     is_new = not has_store(folder)
-    if is_new or run.rebuild or any(name in choices for name in ("backend", "device", "precision")):
+    if (
+        is_new
+        or options.rebuild
+        or any(name in choices for name in ("backend", "device", "precision"))
+    ):
         from statecache.engine.plan import plan_engine
 
         plan_engine(choices.resolve())
-    named = [*sources, *filter(None, [run.spool])]
+    named = [*sources, *filter(None, [options.spool])]
     if not named:
         require_store(folder)
         return False
@@ -161,26 +177,30 @@ def _refuse_early(
             known = {source.path for source in store.sources.all()}
             remembered = Rules(text_field=Scope(store.sources).text_field_at(named[0]))
     if has_new := not known.issuperset(named):
-        require_text(named, run.rules.within(run.standing_rules.over(remembered)))
+        require_text(named, options.rules.within(options.standing_rules.over(remembered)))
     return has_new
 
 
-def _choose_makeup(store: Store | None, choices: Choices, run: Run) -> tuple[Makeup, Originals]:
+def _choose_makeup(
+    store: Store | None, choices: Choices, options: Options
+) -> tuple[Makeup, Originals]:
     from statecache.pipeline.makeup import new_makeup, rebuilt_makeup
 
     makeup, originals = rebuilt_makeup(store, choices) if store else new_makeup(choices)
-    return makeup, {} if run.dry_run else originals
+    return makeup, {} if options.dry_run else originals
 
 
-def _remember(store: Store, paths: Sequence[Path], reporter: Reporter, run: Run) -> int:
+def _remember(store: Store, paths: Sequence[Path], reporter: Reporter, options: Options) -> int:
     """Note the sources and the size limit. Returns when the contents last changed."""
     with store.transaction():
-        named = [*paths, piped.keep(store, run.spool)] if run.spool else paths
-        store.sources.set_standing_rules(run.standing_rules.over(store.sources.standing_rules()))
-        if run.max_state_bytes is not None:
-            store.set_state_limit(run.max_state_bytes)
-        for path in Scope(store.sources).name(named, run.rules):
-            verb = "would add" if run.dry_run else "adding"
+        named = [*paths, piped.keep(store, options.spool)] if options.spool else paths
+        store.sources.set_standing_rules(
+            options.standing_rules.over(store.sources.standing_rules())
+        )
+        if options.max_state_bytes is not None:
+            store.set_state_limit(options.max_state_bytes)
+        for path in Scope(store.sources).name(named, options.rules):
+            verb = "would add" if options.dry_run else "adding"
             reporter.note(f"{verb} {path} to the store {store.folder}")
         return store.catalog.changed_ns()
 

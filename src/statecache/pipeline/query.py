@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from math import inf
 
 import msgspec
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from statecache.compose.mixing import check_method
 from statecache.config import NO_RERANKER, TEXT_METHODS
 from statecache.errors import UsageError
-from statecache.model.state import Floats, zero_state
+from statecache.model.state import Floats, State, zero_state
 from statecache.pipeline.answer import (
     Answer,
     Timing,
@@ -19,8 +20,10 @@ from statecache.pipeline.answer import (
 )
 from statecache.pipeline.attribute import attribute_answer
 from statecache.pipeline.context import Context
+from statecache.pipeline.growth import Growth
+from statecache.pipeline.question import check_question
 from statecache.pipeline.reply import Replier, Reply
-from statecache.pipeline.search import check_question, describe
+from statecache.pipeline.search import describe
 from statecache.pipeline.select import LEARNED, Selected, Selector
 from statecache.pipeline.setup import Setup
 from statecache.pipeline.states import States, Tally
@@ -52,12 +55,13 @@ class Answerer:
         self.settings = self._reader.settings
         _refuse_idle_flags(setup, bool(chunk_ids))
         check_method(self._reader.model.config, self.settings)
-        self.states = states or States(setup.store, self._reader, reporter)
+        self.states = states or States(setup.store, self._reader, reporter, keeps_stored=many)
         self.selector = Selector(setup, self.states, reporter, many)
         self._replier = Replier(self._reader.model, self.settings)
         if not chunk_ids:
             _ = self.selector.searcher
-        self._reader.engine.stream(zero_state(self._reader.model.config)).feed([0])  # pages it in
+        if states is None:  # the first to use this engine pages it in
+            self._reader.engine.stream(zero_state(self._reader.model.config)).feed([0])
         if self.settings.unmix and self.settings.decode == "free":
             reporter.warn("this model was trained to quote: expect little of --decode free")
         elif self.settings.unmix:
@@ -73,8 +77,10 @@ class Answerer:
         select: Select | None = None,
         on_text: Callable[[str], None] | None = None,
     ) -> Answer:
-        """`select` stands in for retrieval. `on_text` is given the answer each time it grows."""
+        """`select` stands in for retrieval. `on_text` is given each new piece of the answer."""
         check_question(question)
+        if attribute and self.settings.compose == "none":
+            raise UsageError("--compose none uses no chunk: leave out --attribute")
         clock, timing, prompts = _Clock(), Timing(self._startup_ms), self._reader.prompts
 
         selected = (select or self._select)(question, tally := Tally())
@@ -87,16 +93,19 @@ class Answerer:
         stream, as_text = context.open()
         timing.compose = clock.lap()
 
+        growth = Growth(self.settings.stop if self.settings.decode == "free" else "", on_text)
+
         def show(text: str) -> None:
             timing.first_token = timing.first_token or clock.total()
-            if on_text and not self.settings.min_confidence:  # or it may have to be taken back
-                on_text(text)
+            if not self.settings.min_confidence:  # or it may have to be taken back
+                growth.grow(text)
 
         prompt, reply = [], Reply()
         if selected or (self.settings.compose, self.settings.decode) == ("none", "free"):
             prompt = prompts.question(question)
             [logits] = stream.feed(as_text + prompt)
             reply = self._replier.reply(question, selected[listing], stream, logits, show)
+            growth.finish(reply.text)
         sources = [self._describe(each, tally) for each in selected]
         if attribute:
             attributions = attribute_answer(context, len(selected), prompt, reply.tokens)
@@ -121,6 +130,18 @@ class Answerer:
             if trace
             else None,
         )
+
+    def composed(self, relevance: Sequence[float] | None) -> State:
+        """Of the named chunks, which by default are equally relevant."""
+        relevance = [1.0] * len(self._chunk_ids) if relevance is None else relevance
+        if not 0 < len(relevance) == len(self._chunk_ids) or not all(
+            0 < r < inf for r in relevance
+        ):
+            raise UsageError("give at least one chunk, and for each a positive relevance")
+        by_id = dict(zip(self._chunk_ids, relevance, strict=True))
+        named = self.selector.named(self._chunk_ids)
+        selected = [each._replace(relevance=by_id[each.hit.chunk.id]) for each in named]
+        return Context(self._reader, self.states, selected, Tally(), on_host=True).state()
 
     def _select(self, question: str, tally: Tally) -> list[Selected]:
         if self._chunk_ids:

@@ -4,20 +4,9 @@ import re
 from collections.abc import Sequence
 from functools import cache
 
-import msgspec
-
 from statecache.corpus.chunker import sentence_spans
+from statecache.pipeline.answer import Quote
 from statecache.pipeline.generate import Place
-
-
-class Quote(msgspec.Struct):
-    """`start` and `end` index the characters of that source's text."""
-
-    source: int
-    start: int
-    end: int
-    sentence_start: int
-    sentence_end: int
 
 
 def find_places(answer: str, texts: Sequence[str]) -> list[Place]:

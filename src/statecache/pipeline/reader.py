@@ -27,8 +27,9 @@ def stored_calibration(store: Store) -> Calibration | None:
 class Reader:
     """Reads chunks into packed states, for `encode` and for a query's cache misses alike."""
 
-    def __init__(self, model: Model, settings: Settings) -> None:
-        self.model, self.settings = model, settings
+    def __init__(self, model: Model, settings: Settings, base: "Reader | None" = None) -> None:
+        """It shares the engine of `base`."""
+        self.model, self.settings, self._base = model, settings, base
         self.prompts = Prompts(model.tokenizer, settings)
         self.calibration: Calibration | None = None  # the store's, once a caller has loaded it
 
@@ -39,7 +40,7 @@ class Reader:
 
     @cached_property
     def engine(self) -> Engine:
-        return open_engine(self.model.weights, self.settings)
+        return self._base.engine if self._base else open_engine(self.model.weights, self.settings)
 
     def measure(self, text: str) -> tuple[int, str]:
         """A chunk's count of tokens, and its state's key.

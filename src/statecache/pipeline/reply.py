@@ -12,11 +12,12 @@ from statecache.engine.interface import Stream, Tokens
 from statecache.errors import ModelError
 from statecache.model.folder import Model
 from statecache.model.state import Floats
+from statecache.pipeline.answer import Quote
 from statecache.pipeline.beam import Beam, consensus
 from statecache.pipeline.confidence import calibrated
 from statecache.pipeline.generate import Decoder, FreeDecoder, Place, generate, log_softmax, sampler
 from statecache.pipeline.quotable import Quotable
-from statecache.pipeline.quote import Quote, find_places, quote
+from statecache.pipeline.quote import find_places, quote
 from statecache.pipeline.select import Selected
 from statecache.pipeline.span import SpanDecoder, echo_penalties, penalised
 from statecache.pipeline.unmixed import UnmixedStream, Unmixer

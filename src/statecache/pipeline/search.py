@@ -1,51 +1,16 @@
 """`search`: retrieval alone, which is also the first step of `query`."""
 
 from collections.abc import Collection
-from typing import Any
-
-import msgspec
 
 from statecache.config import NO_RERANKER, Settings
 from statecache.errors import UsageError
+from statecache.pipeline.answer import Found, Source
 from statecache.pipeline.setup import Setup
 from statecache.progress import Reporter, counted
-from statecache.retrieve.embedder import Embedder
 from statecache.retrieve.hybrid import Hit, best_chunks
-from statecache.retrieve.reranker import Reranker
 from statecache.store.ids import texts_under
 
-MAX_QUESTION_CHARS = 8000
 WEAK_COSINE = 0.2
-
-
-class Source(msgspec.Struct):
-    id: str
-    root: str
-    path: str
-    line: int | None
-    page: int | None
-    metadata: dict[str, Any] | None
-    score: float | None
-    text: str
-    cached: bool
-    stale: bool
-
-
-class Found(msgspec.Struct):
-    question: str
-    sources: list[Source]
-
-
-def check_question(question: str) -> None:
-    if not question.strip():
-        raise UsageError("the question is empty: ask something")
-    if len(question) > MAX_QUESTION_CHARS:
-        raise UsageError(
-            f"the question has {len(question):,} characters, and the limit is "
-            f"{MAX_QUESTION_CHARS:,}: put long text in a file and encode it"
-        )
-    if question.encode(errors="replace").decode() != question:
-        raise UsageError("the question is not valid UTF-8: check the terminal's encoding")
 
 
 def describe(hit: Hit) -> Source:
@@ -72,7 +37,7 @@ class Searcher:
         self._store, self._settings, self._reporter = setup.store, settings, reporter
         self._embedder = self._reranker = None
         if settings.retriever != "bm25" and setup.embedder:
-            self._embedder = Embedder(setup.embedder, settings.threads, bulk=many)
+            self._embedder = setup.encoders.embedder(setup.embedder, settings.threads, many)
             with self._store.transaction():
                 self._store.nearest.map_indexes()
                 missing = self._store.vectors.count_missing()
@@ -84,10 +49,9 @@ class Searcher:
         elif settings.retriever == "dense":
             raise UsageError("this store was encoded without an embedder: use --retriever bm25")
         if settings.reranker != NO_RERANKER:
-            self._reranker = Reranker(settings.reranker, settings.threads)
+            self._reranker = setup.encoders.reranker(settings.reranker, settings.threads)
 
     def search(self, question: str) -> Found:
-        check_question(question)
         return Found(question, [describe(hit) for hit in self.hits(question, self._settings.k)])
 
     def hits(self, question: str, k: int, among: Collection[int] | None = None) -> list[Hit]:

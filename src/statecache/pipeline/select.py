@@ -73,7 +73,8 @@ class Selector:
     def _usable(self, hits: list[Hit]) -> list[Hit]:
         if self._settings.compose in TEXT_METHODS:
             return hits
-        return list(compress(hits, self._states.usable([hit.chunk for hit in hits])))
+        policy = self._settings.on_miss
+        return list(compress(hits, self._states.usable([hit.chunk for hit in hits], policy)))
 
     def _hit(self, chunk_id: str) -> Hit:
         chunk = self._setup.store.chunks.by_id(chunk_id) if chunk_id.isascii() else None

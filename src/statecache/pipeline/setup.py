@@ -20,6 +20,7 @@ from statecache.store.store import Store
 if TYPE_CHECKING:
     from statecache.model.folder import Model
     from statecache.pipeline.reader import Reader
+    from statecache.retrieve.loaded import Encoders
 
 OTHER_WAYS = "encode into a second --store, or change this one with `encode --rebuild`"
 
@@ -32,6 +33,7 @@ class Setup:
 
     def __init__(self, store: Store, choices: Choices) -> None:
         self.store, self.choices, self.makeup = store, choices, store.makeup()
+        self._base: Setup | None = None
         self._fixed: Values = self.makeup.settings(OF_CODEC + OF_READING)
         # All that `search` needs, with no need for the model to be there.
         self.chosen = choices.resolve(self._fixed, own_settings(self._folder(self.makeup.model)))
@@ -41,16 +43,31 @@ class Setup:
             if wanted != own and (name in choices.flags or not is_idle):
                 raise self._refusal(name, own, wanted)
 
+    def varied(self, choices: Choices) -> "Setup":
+        """For other settings of a question. Whatever is loaded, now or later, is shared."""
+        other = Setup(self.store, choices)
+        other._base, other.encoders = self, self.encoders
+        return other
+
     @cached_property
     def reader(self) -> "Reader":
         from statecache.pipeline.reader import Reader
 
-        model = self._open_model()
+        base = self._base.reader if self._base else None
+        model = base.model if base else self._open_model()
         settings = self.choices.resolve(model.settings)
-        return Reader(model, msgspec.structs.replace(settings, **self._fixed))
+        return Reader(model, msgspec.structs.replace(settings, **self._fixed), base)
+
+    @cached_property
+    def encoders(self) -> "Encoders":
+        from statecache.retrieve.loaded import Encoders
+
+        return Encoders()
 
     @cached_property
     def embedder(self) -> Pinned | None:
+        if self._base:
+            return self._base.embedder
         pinned, name = self.makeup.embedder, self._other_name("embedder", self.makeup.embedder)
         if name is not None and (pinned is None or name == NO_EMBEDDER):
             raise self._refusal("embedder", pinned.name if pinned else NO_EMBEDDER, name)

@@ -1,14 +1,15 @@
 """States for queries: from the store if they are there and sound, or else read now."""
 
-from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
+from cachetools import LRUCache
 
 from statecache.codec.calibration import Coded
 from statecache.codec.packing import calibration_of, viewed
+from statecache.config import OnMiss
 from statecache.engine.interface import Reading
 from statecache.errors import DamagedStoreError, MissError
 from statecache.model.state import Floats, Packed, State, zero_state
@@ -20,8 +21,9 @@ from statecache.store.shard_files import Stored, size_of
 from statecache.store.shards import PREFIX_KEY
 from statecache.store.store import Store
 
-KEPT_BYTES = 256 * 2**20
 REPAIR = "check the store's permissions, or run `statecache repair`"
+
+_NO_SUMMARY = np.empty(0, np.float32)  # a stored state's is in the catalog
 
 
 @dataclass
@@ -33,14 +35,15 @@ class Tally:
 
 
 class States:
-    """Keeps the latest of the states that it had to read, up to `kept_bytes`."""
+    """Keeps the states that it had to read and used last, up to the setting `keep_states`."""
 
     def __init__(
-        self, store: Store, reader: Reader, reporter: Reporter, kept_bytes: int = KEPT_BYTES
+        self, store: Store, reader: Reader, reporter: Reporter, keeps_stored: bool = False
     ) -> None:
+        """With `keeps_stored` it keeps the store's too, which then need no disk and no checksum."""
         self._store, self._reader, self._reporter = store, reader, reporter
-        self._kept: OrderedDict[str, Reading] = OrderedDict()
-        self._kept_bytes = kept_bytes
+        self._kept = LRUCache[str, Reading](reader.settings.keep_states, _size_of)
+        self._keeps_stored = keeps_stored
         self._prefix: State | None = None
         self._checkers = ThreadPoolExecutor(reader.settings.threads)
         self._calibrated: Calibrated | None = None
@@ -62,9 +65,9 @@ class States:
                 array.flags.writeable = False
         return self._prefix
 
-    def usable(self, chunks: Sequence[Chunk]) -> list[bool]:
-        """Which of them `on_miss` lets a query use."""
-        if (policy := self._reader.settings.on_miss) == "encode":
+    def usable(self, chunks: Sequence[Chunk], policy: OnMiss) -> list[bool]:
+        """Which of them `policy` lets a query use."""
+        if policy == "encode":
             return [True] * len(chunks)
         sound = self._sound(chunk.state_key for chunk in chunks)
         missing = [chunk for chunk in chunks if chunk.state_key not in sound]
@@ -82,10 +85,11 @@ class States:
         """Unless they are wanted `on_host`, some may be states that the engine has kept."""
         keys, engine = dict.fromkeys(chunk.state_key for chunk in chunks), self._reader.engine
         found = {} if on_host else {key: kept for key in keys if (kept := engine.resident(key))}
-        found |= self._sound(key for key in keys if key not in found and key not in self._kept)
-        calibration = self._reader.calibration  # which may have changed just now
-        found = {key: it for key, it in found.items() if calibration_of(it) is calibration}
+        stored = self._sound(key for key in keys if key not in found and key not in self._kept)
+        found = {key: it for key, it in (found | stored).items() if self._is_current(it)}
         read = self._read([chunk for chunk in chunks if chunk.state_key not in found], tally)
+        for key, packed in stored.items() if self._keeps_stored else ():
+            self._keep(key, Reading(_copied(packed), _NO_SUMMARY))
         return [found.get(chunk.state_key) or read[chunk.state_key].packed for chunk in chunks]
 
     def summaries(self, chunks: Sequence[Chunk], tally: Tally) -> Floats:
@@ -93,9 +97,21 @@ class States:
         with self._store.transaction():
             stored = self._store.shards.summaries({chunk.state_key for chunk in chunks})
         found = {key: np.frombuffer(summary, np.float32) for key, summary in stored.items()}
-        read = self._read([chunk for chunk in chunks if chunk.state_key not in found], tally)
+        lacking = [chunk for chunk in chunks if chunk.state_key not in found]
+        for key in (chunk.state_key for chunk in lacking):
+            if key in self._kept and self._kept[key].summary is _NO_SUMMARY:
+                del self._kept[key]
+        read = self._read(lacking, tally)
         found |= {key: reading.summary for key, reading in read.items()}
         return np.stack([found[chunk.state_key] for chunk in chunks])
+
+    def _is_current(self, packed: Packed) -> bool:
+        """The calibration may have changed since it was loaded or read."""
+        return calibration_of(packed) is self._reader.calibration
+
+    def _keep(self, key: str, reading: Reading) -> None:
+        if self._is_current(reading.packed) and _size_of(reading) <= self._kept.maxsize:
+            self._kept[key] = reading
 
     def _follow_calibration(self) -> None:
         """A running `encode` may settle it after a query has begun."""
@@ -125,7 +141,7 @@ class States:
 
     def _read(self, chunks: Sequence[Chunk], tally: Tally) -> dict[str, Reading]:
         by_key = {chunk.state_key: chunk for chunk in chunks}
-        readings = {key: self._kept.pop(key) for key in by_key if key in self._kept}
+        readings = {key: self._kept[key] for key in by_key if key in self._kept}
         if unread := [chunk for key, chunk in by_key.items() if key not in readings]:
             if pending := sum(not (chunk.cached or chunk.capped) for chunk in unread):
                 self._reporter.warn(
@@ -135,10 +151,17 @@ class States:
             wanted = ((chunk.state_key, self._reader.prompts.chunk(chunk.text)) for chunk in unread)
             for key, tokens, reading in self._reader.read_chunks(wanted, self.prefix(tally)):
                 readings[key] = reading
+                self._keep(key, reading)
                 tally.missed.add(key)
                 tally.tokens_read += len(tokens)
-        self._kept |= readings
-        held = sum(size_of(it.packed) for it in self._kept.values()) if unread else 0
-        while held > self._kept_bytes:
-            held -= size_of(self._kept.popitem(last=False)[1].packed)
         return readings
+
+
+def _size_of(reading: Reading) -> int:
+    return size_of(reading.packed)
+
+
+def _copied(packed: Packed) -> Packed:
+    """A view would keep its shard on the disk after `gc`."""
+    parts = {name: part.copy() for name, part in packed.items()}
+    return Coded(packed.calibration, parts) if isinstance(packed, Coded) else parts

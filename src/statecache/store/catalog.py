@@ -52,8 +52,10 @@ class Catalog:
                 "" if is_private else f"{path.as_uri()}?mode={'rwc' if writer else 'rw'}",
                 uri=True,
                 isolation_level=None,
+                check_same_thread=False,  # threads that share a store take turns
                 timeout=WRITER_TURN_S if writer else PATIENCE_S,
             )
+            self._stat = None if is_private else path.stat()
             self.format: int = self.value("PRAGMA user_version")  # 0 until it is created
             is_ours = self.value("PRAGMA application_id") == APPLICATION_ID
             if not is_ours and self.value("SELECT count(*) FROM sqlite_master"):
@@ -74,6 +76,11 @@ class Catalog:
     def private(cls, path: Path) -> "closing[Catalog]":
         """An empty stand-in for the one at `path`. Work on it holds up no other process."""
         return closing(cls(path, writer=True, is_private=True))
+
+    def is_at(self, folder: Path) -> bool:
+        """Whether the catalog there is still the very file that is open."""
+        there = folder / self.path.name
+        return bool(self._stat and there.exists() and os.path.samestat(there.stat(), self._stat))
 
     def close(self) -> None:
         self._connection.close()

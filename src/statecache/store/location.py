@@ -1,11 +1,13 @@
 """A store's folder: what it is called, whether it holds a store, and its lock."""
 
 import fcntl
+import os
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from statecache.config import ENVIRONMENT_PREFIX, SETTINGS_FILE, Choices, Values
 from statecache.errors import DamagedStoreError, InputError, LockedError, NoStoreError
 from statecache.files import make_folder
 from statecache.store.catalog import START_AFRESH, Catalog
@@ -21,6 +23,18 @@ def default_store() -> Path:
     here = Path.cwd()
     candidates = (folder / DEFAULT_NAME for folder in (here, *here.parents))
     return next(filter(Path.is_dir, candidates), here / DEFAULT_NAME)
+
+
+def locate(
+    store: str | os.PathLike[str] | None, config: str | os.PathLike[str] | None, flags: Values
+) -> tuple[Path, Choices]:
+    """The store and the settings that a caller means, by its arguments and its environment."""
+    store = store or os.environ.get(f"{ENVIRONMENT_PREFIX}STORE")
+    config = config or os.environ.get(f"{ENVIRONMENT_PREFIX}CONFIG")
+    folder = Path(store).expanduser() if store else default_store()
+    beside = folder.absolute().parent / SETTINGS_FILE
+    file = Path(config).expanduser() if config else beside if beside.is_file() else None
+    return folder, Choices.gather(flags, file)
 
 
 def has_store(folder: Path) -> bool:

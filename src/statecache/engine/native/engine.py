@@ -2,9 +2,8 @@
 
 import copy
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +13,7 @@ from statecache.compose.mixing import Composed, add_up
 from statecache.engine.interface import Reading, Tokens
 from statecache.engine.native.mapping import cached_arrays
 from statecache.engine.native.packing import LAYOUT_VERSION, pack
+from statecache.engine.native.passes import Passes, Piece, Stored
 from statecache.kernels.compiled import PASS_TOKENS, LanguageModel
 from statecache.model.state import (
     Attended,
@@ -41,7 +41,8 @@ class NativeEngine:
             raise ValueError(f"the native engine has no precision {precision}")
         arrays = cached_arrays(packed_name(weights, precision), partial(pack, weights, precision))
         self.config, self._threads = weights.config, threads
-        self.model = LanguageModel(weights.config, arrays, threads)
+        self.passes = Passes(LanguageModel(weights.config, arrays, threads))
+        self.pause: Callable[[], None] = lambda: None
 
     def read(self, batch: Sequence[Tokens], starts: Sequence[State]) -> list[State]:
         return [self._read(*pair)[0] for pair in zip(batch, starts, strict=True)]
@@ -83,7 +84,7 @@ class NativeStream:
         room: int,
     ) -> None:
         """It reads from `before` into `after`, which may be it, and has `room` for new keys."""
-        self._model, self._config = engine.model, engine.config
+        self._engine, self._config = engine, engine.config
         self._before, self._after, self._earlier = before, after, earlier
         self._runs = [(_stored(r, "keys"), _stored(r, "values"), r.bias) for r in earlier.runs]
         self._own, self._fed = self._room_for(room), 0
@@ -125,11 +126,9 @@ class NativeStream:
     def _pass(self, ids: NDArray[np.int64], logits: Floats) -> None:
         (ssm, conv, _), (keys, values) = self._before, self._own
         position = self._earlier.position + self._fed
-        self._model.forward(
-            *(ids, ssm, conv, *self._after),
-            *(self._runs, keys, values, self._fed, position),
-            *(logits, self._summary),
-        )
+        recurrent, attended = (ssm, conv, *self._after), (self._runs, keys, values, self._fed)
+        piece = Piece(ids, *recurrent, *attended, position, logits, self._summary)
+        self._engine.passes.read(piece, self._engine.pause)
         self._before, self._fed = self._after, self._fed + len(ids)
 
     def _room_for(self, tokens: int) -> Floats:
@@ -162,7 +161,7 @@ def _in_layout(memory: Recurrent[Floats] | None, flags: str) -> Recurrent[Floats
     return Recurrent(*(np.require(it, None, list(flags)) for it in memory or _NO_RECURRENT))  # type: ignore[arg-type]
 
 
-def _stored(run: Run, part: str) -> tuple[NDArray[Any], Floats]:
+def _stored(run: Run, part: str) -> Stored:
     """As the kernels take it: C++17 has no float16, and they want a scale for each channel."""
     values = np.require(run.parts[part], None, ["C", "A"])
     scales = np.ones_like(values[..., :1, :], np.float32) * run.parts.get(f"{part}_scale", 1)

@@ -49,6 +49,7 @@ class TorchEngine:
 
     def __init__(self, weights: Weights, device: str, precision: str, threads: int) -> None:
         torch.set_num_threads(threads)
+        self.pause: Callable[[], None] = lambda: None
         self.config, self.device = weights.config, torch.empty(0, device=device).device
         with needing_room_for(f"the model's {precision} weights"):
             dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}[precision]
@@ -130,6 +131,7 @@ class TorchEngine:
             require_room(self.config, memory.attended.bias.shape[1] + longest)
         ends = [torch.empty(0, self.config.d_model, device=self.device)] * len(batch)
         for first in range(0, longest, self.slice_tokens):
+            self.pause()
             pieces = [row[first : first + self.slice_tokens] for row in batch]
             residuals, memory = self._read_slice(pieces, memory)
             log_decays += [memory.recurrent.log_decay] if memory.recurrent else []

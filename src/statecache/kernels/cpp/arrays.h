@@ -16,6 +16,13 @@ constexpr Index cache_line = 64;
 constexpr Index divide_up(Index size, Index unit) { return (size + unit - 1) / unit; }
 constexpr Index round_up(Index size, Index unit) { return divide_up(size, unit) * unit; }
 
+// The rows from `first` up to `end`.
+struct Span {
+    Index first, end;
+
+    Index size() const { return end - first; }
+};
+
 // A view of a row-major matrix.
 template <class T>
 struct Rows {

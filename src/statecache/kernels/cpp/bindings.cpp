@@ -17,6 +17,11 @@ std::atomic<const Kernels*> kernels = usable_kernels().front();
 // The values, with float16 as its bits, and their scales.
 using StoredArrays = std::tuple<nb::ndarray<nb::ro, nb::c_contig>, Array<const float>>;
 using RunArrays = std::tuple<StoredArrays, StoredArrays, double>;
+// The fields of a `Piece` in engine/native/passes.py.
+using SequenceArrays =
+    std::tuple<Array<const std::int64_t>, Array<const float>, Array<const float>, Array<float>,
+               Array<float>, Array<float>, std::vector<RunArrays>, Array<float>, Array<float>,
+               Index, Index, Array<float>, Array<float>>;
 
 class LanguageModel {
 public:
@@ -25,51 +30,56 @@ public:
         require(threads > 0, "threads must be at least 1");
     }
 
-    void forward(Array<const std::int64_t> tokens, Array<const float> ssm, Array<const float> conv,
-                 Array<float> new_ssm, Array<float> new_conv, Array<float> log_decay,
-                 const std::vector<RunArrays>& runs, Array<float> keys, Array<float> values,
-                 Index kept, Index position, Array<float> logits, Array<float> summary) {
-        const Config& config = weights_.model.config;
-        Index length = tokens.size(), last = logits.size() / config.vocab_size;
+    void forward(const std::vector<SequenceArrays>& sequences) {
+        Pass pass;
+        for (const SequenceArrays& arrays : sequences) add(arrays, pass);
+        Index length = pass.tokens.size();
         require(0 < length && length <= pass_tokens, "a pass reads from 1 to PASS_TOKENS tokens");
-        require(last <= length, "there are more rows of logits than tokens");
-        const std::int64_t* given = checked(tokens, "tokens", {length});
-        std::vector<std::int64_t> ids(given, given + length);  // which no other thread can change
-        for (auto id : ids) {
-            require(0 <= id && id < config.vocab_size, "a token id is outside the vocabulary");
-        }
-        Pass pass{};
-        pass.tokens = ids.data();
-        pass.length = length;
-
-        const Mamba2Sizes& mamba2 = config.mamba2;
-        Index layers = weights_.model.layers.size() - weights_.attention_layers;
-        Shape ssm_shape{layers, mamba2.heads, mamba2.head_dim, mamba2.d_state};
-        Shape conv_shape{layers, mamba2.channels(), mamba2.d_conv - 1};
-        pass.before = {checked(ssm, "ssm", ssm_shape), checked(conv, "conv", conv_shape)};
-        pass.after = {checked(new_ssm, "ssm", ssm_shape), checked(new_conv, "conv", conv_shape)};
-        pass.log_decay = checked(log_decay, "log_decay", {layers, mamba2.heads});
-
-        for (const auto& [run_keys, run_values, bias] : runs) {
-            Index count = tokens_in(std::get<0>(run_keys));
-            pass.runs.push_back(
-                {stored(run_keys, count), stored(run_values, count), count, float(bias)});
-        }
-        Index capacity = tokens_in(keys);
-        require(0 <= kept && kept <= capacity - length, "the keys have no room for the tokens");
-        pass.own = {checked(keys, "keys", run_shape(capacity)),
-                    checked(values, "values", run_shape(capacity)), kept, capacity};
-        pass.position = position;
-
-        pass.logits = checked(logits, "logits", {last, config.vocab_size});
-        pass.last = last;
-        pass.summary = checked(summary, "summary", {config.d_model});
         nb::gil_scoped_release released;
         std::lock_guard lock(space_in_use_);
         kernels.load()->forward(weights_.model, pass, space_, Pool::of(threads_));
     }
 
 private:
+    void add(const SequenceArrays& arrays, Pass& pass) const {
+        const auto& [tokens, ssm, conv, new_ssm, new_conv, log_decay, runs, keys, values, kept,
+                     position, logits, summary] = arrays;
+        const Config& config = weights_.model.config;
+        Index first = pass.tokens.size(), length = tokens.size();
+        Index last = logits.size() / config.vocab_size;
+        require(0 < length && last <= length, "there are no tokens, or more rows of logits");
+        const std::int64_t* given = checked(tokens, "tokens", {length});
+        for (Index t = 0; t < length; ++t) {
+            auto id = pass.tokens.emplace_back(given[t]);  // which no other thread can change
+            require(0 <= id && id < config.vocab_size, "a token id is outside the vocabulary");
+        }
+        Sequence& sequence = pass.sequences.emplace_back();
+        sequence.rows = {first, first + length};
+
+        const Mamba2Sizes& mamba2 = config.mamba2;
+        Index layers = weights_.model.layers.size() - weights_.attention_layers;
+        Shape of_ssm{layers, mamba2.heads, mamba2.head_dim, mamba2.d_state};
+        Shape of_conv{layers, mamba2.channels(), mamba2.d_conv - 1};
+        sequence.before = {checked(ssm, "ssm", of_ssm), checked(conv, "conv", of_conv)};
+        sequence.after = {checked(new_ssm, "ssm", of_ssm), checked(new_conv, "conv", of_conv)};
+        sequence.log_decay = checked(log_decay, "log_decay", {layers, mamba2.heads});
+
+        for (const auto& [run_keys, run_values, bias] : runs) {
+            Index count = tokens_in(std::get<0>(run_keys));
+            sequence.runs.push_back(
+                {stored(run_keys, count), stored(run_values, count), count, float(bias)});
+        }
+        Index capacity = tokens_in(keys);
+        require(0 <= kept && kept <= capacity - length, "the keys have no room for the tokens");
+        sequence.own = {checked(keys, "keys", run_shape(capacity)),
+                        checked(values, "values", run_shape(capacity)), kept, capacity};
+        sequence.position = position;
+
+        sequence.logits = checked(logits, "logits", {last, config.vocab_size});
+        sequence.last = last;
+        sequence.summary = checked(summary, "summary", {config.d_model});
+    }
+
     template <class Any>
     static Index tokens_in(const Any& keys) {
         require(keys.ndim() == 4, "keys have shape (layers, kv_heads, tokens, head_dim)");
@@ -261,9 +271,5 @@ NB_MODULE(compiled, module) {
                "planes"_a.noconvert(), "sum"_a.noconvert(), "threads"_a);
     nb::class_<LanguageModel>(module, "LanguageModel")
         .def(nb::init<nb::handle, const nb::dict&, int>(), "config"_a, "arrays"_a, "threads"_a)
-        .def("forward", &LanguageModel::forward, "tokens"_a.noconvert(), "ssm"_a.noconvert(),
-             "conv"_a.noconvert(), "new_ssm"_a.noconvert(), "new_conv"_a.noconvert(),
-             "log_decay"_a.noconvert(), "runs"_a.noconvert(), "keys"_a.noconvert(),
-             "values"_a.noconvert(), "kept"_a, "position"_a, "logits"_a.noconvert(),
-             "summary"_a.noconvert());
+        .def("forward", &LanguageModel::forward, "pieces"_a.noconvert());
 }

@@ -119,10 +119,9 @@ struct OpenRun {
     Index tokens, capacity;  // before the pass, and at most
 };
 
-// One pass over the next tokens of one sequence.
-struct Pass {
-    const std::int64_t* tokens;
-    Index length;
+// The next tokens of one sequence, and its memory.
+struct Sequence {
+    Span rows;  // of the pass
     Recurrent<const float> before;
     Recurrent<float> after;  // may be `before`
     float* log_decay;        // (layers, heads), added to
@@ -132,6 +131,12 @@ struct Pass {
     float* logits;   // (last, vocab_size), of the last tokens
     Index last;
     float* summary;  // (d_model): the last token's residual after the final block
+};
+
+// Sequences share one trip of the weights from memory, and nothing else.
+struct Pass {
+    std::vector<std::int64_t> tokens;
+    std::vector<Sequence> sequences;  // whose rows follow one another
 };
 
 }  // namespace statecache

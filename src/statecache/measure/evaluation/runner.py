@@ -84,12 +84,13 @@ class Runner:
     def _measure(self, shelf: Shelf, exams: dict[int, Exam]) -> Iterator[tuple[int, _Measured]]:
         """`exams` are by their row's place in the plan."""
         variants, store = self.plan.variants, shelf.store
-        setups = {at: Setup(store, variants[at].choices(self.plan.standing)) for at in exams}
+        standing = {**self.plan.standing, "keep_states": self.cache_bytes}
+        setups = {at: Setup(store, variants[at].choices(standing)) for at in exams}
         first = next(iter(setups.values()))
         pooled = {text for exam in exams.values() for each in exam.examples for text in each.pool}
         if cut := sum(len(shelf.texts([text])) > 1 for text in pooled):
             self.reporter.warn(f"{cut:,} of the documents are too long for one chunk, and are cut")
-        states = MeteredStates(store, first.reader, self.cache_bytes)
+        states = MeteredStates(store, first.reader)
         for setup in setups.values():
             setup.reader.engine = first.reader.engine  # a GPU has room for one copy of the weights
             Selector(setup, states, self.reporter, many=True)  # a missing weigher shows at once

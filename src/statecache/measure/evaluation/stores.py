@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from statecache.config import Choices
 from statecache.engine.interface import Reading
-from statecache.pipeline.encode import Run, encode
+from statecache.pipeline.encode import Options, encode
 from statecache.pipeline.makeup import new_makeup
 from statecache.pipeline.reader import Reader
 from statecache.pipeline.states import States, Tally
@@ -39,7 +39,7 @@ def scratch_shelf(
         corpus, folder = Path(scratch, "documents.jsonl"), Path(scratch, "store")
         if documents:
             corpus.write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
-            encode(folder, [corpus], choices, _WithoutNotes(reporter), Run(max_state_bytes=0))
+            encode(folder, [corpus], choices, _WithoutNotes(reporter), Options(max_state_bytes=0))
         else:
             with Store.writing(folder, reporter.warn) as store:
                 store.create(*new_makeup(choices))
@@ -58,8 +58,8 @@ def users_shelf(folder: Path, reporter: Reporter) -> Iterator[Shelf]:
 class MeteredStates(States):
     """Books the reading of missing states to an account of its own, not to the question's."""
 
-    def __init__(self, store: Store, reader: Reader, kept_bytes: int) -> None:
-        super().__init__(store, reader, SILENT, kept_bytes)
+    def __init__(self, store: Store, reader: Reader) -> None:
+        super().__init__(store, reader, SILENT)
         self.prefix(Tally())
         self.tokens, self.seconds = 0, 0.0
 

@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from statecache.measure.records import Fields, Text, read_records
 from statecache.measure.tasks.task import Draw, Exam, Example, RetrievalTask
-from statecache.pipeline.search import MAX_QUESTION_CHARS
+from statecache.pipeline.question import MAX_QUESTION_CHARS
 from statecache.store.chunks import Chunk
 
 _Answer = Text | int | float  # a year is easily written without its quotes

@@ -38,6 +38,7 @@ class FusedEngine(TorchEngine):
     def advance_stream(self, stream: TorchStream, tokens: Tokens, last: int) -> Tensor:
         if len(tokens) > WIDTHS[-1]:
             return super().advance_stream(stream, tokens, last)
+        self.pause()
         return self.replayer.advance(stream, tokens, last)
 
     def _read_slice(self, rows: Sequence[Tokens], start: Memory) -> tuple[list[Tensor], Memory]:

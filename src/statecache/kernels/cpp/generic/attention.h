@@ -20,15 +20,17 @@ public:
             multiply(weights_.in_proj, panel, space_.hidden, all_, out);
         });
         for_tokens(all_, [&](Index t, Scratch&) { remember(t); });
-
-        // The queries of one key head are numbered by token, and within that by head.
-        Index first = wanted.first * group(), count = wanted.size() * group();
-        Index blocks = divide_up(count, block_queries);
-        parallel(sizes_.kv_heads * blocks, [&](Index i, Scratch& scratch) {
-            Index block = i % blocks;
-            Span queries{first + count * block / blocks, first + count * (block + 1) / blocks};
-            attend(i / blocks, queries, scratch.attention);
-        });
+        for (const Sequence& sequence : sequences_) {
+            // The queries of one key head are numbered by token, and within that by head.
+            Index first = std::max(wanted.first, sequence.rows.first) * group();
+            Index count = sequence.rows.end * group() - first;
+            Index blocks = divide_up(count, block_queries);
+            parallel(sizes_.kv_heads * blocks, [&](Index i, Scratch& scratch) {
+                Index block = i % blocks;
+                Span queries{first + count * block / blocks, first + count * (block + 1) / blocks};
+                attend(sequence, i / blocks, queries, scratch.attention);
+            });
+        }
         project_inner(weights_.out_proj, wanted);
     }
 
@@ -46,17 +48,19 @@ private:
     }
 
     void remember(Index t) const {
-        const OpenRun& own = pass_.own;
+        const OpenRun& own = owner(t).own;
         Index head_dim = sizes_.head_dim, kv_heads = sizes_.kv_heads;
+        Index slot = own.tokens + t - owner(t).rows.first;
         const float* keys = space_.projected[t] + sizes_.d_inner();
         for (Index head = 0; head < kv_heads; ++head) {
-            Index place = ((layer_ * kv_heads + head) * own.capacity + own.tokens + t) * head_dim;
+            Index place = ((layer_ * kv_heads + head) * own.capacity + slot) * head_dim;
             rotate(t, keys + head * head_dim, own.keys + place);
             std::copy_n(keys + (kv_heads + head) * head_dim, head_dim, own.values + place);
         }
     }
 
-    void attend(Index kv_head, Span queries, AttentionScratch& scratch) const {
+    void attend(const Sequence& sequence, Index kv_head, Span queries,
+                AttentionScratch& scratch) const {
         Index head_dim = sizes_.head_dim, index = layer_ * sizes_.kv_heads + kv_head;
         auto token = [&](Index row) { return (queries.first + row) / group(); };
         auto channel = [&](Index row) {
@@ -67,14 +71,14 @@ private:
         }
 
         Attending attending(scratch, queries.size(), head_dim);
-        for (const Run& run : pass_.runs) {
+        for (const Run& run : sequence.runs) {
             attending.add({run.keys, index, run.tokens, head_dim},
                           {run.values, index, run.tokens, head_dim}, run.tokens, run.bias,
                           [&](Index) { return run.tokens; });
         }
-        const OpenRun& own = pass_.own;
+        const OpenRun& own = sequence.own;
         Stored keys{Stored::float32, own.keys, nullptr}, values{Stored::float32, own.values, nullptr};
-        auto up_to_itself = [&](Index row) { return own.tokens + token(row) + 1; };
+        auto up_to_itself = [&](Index row) { return own.tokens + token(row) - sequence.rows.first + 1; };
         attending.add({keys, index, own.capacity, head_dim}, {values, index, own.capacity, head_dim},
                       up_to_itself(queries.size() - 1), 0, up_to_itself);
 

@@ -10,11 +10,11 @@ namespace {
 class Forward : Stage {
 public:
     Forward(const Model& model, const Pass& pass, Workspace& space, Pool& pool)
-        : Stage(model.config, pass, space, pool), model_(model) {}
+        : Stage(model.config, pass, space, pool), model_(model), tokens_(pass.tokens) {}
 
     void run() {
-        Span with_logits{pass_.length - pass_.last, pass_.length};
-        Span with_output{std::min(with_logits.first, pass_.length - 1), pass_.length};
+        const Sequence& first = sequences_.front();
+        Span with_output{first.rows.end - std::max(first.last, Index{1}), all_.end};
         for_tokens(all_, [&](Index t, Scratch&) { embed(t); });
         Index recurrent = 0, attending = 0;
         for (const Layer& layer : model_.layers) {
@@ -27,18 +27,21 @@ public:
             }
             if (layer.mlp_norm) mlp(layer.mlp_norm, layer.mlp, wanted);
         }
-        std::copy_n(space_.residual[pass_.length - 1], config_.d_model, pass_.summary);
-        if (with_logits.size() > 0) write_logits(with_logits);
+        for (const Sequence& sequence : sequences_) {
+            std::copy_n(space_.residual[sequence.rows.end - 1], config_.d_model, sequence.summary);
+        }
+        write_logits();
     }
 
 private:
     // A token's vector, and its position as every attention layer takes it.
     void embed(Index t) {
         float* residual = space_.residual[t];
-        unpack_row(model_.embedding, pass_.tokens[t], residual);
+        unpack_row(model_.embedding, tokens_[t], residual);
         for (Index i = 0; i < config_.d_model; ++i) residual[i] *= config_.embedding_scale;
+        Index position = owner(t).position + t - owner(t).rows.first;
         for (Index i = 0; i < config_.attention.head_dim / 2; ++i) {
-            float angle = float(pass_.position + t) * model_.frequencies[i];
+            float angle = float(position) * model_.frequencies[i];
             space_.cosines[t][i] = std::cos(angle);
             space_.sines[t][i] = std::sin(angle);
         }
@@ -60,20 +63,28 @@ private:
         project_inner(weights.out_proj, tokens);
     }
 
-    void write_logits(Span tokens) {
-        Index vocab_size = config_.vocab_size;
-        normalise(model_.final_norm, model_.head, tokens);
-        parallel(panels_for(vocab_size), [&](Index panel, Scratch& scratch) {
-            multiply(model_.head, panel, space_.hidden, tokens, scratch.panel);
-            Index first = panel * panel_width, width = std::min(panel_width, vocab_size - first);
-            for (Index i = 0; i < tokens.size(); ++i) {
-                std::copy_n(scratch.panel[tokens.first + i], width,
-                            pass_.logits + i * vocab_size + first);
+    void write_logits() {
+        Index vocab_size = config_.vocab_size, count = 0, tokens[pass_tokens];
+        float* logits[pass_tokens];
+        for (const Sequence& sequence : sequences_) {
+            for (Index i = 0; i < sequence.last; ++i, ++count) {
+                tokens[count] = sequence.rows.end - sequence.last + i;
+                logits[count] = sequence.logits + i * vocab_size;
             }
+        }
+        if (count == 0) return;
+        parallel(count, [&](Index i, Scratch& scratch) {
+            normalise(model_.final_norm, model_.head, tokens[i], i, scratch);
+        });
+        parallel(panels_for(vocab_size), [&](Index panel, Scratch& scratch) {
+            multiply(model_.head, panel, space_.hidden, {0, count}, scratch.panel);
+            Index first = panel * panel_width, width = std::min(panel_width, vocab_size - first);
+            for (Index i = 0; i < count; ++i) std::copy_n(scratch.panel[i], width, logits[i] + first);
         });
     }
 
     const Model& model_;
+    const std::vector<std::int64_t>& tokens_;
 };
 
 void forward(const Model& model, const Pass& pass, Workspace& space, Pool& pool) {

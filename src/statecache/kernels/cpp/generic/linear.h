@@ -6,13 +6,6 @@
 namespace statecache {
 namespace {
 
-// The tokens from `first` up to `end` of a pass.
-struct Span {
-    Index first, end;
-
-    Index size() const { return end - first; }
-};
-
 // One output's weights, which for the embedding are a token's vector.
 inline void unpack_row(const Matrix& matrix, Index output, float* row) {
     Index panel = output / panel_width, lane = output % panel_width;

@@ -25,7 +25,7 @@ public:
     void run(const float* norm, Span wanted) {
         normalise(norm, weights_.in_proj, all_);
         project_in(wanted);
-        recur(wanted);
+        for (const Sequence& sequence : sequences_) recur(sequence, wanted);
         Index d_inner = sizes_.d_inner(), per_group = d_inner / sizes_.groups;
         project_out(weights_.out_proj, wanted, [&](Index t, float* row) {
             gate(t, row);
@@ -45,10 +45,13 @@ private:
             if (panel < first_dt) {
                 multiply(in_proj, panel, space_.hidden, all_,
                          scratch.panel.from(sizes_.d_conv - 1));
-                convolve(panel, scratch.panel);
+                // In order: each puts its tail where the one before it has finished reading.
+                for (const Sequence& each : sequences_) convolve(each, panel, scratch.panel);
             } else if (panel < first_z) {
                 multiply(in_proj, panel, space_.hidden, all_, scratch.panel);
-                discretise(panel - first_dt, scratch.panel);
+                for (const Sequence& each : sequences_) {
+                    discretise(each, panel - first_dt, scratch.panel);
+                }
             } else {
                 Rows<float> z = own_.z.from(0, (panel - first_z) * panel_width);
                 multiply(in_proj, panel, space_.hidden, wanted, z);
@@ -56,15 +59,16 @@ private:
         });
     }
 
-    // The causal convolution and its SiLU. `inputs` has room for the tail before the tokens.
-    void convolve(Index panel, Rows<float> inputs) {
-        Index taps = sizes_.d_conv, tail = taps - 1, length = pass_.length;
+    // The causal convolution and its SiLU. `projected` has room for a tail before the tokens.
+    void convolve(const Sequence& sequence, Index panel, Rows<float> projected) {
+        Rows<float> inputs = projected.from(sequence.rows.first);
+        Index taps = sizes_.d_conv, tail = taps - 1, length = sequence.rows.size();
         Index channel = panel * panel_width,
               width = std::min(panel_width, sizes_.channels() - channel);
         Index tails = (layer_ * sizes_.channels() + channel) * tail;
-        transpose({pass_.before.conv + tails, tail}, inputs, width, tail);
+        transpose({sequence.before.conv + tails, tail}, inputs, width, tail);
 
-        transpose(inputs.from(length), {pass_.after.conv + tails, tail}, tail, width);
+        transpose(inputs.from(length), {sequence.after.conv + tails, tail}, tail, width);
 
         Rows<const float> weights{weights_.conv + channel * (taps + 1), panel_width};
         for (Index t = 0; t < length; ++t) {
@@ -80,7 +84,7 @@ private:
             tile.write(inputs.from(t));  // which no later token reads
         }
         // A loop of its own, or the chain of dependent steps is too long to overlap with the next.
-        Rows<float> out = own_.xBC.from(0, channel);
+        Rows<float> out = own_.xBC.from(sequence.rows.first, channel);
         for (Index t = 0; t < length; ++t) {
             prefetch(out[t], 8 * out.stride * sizeof(float));  // each row is a cache miss
             UNROLLED for (Index column = 0; column < panel_width; column += lanes) {
@@ -90,53 +94,54 @@ private:
     }
 
     // From a panel of in_proj's outputs to its heads' step sizes and decays.
-    void discretise(Index panel, Rows<const float> inputs) {
+    void discretise(const Sequence& sequence, Index panel, Rows<const float> inputs) {
         Index first = panel * panel_width, end = std::min(first + panel_width, sizes_.heads);
         for (Index head = first; head < end; ++head) {
             double elapsed = 0;
-            for (Index t = 0; t < pass_.length; ++t) {
+            for (Index t = sequence.rows.first; t < sequence.rows.end; ++t) {
                 float dt = softplus(inputs[t][head - first] + weights_.dt_bias[head]);
                 dt = std::min(std::max(dt, sizes_.dt_min), sizes_.dt_max);
                 own_.dt[head][t] = dt;
                 own_.decay[head][t] = std::exp(dt * weights_.A[head]);
                 elapsed += dt;
             }
-            pass_.log_decay[layer_ * sizes_.heads + head] += float(elapsed * weights_.A[head]);
+            sequence.log_decay[layer_ * sizes_.heads + head] += float(elapsed * weights_.A[head]);
         }
     }
 
-    void recur(Span wanted) {
-        Index length = pass_.length, blocks = divide_up(length, block_tokens);
+    void recur(const Sequence& sequence, Span wanted) {
+        Index first = sequence.rows.first, length = sequence.rows.size();
+        Index blocks = divide_up(length, block_tokens);
         if (length > stepped_tokens) {
             parallel(sizes_.groups * blocks, [&](Index i, Scratch&) {
-                prepare_block(group(i / blocks), i % blocks, length);
+                prepare_block(group(i / blocks, first), i % blocks, length);
             });
         }
         parallel(sizes_.heads, [&](Index i, Scratch& scratch) {
-            Group shared = group(i / (sizes_.heads / sizes_.groups));
-            if (length <= stepped_tokens) return step(shared, head(i), length);
-            scan(shared, head(i), length, wanted.first, scratch);
+            Group shared = group(i / (sizes_.heads / sizes_.groups), first);
+            if (length <= stepped_tokens) return step(shared, head(i, sequence), length);
+            scan(shared, head(i, sequence), length, wanted.first - first, scratch);
         });
     }
 
-    Group group(Index index) const {
-        return {sizes_.d_state, own_.xBC.from(0, sizes_.B_channel(index)),
-                own_.xBC.from(0, sizes_.C_channel(index)),
+    Group group(Index index, Index first_token) const {
+        return {sizes_.d_state, own_.xBC.from(first_token, sizes_.B_channel(index)),
+                own_.xBC.from(first_token, sizes_.C_channel(index)),
                 own_.B_transposed.from(index * pass_blocks * sizes_.d_state),
                 own_.C_dot_B.from(index * pass_blocks * block_tokens)};
     }
 
-    Head head(Index index) const {
-        Index channel = index * sizes_.head_dim;
+    Head head(Index index, const Sequence& sequence) const {
+        Index channel = index * sizes_.head_dim, first = sequence.rows.first;
         Index state = (layer_ * sizes_.d_inner() + channel) * sizes_.d_state;
         return {sizes_.head_dim,
-                own_.xBC.from(0, channel),
-                own_.dt[index],
-                own_.decay[index],
+                own_.xBC.from(first, channel),
+                own_.dt[index] + first,
+                own_.decay[index] + first,
                 weights_.D[index],
-                pass_.before.ssm + state,
-                pass_.after.ssm + state,
-                own_.y.from(0, index * sizes_.padded_head_dim())};
+                sequence.before.ssm + state,
+                sequence.after.ssm + state,
+                own_.y.from(first, index * sizes_.padded_head_dim())};
     }
 
     void gate(Index token, float* row) const {

@@ -9,7 +9,11 @@ namespace {
 class Stage {
 public:
     Stage(const Config& config, const Pass& pass, Workspace& space, Pool& pool)
-        : config_(config), pass_(pass), space_(space), pool_(pool), all_{0, pass.length} {}
+        : config_(config),
+          sequences_(pass.sequences),
+          space_(space),
+          pool_(pool),
+          all_{0, Index(pass.tokens.size())} {}
 
 protected:
     template <class Task>
@@ -23,13 +27,21 @@ protected:
                  [&](Index i, Scratch& scratch) { task(tokens.first + i, scratch); });
     }
 
-    // From the residual to the input of `next`.
-    void normalise(const float* gain, const Matrix& next, Span tokens) {
-        for_tokens(tokens, [&](Index t, Scratch& scratch) {
-            set_operand(next, space_.hidden, t, scratch, [&](float* row) {
-                rms_norm(space_.residual[t], gain, config_.norm_eps, config_.d_model, row);
-            });
+    const Sequence& owner(Index token) const {
+        const Sequence* sequence = sequences_.data();
+        while (token >= sequence->rows.end) ++sequence;
+        return *sequence;
+    }
+
+    // From a token's residual to row `to` of the input of `next`.
+    void normalise(const float* gain, const Matrix& next, Index token, Index to, Scratch& scratch) {
+        set_operand(next, space_.hidden, to, scratch, [&](float* row) {
+            rms_norm(space_.residual[token], gain, config_.norm_eps, config_.d_model, row);
         });
+    }
+
+    void normalise(const float* gain, const Matrix& next, Span tokens) {
+        for_tokens(tokens, [&](Index t, Scratch& scratch) { normalise(gain, next, t, t, scratch); });
     }
 
     // Add to the residual the projection of what fill(token, row) writes.
@@ -51,7 +63,7 @@ protected:
     }
 
     const Config& config_;
-    const Pass& pass_;
+    const std::vector<Sequence>& sequences_;
     Workspace& space_;
     Pool& pool_;
     const Span all_;

@@ -1,0 +1,84 @@
+"""Running the pieces that streams want read, together wherever several are waiting."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from statecache.kernels.compiled import PASS_TOKENS, LanguageModel
+from statecache.model.state import Floats
+
+# Keys or values, with float16 as its bits; and their scales, (layers, kv_heads, 1, head_dim).
+Stored = tuple[NDArray[Any], Floats]
+
+
+class Piece(NamedTuple):
+    """For a kind of memory that the model lacks, all sizes are 0 but the room for new keys."""
+
+    tokens: NDArray[np.int64]  # at most PASS_TOKENS
+    ssm: Floats
+    conv: Floats
+    new_ssm: Floats  # this and the next may be the two above
+    new_conv: Floats
+    log_decay: Floats  # added to
+    runs: Sequence[tuple[Stored, Stored, float]]  # keys, values and bias
+    keys: Floats  # of the stream's own tokens, with room for these
+    values: Floats
+    kept: int  # how many those hold so far
+    position: int
+    logits: Floats  # (last, vocab_size), filled for the last tokens
+    summary: Floats  # (d_model,), filled with the very last one's residual
+
+
+@dataclass(eq=False)
+class _Ticket:
+    piece: Piece
+    is_done: bool = False
+    error: Exception | None = None
+
+
+class Passes:
+    """A piece's result is the same to the bit, whichever others share its pass."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        self._model, self._lock = model, threading.Lock()
+        self._waiting: list[_Ticket] = []
+
+    def read(self, piece: Piece, pause: Callable[[], None]) -> None:
+        """While `pause` lasts, other threads may add their pieces, or run this one with theirs."""
+        ticket = _Ticket(piece)
+        with self._lock:
+            self._waiting.append(ticket)
+        try:
+            pause()
+            with self._lock:
+                if not ticket.is_done:
+                    self._run(self._company_for(ticket))
+        finally:
+            with self._lock:
+                self._waiting.remove(ticket)
+        if ticket.error:
+            raise ticket.error
+
+    def _company_for(self, first: _Ticket) -> list[_Ticket]:
+        company, room = [first], PASS_TOKENS - len(first.piece.tokens)
+        for other in self._waiting:
+            if not (other.is_done or other is first) and len(other.piece.tokens) <= room:
+                company.append(other)
+                room -= len(other.piece.tokens)
+        return company
+
+    def _run(self, company: Sequence[_Ticket]) -> None:
+        try:
+            self._model.forward([ticket.piece for ticket in company])
+        except (TypeError, ValueError) as error:  # raised before anything is read
+            if len(company) == 1:
+                company[0].error = error
+            else:
+                for ticket in company:
+                    self._run([ticket])
+        for ticket in company:
+            ticket.is_done = True

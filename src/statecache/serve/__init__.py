@@ -1,0 +1,1 @@
+"""Keeping the model warm behind HTTP or MCP, and asking such a server."""

@@ -1,0 +1,159 @@
+"""OpenAI's chat completions. The user's last message is the question."""
+
+import asyncio
+import secrets
+import threading
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import Any, Literal
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+
+from statecache.api import StateCache
+from statecache.errors import UsageError
+from statecache.pipeline.answer import Answer
+from statecache.pipeline.question import check_question
+from statecache.serve.protocol import REQUEST_SETTINGS
+from statecache.serve.requests import converted, read_object, within_limits
+from statecache.serve.responses import as_json, described, json_response
+from statecache.serve.workers import Workers, unless_hung_up
+
+MODEL = "statecache"  # a request's own `model` is ignored: it can load nothing
+
+
+class _Part(msgspec.Struct):
+    type: Literal["text"]
+    text: str
+
+
+class _Message(msgspec.Struct):
+    role: str
+    content: str | list[_Part] | None = None
+
+
+class _StreamOptions(msgspec.Struct):
+    include_usage: bool = False
+
+
+class _Body(msgspec.Struct):
+    messages: list[_Message]
+    stream: bool = False
+    stream_options: _StreamOptions = msgspec.field(default_factory=_StreamOptions)
+    n: Literal[1] = 1
+
+    @property
+    def question(self) -> str:
+        said = next((it.content for it in reversed(self.messages) if it.role == "user"), None)
+        return said if isinstance(said, str) else "\n".join(part.text for part in said or ())
+
+
+class Chat:
+    def __init__(self, cache: StateCache, workers: Workers) -> None:
+        self._cache, self._workers, self._started = cache, workers, int(time.time())
+
+    async def models(self, request: Request) -> Response:
+        model = {"id": MODEL, "object": "model", "created": self._started, "owned_by": MODEL}
+        return json_response({"object": "list", "data": [model]})
+
+    async def complete(self, request: Request) -> Response:
+        fields = await read_object(request)
+        body, cache = converted(fields, _Body), self._cache.using(**_options(fields))
+        check_question(body.question)
+        head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time())}
+        head["model"] = MODEL
+
+        def ask(cancel: threading.Event, give: Callable[[str], None] | None = None) -> _Finished:
+            answer = cache.query(body.question, on_text=give, cancel=cancel)
+            is_cut = answer.tokens.generated >= cache.load().max_tokens
+            return answer, "length" if is_cut else "stop"
+
+        if body.stream:
+            return await self._stream(request, ask, head, body.stream_options.include_usage)
+        answer, reason = await self._workers.run(request, ask)
+        message = {"role": "assistant", "content": answer.answer}
+        choices = [{"index": 0, "message": message, "finish_reason": reason}]
+        whole = {"object": "chat.completion", "choices": choices, "usage": _usage(answer)}
+        return json_response(head | whole | _extras(answer))
+
+    async def _stream(
+        self, request: Request, ask: Callable[..., "_Finished"], head: dict[str, Any], usage: bool
+    ) -> Response:
+        pieces, loop = asyncio.Queue[str | None](), asyncio.get_running_loop()
+
+        def give(piece: str) -> None:
+            loop.call_soon_threadsafe(pieces.put_nowait, piece)
+
+        def event(delta: object, reason: str | None = None, **others: object) -> str:
+            choices = [{"index": 0, "delta": delta, "finish_reason": reason}]
+            chunk = {**head, "object": "chat.completion.chunk", "choices": choices, **others}
+            return f"data: {as_json(chunk)}\n\n"
+
+        async def events(piece: str | None) -> AsyncIterator[str]:
+            yield event({"role": "assistant", "content": ""})
+            while piece is not None:
+                yield event({"content": piece})
+                piece = await pieces.get()
+            if error := result.exception():
+                yield f"data: {as_json(described(error)[1])}\n\n"
+                return
+            answer, reason = result.result()
+            yield event({}, reason, **_extras(answer))
+            if usage:
+                yield event({}, choices=[], usage=_usage(answer))
+            yield "data: [DONE]\n\n"
+
+        result = self._workers.start(lambda cancel: ask(cancel, give))
+        result.add_done_callback(lambda _: pieces.put_nowait(None))
+        first = asyncio.ensure_future(pieces.get())
+        try:  # until the first piece, a failure can still have its own status
+            if await unless_hung_up(request, first) is None:
+                result.result()
+        except BaseException:
+            result.cancel()
+            raise
+        return _Events(events(first.result()), result.cancel)
+
+
+_Finished = tuple[Answer, str]  # and why it ended
+
+
+class _Events(StreamingResponse):
+    def __init__(self, events: AsyncIterator[str], stop: Callable[[], object]) -> None:
+        super().__init__(
+            events, headers={"Cache-Control": "no-cache"}, media_type="text/event-stream"
+        )
+        self._stop = stop
+
+    async def __call__(self, *arguments: Any) -> None:
+        try:
+            await super().__call__(*arguments)
+        finally:  # also when the client has hung up
+            self._stop()
+
+
+def _options(fields: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI's names are mostly ours. Its other fields are ignored, as its clients send many."""
+    options = {name: value for name, value in fields.items() if name in REQUEST_SETTINGS}
+    if "max_completion_tokens" in fields:
+        options["max_tokens"] = fields["max_completion_tokens"]
+    if isinstance(stops := options.get("stop"), list):
+        if len(stops) > 1:
+            raise UsageError("there can be only one stop sequence: give one")
+        options |= {"stop": stops[0]} if options.pop("stop") else {}
+    return within_limits(options, REQUEST_SETTINGS)
+
+
+def _usage(answer: Answer) -> dict[str, object]:
+    tokens = answer.tokens
+    return {
+        "prompt_tokens": tokens.reused + tokens.read,
+        "prompt_tokens_details": {"cached_tokens": tokens.reused},
+        "completion_tokens": tokens.generated,
+        "total_tokens": tokens.reused + tokens.read + tokens.generated,
+    }
+
+
+def _extras(answer: Answer) -> dict[str, Any]:
+    return {"confidence": answer.confidence, "sources": answer.sources}

@@ -1,0 +1,27 @@
+"""What the server and `query --server` agree on, beside the commands' own JSON."""
+
+from statecache import errors
+from statecache.config import ENVIRONMENT_PREFIX, QUESTION_SETTINGS
+
+TOKEN_VARIABLE = f"{ENVIRONMENT_PREFIX}TOKEN"
+WARNINGS_HEADER = "Statecache-Warnings"  # a JSON list of what the command would have printed
+STORE_HEADER = "Statecache-Store"  # its resolved path, as a JSON string
+
+# A request may set these. A reranker is a model, which a request cannot name.
+REQUEST_SETTINGS = tuple(name for name in QUESTION_SETTINGS if name != "reranker")
+MOST = {"k": 128, "candidates": 256, "max_tokens": 1024, "beam": 32}
+
+# The errors that a command could raise too, and their statuses.
+STATUSES: dict[type[errors.StatecacheError], int] = {
+    errors.UsageError: 400,
+    errors.InputError: 400,
+    errors.MissError: 409,
+    errors.IncompatibleError: 409,
+    errors.NoStoreError: 503,
+    errors.LockedError: 503,
+    errors.DamagedStoreError: 500,
+    errors.DownloadError: 500,
+    errors.ModelError: 500,
+    errors.UnsupportedModelError: 500,
+    errors.StatecacheError: 500,
+}

@@ -1,0 +1,88 @@
+"""Reading a request's body, within the server's limits."""
+
+import json
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+from starlette.requests import Request
+
+from statecache.config import SETTING_NAMES, check_settings
+from statecache.errors import UsageError
+from statecache.serve.protocol import MOST, REQUEST_SETTINGS
+
+Kind = TypeVar("Kind")
+
+MOST_BODY_BYTES = 2**20
+
+
+class Refusal(Exception):
+    """Of the request as such, where a command has no like error."""
+
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(message)
+        self.status, self.code = status, code
+
+
+class Fields(msgspec.Struct):
+    """Those that are no settings."""
+
+    question: str = ""
+    chunk: list[str] | str = []
+    trace: bool = False
+    attribute: bool = False
+    defaults: dict[str, Any] = {}  # settings that, as from a file, need not apply
+
+    @property
+    def chunks(self) -> list[str]:
+        return [self.chunk] if isinstance(self.chunk, str) else self.chunk
+
+
+class Asked(NamedTuple):
+    fields: Fields
+    options: dict[str, Any]
+
+
+async def read_object(request: Request) -> dict[str, Any]:
+    too_large = Refusal(413, "too_large", f"the body is over {MOST_BODY_BYTES:,} bytes: shorten it")
+    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    async for part in request.stream():
+        body += part
+        if len(body) > MOST_BODY_BYTES:
+            raise too_large
+    try:
+        value = json.loads(body)
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"the body is not valid JSON in Unicode ({error}): mend it") from error
+    return {name: it for name, it in converted(value, dict).items() if it is not None}
+
+
+def converted(value: object, kind: type[Kind]) -> Kind:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"the body is malformed ({error}): mend it".replace("`", "")) from error
+
+
+async def read_asked(request: Request, own: tuple[str, ...], settings: tuple[str, ...]) -> Asked:
+    """A route takes its `own` of the `Fields`, and those `settings`."""
+    body = await read_object(request)
+    fields = converted({name: body.pop(name) for name in own if name in body}, Fields)
+    if len(fields.chunks) > MOST["k"]:
+        raise UsageError(f"a server takes at most {MOST['k']} chunks: name fewer")
+    fields.defaults = within_limits(fields.defaults, REQUEST_SETTINGS)
+    return Asked(fields, within_limits(body, settings))
+
+
+def within_limits(options: dict[str, Any], allowed: tuple[str, ...]) -> dict[str, Any]:
+    for name in options:
+        if name not in allowed:
+            why = "cannot be set here" if name in SETTING_NAMES else "is not an option here"
+            raise UsageError(f"{name[:80]} {why}: use {', '.join(allowed)}")
+    options = check_settings(options, "the request")
+    for name, most in MOST.items():
+        if options.get(name, 0) > most:
+            raise UsageError(f"a server takes a {name} of at most {most:,}: lower it")
+    return options

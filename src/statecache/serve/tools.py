@@ -1,0 +1,56 @@
+"""`search` and `query` as tools of the Model Context Protocol."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import msgspec
+from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types import ToolAnnotations
+from pydantic import Field
+
+from statecache import __version__
+from statecache.api import StateCache
+from statecache.errors import StatecacheError
+from statecache.serve.protocol import MOST
+
+Question = Annotated[str, Field(description="A question in plain words.")]
+Count = Annotated[int | None, Field(ge=1, le=MOST["k"], description="How many passages to use.")]
+Glob = Annotated[str | None, Field(description="Only documents whose path matches, such as *.md.")]
+
+
+def make_tools(cache: StateCache) -> MCPServer:
+    server = MCPServer("statecache", version=__version__, log_level="WARNING")
+    tool = server.tool(annotations=ToolAnnotations(read_only_hint=True, open_world_hint=False))
+
+    @tool
+    async def search(question: Question, k: Count = None, path: Glob = None) -> dict[str, Any]:
+        """Find the passages of the user's documents that best match a question, best first."""
+        return await _result_of(cache.search, question, k=k, path=path)
+
+    @tool
+    async def query(question: Question, k: Count = None, path: Glob = None) -> dict[str, Any]:
+        """Answer a question from the user's documents, with a confidence and the passages used.
+
+        A small local model answers, so check the answer against the passages.
+        """
+        cancel = threading.Event()
+        try:
+            return await _result_of(cache.query, question, k=k, path=path, cancel=cancel)
+        finally:
+            cancel.set()
+
+    return server
+
+
+async def _result_of(
+    ask: Callable[..., object], question: str, **options: object
+) -> dict[str, Any]:
+    given = {name: value for name, value in options.items() if value is not None}
+    try:
+        result = await asyncio.to_thread(ask, question, **given)
+    except StatecacheError as error:
+        raise ToolError(str(error)) from error
+    return msgspec.to_builtins(result)

@@ -1,0 +1,148 @@
+"""`import statecache`."""
+
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+import numpy as np
+import pytest
+from support import BACKENDS, family, needs_kernels, parts_of, write_files, write_model
+
+import statecache
+from statecache.errors import CancelledError, IncompatibleError, NoStoreError, UsageError
+from statecache.pipeline.growth import Growth
+from statecache.store.shard_files import Stored
+
+NOTES = {"a.txt": "The ferry leaves at dawn.", "b.txt": "The ferry returns to the pier at dusk."}
+FREE = {"decode": "free", "max_tokens": 12, "stop": ""}
+
+
+@pytest.fixture
+def open_store(cli):
+    def encode_and_open(model=cli.model, **settings):
+        notes = write_files(cli.folder / "docs", NOTES)
+        encoded = statecache.encode(notes, cli.store, model=model, embedder="none", codec="fp32")
+        assert encoded.chunks.total == 2
+        return statecache.open_store(cli.store, **settings)
+
+    return encode_and_open
+
+
+def timeless(answer):
+    return msgspec.structs.replace(answer, timing_ms=None)
+
+
+def test_it_gives_what_the_commands_give(cli, open_store):
+    with open_store(k=1, max_tokens=3) as cache:
+        answer, found, status = cache.query("ferry?", k=2), cache.search("pier"), cache.status()
+    printed = cli.json("query", "ferry?", "-k", "2", "--max-tokens", "3")
+    assert msgspec.to_builtins(timeless(answer)) == printed | {"timing_ms": None}
+    assert msgspec.to_builtins(found) == cli.json("search", "pier", "-k", "1")
+    assert isinstance(answer, statecache.Answer)
+    assert status.states == 2
+
+
+def test_importing_it_loads_nothing_more():
+    script = "import sys, statecache; print([m for m in sys.modules if 'statecache.' in m])"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+    assert all(getattr(statecache, name).__doc__ for name in statecache.__all__)
+
+
+def test_mistakes_raise_the_errors_of_the_commands(cli, open_store):
+    with pytest.raises(NoStoreError):
+        statecache.open_store(cli.store)
+    cache = open_store()
+    with pytest.raises(IncompatibleError):
+        statecache.open_store(cli.store, codec="int8")
+    for options, phrase in (
+        ({"k": 0}, "cannot be 0"),
+        ({"kk": 1}, "mean k"),
+        ({"threads": 1}, "fixed"),
+    ):
+        with pytest.raises(UsageError, match=phrase):
+            cache.query("ferry?", **options)
+    with pytest.raises(statecache.StatecacheError, match="empty"):
+        list(cache.stream(""))
+    assert cache.query("ferry?").sources
+
+
+def test_warnings_go_to_the_reporter_of_their_own_question(open_store):
+    class Heard(statecache.Reporter):
+        def __init__(self):
+            self.warn = (warnings := []).append
+            self.warnings = warnings
+
+    cache, own = open_store(reporter=(general := Heard())), Heard()
+    cache.using(own, path="absent").query("ferry?")
+    cache.query("ferry?")
+    assert (len(own.warnings), general.warnings) == (1, [])
+
+
+def test_a_stream_is_the_answer_in_pieces_and_can_be_left(open_store):
+    cache = open_store(**FREE)
+    *pieces, answer = cache.stream("ferry?")
+    assert len(pieces) > 1
+    assert "".join(pieces) == answer.answer == cache.query("ferry?").answer
+    stream = cache.stream("ferry?")
+    assert next(stream) == pieces[0]
+    stream.close()
+    assert cache.query("ferry?").answer == answer.answer
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_cancelling_ends_the_work_at_the_next_token(open_store, backend):
+    cache, cancel, pieces = open_store(backend=backend, **FREE), threading.Event(), []
+    with pytest.raises(CancelledError):
+        cache.query("ferry?", on_text=lambda it: (pieces.append(it), cancel.set()), cancel=cancel)
+    assert len(pieces) == 1 < cache.query("ferry?").tokens.generated
+
+
+def test_pieces_hold_back_half_a_character_and_the_beginning_of_the_stop():
+    growth = Growth("END", (pieces := []).append)
+    for so_far in ("a \ufffd", "a é", "a é E", "a é EN", "a é ENo E", "a é ENo"):
+        growth.grow(so_far)
+    assert pieces == ["a", " é", " ENo"]
+
+
+@needs_kernels
+@pytest.mark.parametrize("name", ["llama", "granite"])
+def test_threads_share_passes_and_get_the_very_answers_of_one(cli, open_store, monkeypatch, name):
+    from statecache.engine.native.passes import Passes
+
+    cache = open_store(write_model(cli.folder / name, family(name)), **FREE)
+    questions, sizes, run = [f"ferry {'at dusk ' * n}" for n in (0, 1, 9, 70)], [], Passes._run
+    alone = [timeless(cache.query(question, trace=True)) for question in questions]
+    monkeypatch.setattr(Passes, "_run", lambda self, it: (sizes.append(len(it)), run(self, it)))
+    with ThreadPoolExecutor(4) as threads:
+        with cache._keeper.turn(statecache.Reporter()):  # until all are waiting
+            futures = [threads.submit(cache.query, it, trace=True) for it in questions]
+            while len(cache._keeper._turns._queue) <= len(questions):
+                threading.Event().wait(0.001)
+        assert [timeless(future.result()) for future in futures] == alone
+    assert max(sizes) == len(questions)
+
+
+@pytest.mark.parametrize(("room", "checked"), [("1M", 2), ("1k", 4)])
+def test_states_are_kept_within_their_room(open_store, monkeypatch, room, checked):
+    keys, is_sound = [], Stored.is_sound
+    monkeypatch.setattr(Stored, "is_sound", lambda it: (keys.append(it.key), is_sound(it))[1])
+    cache = open_store(keep_states=room)
+    assert timeless(cache.query("ferry?")) == timeless(cache.query("ferry?"))
+    assert len(keys) == checked
+
+
+def test_composing_gives_the_weighted_states_of_both_kinds(cli, open_store):
+    cache = open_store(write_model(cli.folder / "hybrid", family("granite")))
+    ids = [source.id for source in cache.search("ferry").sources]
+    first, second = (parts_of(cache.compose([chunk])) for chunk in ids)
+    both = cache.compose(ids, [1, 3], compose="soup")
+    expected = 0.25 * first["ssm"] + 0.75 * second["ssm"]
+    np.testing.assert_allclose(both.recurrent.ssm, expected, atol=1e-6)
+    np.testing.assert_equal(
+        parts_of(both)["keys"], np.concatenate([first["keys"], second["keys"]], 2)
+    )
+    assert [run.bias for run in both.attended.runs] == pytest.approx([np.log(1 / 3), 0])
+    with pytest.raises(UsageError, match="positive relevance"):
+        cache.compose(ids, [1])
