@@ -148,7 +148,9 @@ def test_a_context_past_the_positions_is_refused(cli):
     assert "lower --chunk-tokens" in cli.fails(*encode, exit=2)
     cli(*encode, "--chunk-tokens", "32")
     assert "80 positions: lower -k" in cli.fails("query", "ferry?", "-k", "9", exit=2)
-    assert cli.json("query", "ferry?", "-k", "1", "--max-tokens", "4")["sources"]
+    talkative = "--decode", "free", "--temperature", "50", "--seed", "1", "--max-tokens", "999"
+    cli.env = {"STATECACHE_STOP": "never", "STATECACHE_COMPOSE": "soup"}  # which is no error here
+    assert 70 < sum(cli.json("query", "ferry?", "-k", "1", *talkative)["tokens"].values()) <= 80
 
 
 @pytest.mark.parametrize(

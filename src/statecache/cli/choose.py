@@ -18,7 +18,7 @@ class _Row(msgspec.Struct):
     question: str
     choices: list[str] = []  # as the public sets call them
     options: list[str] = []
-    context: str | list[str] = []
+    context: str | list[str] | None = None
 
 
 @command("model", "mask", "positions", *ENGINE, "store")
@@ -70,9 +70,9 @@ def _choose_in(fields: dict[str, Any], chooser: "Chooser") -> "Chosen":
         row = msgspec.convert(fields, _Row)
     except msgspec.ValidationError as error:
         raise UsageError(
-            f"{error}: give `choices` as a list of strings".replace("`", "")
+            f"{error}: give texts as strings, and several as a list".replace("`", "")
         ) from error
-    context = [row.context] if isinstance(row.context, str) else row.context
+    context = [row.context] if isinstance(row.context, str) else row.context or []
     return chooser.choose(row.question, row.choices or row.options, [*filter(None, context)])
 
 

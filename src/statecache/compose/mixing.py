@@ -20,7 +20,7 @@ from statecache.model.config import Config
 from statecache.model.state import Attended, Floats, Packed, Recurrent, State, weighed
 
 # These differ from the default only in what they do with recurrent states.
-_FOR_RECURRENT = ("picaso-s", "caso", "soup", "sum", "max", "piconcat-r")
+_FOR_RECURRENT = ("picaso-s", "caso", "soup", "sum", "max")
 
 
 class Mixture(NamedTuple):
@@ -64,14 +64,14 @@ def compose(
     return Composed(recurrent, attended)
 
 
-def check_method(config: Config, settings: Settings) -> None:
-    """Refuse one that is for a kind of memory which the model lacks, or cannot treat one it has."""
+def check_method(config: Config, settings: Settings, is_flag: bool = False) -> None:
+    """Refuse one that cannot apply to the model, or that was given as a flag and would be idle."""
     method, model = settings.compose, f"this {config.family} model"
     if method == "mean-kv" and not config.attention:
         reason = f"averages keys and values, and {model} has none"
     elif method == "piconcat-r" and config.attention:
         reason = f"averages whole states, which the attention layers of {model} do not allow"
-    elif method in _FOR_RECURRENT and not config.recurrent:
+    elif is_flag and method in _FOR_RECURRENT and not config.recurrent:
         reason = f"weighs recurrent states, and {model} has only keys and values"
     elif settings.normalise and not config.recurrent:
         raise UsageError(f"--normalise scales recurrent states, and {model} has none: leave it out")

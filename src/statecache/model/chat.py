@@ -1,6 +1,8 @@
 """A model's chat template, cut into the settings that frame chunks and questions."""
 
 import json
+import re
+from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +13,10 @@ from statecache.files import digest
 
 TEMPLATE_FILE, TOKENIZER_CONFIG_FILE = CHAT_FILES = "chat_template.jinja", "tokenizer_config.json"
 MESSAGE = "\N{OBJECT REPLACEMENT CHARACTER}"  # stands for what the user says
+FIXED_DATE = datetime(2026, 1, 1)
+CHAT_SETTINGS = {"decode": "free", "stop": "", "max_tokens": 128}  # it ends its turn by itself
+
+_GENERATION_TAG = re.compile(r"\{%-?\s*(end)?generation\s*-?%\}")  # marks text for training
 
 
 class Chat(NamedTuple):
@@ -18,35 +24,34 @@ class Chat(NamedTuple):
     template: str
     tokens: dict[str, str]  # such as bos_token, which the template may name
 
-    def uses(self, token: str) -> bool:
-        return bool(token.strip()) and (token in self.template or token in self.tokens.values())
+    def is_markup(self, added_token: str) -> bool:
+        """Tokenizers add runs of spaces too, which are text."""
+        is_bracketed = re.fullmatch(r"<.+>|\[.+\]", added_token)
+        return bool(is_bracketed or (added_token.strip() and added_token in self.template))
 
-    def settings(self) -> Values:
+    def frame(self) -> Values:
         """The chunks open the user's turn, so all that precedes them is the shared prefix."""
         name = f"chats/{digest(self.template, self.tokens)}"  # importing Jinja would slow a query
         memo = cached_file(name, lambda file: file.write(self._render().encode()))
         before, after = (memo.read_bytes().decode() if memo else self._render()).split(MESSAGE)
+        choices = "{context}Question: {question}\n\nChoices:\n{options}"
         return {
             "prefix": before,
             "template": "Question: {question}" + after,
-            "choice_template": (
-                before + "{context}Question: {question}\n\nChoices:\n{options}" + after + "Answer:"
-            ),
-            "decode": "free",
-            "stop": "",  # it ends its turn by itself
-            "max_tokens": 128,
+            "choice_template": f"{before}{choices}{after}Answer:",
         }
 
     def _render(self) -> str:
-        """In a sandbox, and with no date at hand, so that the prefix never changes."""
+        """In a sandbox, and on a fixed date, so that the prefix never changes."""
         from jinja2.sandbox import ImmutableSandboxedEnvironment
 
         jinja = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
+        helpers = {"strftime_now": FIXED_DATE.strftime}
         messages = [{"role": "user", "content": MESSAGE}]
         try:
-            template = jinja.from_string(self.template)
+            template = jinja.from_string(_GENERATION_TAG.sub("", self.template), helpers)
             text = template.render(messages=messages, add_generation_prompt=True, **self.tokens)
             if text.count(MESSAGE) != 1:
                 raise ValueError("it does not show the user's message once")

@@ -13,7 +13,7 @@ from statecache import hub
 from statecache.config import BUILTIN, SETTINGS_FILE, Values, own_settings
 from statecache.errors import ModelError, UnsupportedModelError
 from statecache.files import atomic_write, digest
-from statecache.model.chat import CHAT_FILES
+from statecache.model.chat import CHAT_FILES, CHAT_SETTINGS
 from statecache.model.config import Config
 from statecache.model.families import FAMILIES, parse_config
 from statecache.model.tokenizer import TOKENIZER_FILE, Tokenizer
@@ -78,9 +78,9 @@ def open_model(folder: Path, name: str) -> Model:
             f"{tokenizer.path} has {tokenizer.size} tokens but the model only {config.vocab_size}: "
             "use the tokenizer that came with it"
         )
-    own = own_settings(folder)
+    own, chat = own_settings(folder), tokenizer.chat
     is_framed = "prefix" in own and "template" in own
-    implied = tokenizer.chat.settings() if tokenizer.chat and not is_framed else {}
+    implied = {**CHAT_SETTINGS, **({} if is_framed else chat.frame())} if chat else {}
     return Model(name, Weights(config, folder), tokenizer, {**implied, **own})
 
 

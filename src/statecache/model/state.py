@@ -1,5 +1,6 @@
 """What a model remembers of the tokens it has read. Each kind of layer has its kind of memory."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -90,7 +91,13 @@ def weighed(values: Any, weights: Any) -> Any:
     return (values.reshape(*weights.shape, -1) * weights[..., None]).reshape(values.shape)
 
 
-def require_room(config: Config, tokens: int, remedy: str = "lower -k or --max-tokens") -> None:
+def positions_left(config: Config, tokens: int) -> int:
+    return config.attention.max_positions - tokens if config.attention else sys.maxsize
+
+
+def require_room(
+    config: Config, tokens: int, remedy: str = "lower -k, or shorten the text"
+) -> None:
     """Attention layers were trained on so many tokens at most, and their memory grows with each."""
     if config.attention and tokens > (most := config.attention.max_positions):
         raise UsageError(f"{tokens:,} tokens are past the model's {most:,} positions: {remedy}")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 import tokenizers
@@ -29,9 +30,19 @@ class Tokenizer:
         self._inner.no_truncation()
         beside = (path.with_name(name) for name in CHAT_FILES)
         self.files, self.chat = [path, *filter(Path.is_file, beside)], read_chat(path.parent)
-        if self.chat:  # some tokenizers do not mark all of their template's tokens as special
-            added = (token.content for token in self._inner.get_added_tokens_decoder().values())
-            self._inner.add_special_tokens([*filter(self.chat.uses, added)])
+        added = self._inner.get_added_tokens_decoder().items()
+        named = self.chat.tokens.values() if self.chat else ()
+        # Any of these ends an answer.
+        self.control_ids = sorted(id for id, it in added if it.special or it.content in named)
+        # No text gives these. They include markup that a model writes on after, such as </think>.
+        self._markers = {
+            it.content: id
+            for id, it in added
+            if id in self.control_ids or (self.chat and self.chat.is_markup(it.content))
+        }
+        self._marker_ids = frozenset(self._markers.values())
+        if self.chat:
+            self._inner.add_special_tokens([*self._markers])
         self._inner.encode_special_tokens = True  # "<|endoftext|>" in a document is only text
         self.size: int = self._inner.get_vocab_size()
 
@@ -40,12 +51,6 @@ class Tokenizer:
         """Of the parsed tokenizer, so the layout of its file does not count."""
         return cached_digest(self.files, lambda: digest(self._inner.to_str()))
 
-    @cached_property
-    def control_ids(self) -> list[int]:
-        """Tokens that are not text. Any of them ends an answer."""
-        added = self._inner.get_added_tokens_decoder()
-        return sorted(token_id for token_id, token in added.items() if token.special)
-
     @property
     def opening_ids(self) -> list[int]:
         """What the tokenizer itself puts before a text: a BOS token, or nothing."""
@@ -53,11 +58,12 @@ class Tokenizer:
         return list(probe.ids[: probe.special_tokens_mask.index(0)]) if self.encode("a") else []
 
     def encode(self, text: str) -> list[int]:
-        return list(self._inner.encode(text, add_special_tokens=False).ids)
+        ids = self._inner.encode(text, add_special_tokens=False).ids
+        return ids if self._marker_ids.isdisjoint(ids) else self.encode_with_spans(text)[0]
 
     def encode_frame(self, frame: str, question: str = "{question}") -> list[int]:
         """A setting's text, which may name control tokens. A question that is put in it cannot."""
-        controls = {str(self._inner.id_to_token(token)): token for token in self.control_ids}
+        controls = self._markers
         named = sorted((text for text in controls if text in frame), key=len, reverse=True)
         ids = []
         for piece in re.split(f"({'|'.join(map(re.escape, named))})", frame) if named else [frame]:
@@ -72,18 +78,32 @@ class Tokenizer:
 
     def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
         encodings = self._inner.encode_batch_fast(texts, add_special_tokens=False)
-        return [encoding.ids for encoding in encodings]
+        return [
+            ids if self._marker_ids.isdisjoint(ids) else self.encode(text)
+            for text, ids in zip(texts, (encoding.ids for encoding in encodings), strict=True)
+        ]
 
     def count(self, text: str) -> int:
-        return len(self._inner.encode(text, add_special_tokens=False))
+        return len(self.encode(text))
 
     def encode_with_spans(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """The ids, and where each lies in `text`. Decoding need not give `text` back."""
         encoding = self._inner.encode(text, add_special_tokens=False)
-        return encoding.ids, encoding.offsets
+        if self._marker_ids.isdisjoint(encoding.ids):
+            return encoding.ids, encoding.offsets
+        # A Unigram model holds its markers as ordinary pieces too, so those are spelt out.
+        placed = []
+        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if self._markers.get(text[start:end]) == token and end - start > 1:
+                spelt = ((at, self.encode(text[at])) for at in range(start, end))
+                placed += [(piece, (at, at + 1)) for at, pieces in spelt for piece in pieces]
+            else:
+                placed.append((token, (start, end)))
+        return [token for token, _ in placed], [span for _, span in placed]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self._inner.decode(list(ids)))
+        text_ids = [token for token in ids if token not in self.control_ids]
+        return str(self._inner.decode(text_ids, skip_special_tokens=False))
 
 
 class Prompts:
@@ -93,10 +113,21 @@ class Prompts:
         self.tokenizer = tokenizer
         self.prefix = tokenizer.encode_opening(settings.prefix)
         self.separator = tokenizer.encode_frame(settings.separator)
-        self._template = settings.template
+        self._template, self._stop = settings.template, settings.stop
 
     def chunk(self, text: str) -> list[int]:
         return self.tokenizer.encode(text) + self.separator
 
     def question(self, text: str) -> list[int]:
         return self.tokenizer.encode_frame(self._template, text)
+
+    def answer(self, text: str) -> list[int]:
+        """As it follows a question: after a space, unless the template ends in white space."""
+        return self.tokenizer.encode(text if self._template[-1].isspace() else f" {text}")
+
+    @property
+    def end(self) -> int | None:
+        """What a model is taught to end an answer with: its stop, or what ends a chat's turn."""
+        controls = self.tokenizer.control_ids
+        in_template = (token for token in self.question("") if token in controls)
+        return next(chain(self.tokenizer.encode(self._stop), in_template, controls), None)

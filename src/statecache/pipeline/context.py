@@ -38,9 +38,9 @@ class Context:
         as_text = len(selected) if self._method in TEXT_METHODS else reader.settings.reread
         composed = [each.hit.chunk for each in selected[: max(0, len(selected) - as_text)]]
 
-        if self._method != "none":  # before any state is loaded, or any text read
-            tokens = len(reader.prompts.prefix) + sum(each.hit.chunk.tokens for each in selected)
-            require_room(reader.model.config, tokens, "lower -k")
+        in_chunks = sum(each.hit.chunk.tokens for each in selected if self._method != "none")
+        self.tokens = len(reader.prompts.prefix) + in_chunks
+        require_room(reader.model.config, self.tokens, "lower -k")  # before anything is loaded
         self._prefix = states.prefix(tally)
         on_host = on_host or normalise or self._method in ("max", "mean-kv")
         self._states = states.packed(composed, tally, on_host=on_host)

@@ -10,7 +10,7 @@ import numpy as np
 from statecache.compose.mixing import check_method
 from statecache.config import NO_RERANKER, TEXT_METHODS
 from statecache.errors import UsageError
-from statecache.model.state import Floats, State, zero_state
+from statecache.model.state import Floats, State, positions_left, zero_state
 from statecache.pipeline.answer import (
     Answer,
     Timing,
@@ -54,7 +54,7 @@ class Answerer:
         self._reader, self._chunk_ids = setup.reader, chunk_ids
         self.settings = self._reader.settings
         _refuse_idle_flags(setup, bool(chunk_ids))
-        check_method(self._reader.model.config, self.settings)
+        check_method(self._reader.model.config, self.settings, "compose" in setup.choices.flags)
         self.states = states or States(setup.store, self._reader, reporter, keeps_stored=many)
         self.selector = Selector(setup, self.states, reporter, many)
         self._replier = Replier(self._reader.model, self.settings)
@@ -104,7 +104,8 @@ class Answerer:
         if selected or (self.settings.compose, self.settings.decode) == ("none", "free"):
             prompt = prompts.question(question)
             [logits] = stream.feed(as_text + prompt)
-            reply = self._replier.reply(question, selected[listing], stream, logits, show)
+            room = positions_left(self._reader.model.config, context.tokens + len(prompt))
+            reply = self._replier.reply(question, selected[listing], stream, logits, show, room)
             growth.finish(reply.text)
         sources = [self._describe(each, tally) for each in selected]
         if attribute:

@@ -13,7 +13,7 @@ from statecache.errors import ModelError
 from statecache.model.folder import Model
 from statecache.model.state import Floats
 from statecache.pipeline.answer import Quote
-from statecache.pipeline.beam import Beam, consensus
+from statecache.pipeline.beam import LOOKAHEAD, Beam, consensus
 from statecache.pipeline.confidence import calibrated
 from statecache.pipeline.generate import Decoder, FreeDecoder, Place, generate, log_softmax, sampler
 from statecache.pipeline.quotable import Quotable
@@ -47,10 +47,20 @@ class Replier:
         self._model, self._settings = model, settings
 
     def reply(
-        self, question: str, listed: Sequence[Selected], stream: Stream, logits: Floats, show: Show
+        self,
+        question: str,
+        listed: Sequence[Selected],
+        stream: Stream,
+        logits: Floats,
+        show: Show,
+        room: int,
     ) -> Reply:
-        """`logits` are the first token's. `show` is given the answer each time it grows."""
+        """`logits` are the first token's. `show` is given the answer each time it grows.
+
+        The stream has `room` for so many more tokens.
+        """
         settings, logprobs = self._settings, log_softmax(logits)
+        most = max(1, min(settings.max_tokens, room - LOOKAHEAD))
         if not np.isfinite(logprobs).any():
             raise ModelError("the model's output is not finite: try --precision fp32")
 
@@ -58,10 +68,10 @@ class Replier:
         known = zip(listed, self._presence(listed), strict=True)
         texts = [each.hit.chunk.text if share >= LEAST_PRESENCE else "" for each, share in known]
         if settings.decode == "span":
-            decoded = self._quotation(question, listed, texts, stream, logits, show)
+            decoded = self._quotation(question, listed, texts, stream, logits, most, show)
         else:
             decoder = FreeDecoder(self._model.tokenizer, settings.stop)
-            decoded = self._token_by_token(decoder, stream, logprobs, show)
+            decoded = self._token_by_token(decoder, stream, logprobs, most, show)
 
         text, places, tokens, logprob = decoded
         confidence = calibrated(logprob, settings.confidence_slope, settings.confidence_bias)
@@ -88,6 +98,7 @@ class Replier:
         texts: Sequence[str],
         stream: Stream,
         logits: Floats,
+        most: int,
         show: Show,
     ) -> _Decoded:
         settings, tokenizer = self._settings, self._model.tokenizer
@@ -104,10 +115,10 @@ class Replier:
             decoder = SpanDecoder(quotable, penalties)
             # Training never looks at the unmixed score of a token that cannot come next.
             allowed = decoder.allowed if settings.unmix else None
-            return self._token_by_token(decoder, stream, log_softmax(logits), show, allowed)
+            return self._token_by_token(decoder, stream, log_softmax(logits), most, show, allowed)
 
         logprobs = log_softmax(penalised(logits, penalties))
-        found = Beam(quotable, priors, settings.max_tokens).search(stream, logprobs, settings.beam)
+        found = Beam(quotable, priors, most).search(stream, logprobs, settings.beam)
         if not found:
             return _Decoded("", [], [], -math.inf)
         best, overlap = consensus(found, quotable)
@@ -119,11 +130,11 @@ class Replier:
         decoder: Decoder,
         stream: Stream,
         logprobs: Floats,
+        most: int,
         show: Show,
         allowed: Callable[[], list[int]] | None = None,
     ) -> _Decoded:
-        settings = self._settings
-        sample, most = sampler(settings.temperature, settings.seed), settings.max_tokens
+        sample = sampler(self._settings.temperature, self._settings.seed)
         tokens, logprob = generate(
             stream, logprobs, decoder, most, show, sample=sample, allowed=allowed
         )

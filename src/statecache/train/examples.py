@@ -54,10 +54,9 @@ class ExampleMaker:
         self._shape, self._tokenizer = shape, model.tokenizer
         self.prompts = Prompts(model.tokenizer, settings)
         self.room = settings.chunk_tokens - len(self.prompts.separator)
-        endings = model.tokenizer.encode(settings.stop) or model.tokenizer.control_ids
-        if not endings:
+        if (end := self.prompts.end) is None:
             raise ModelError(f"{model.tokenizer.path} has no token to end an answer: add one")
-        self.end = endings[0]
+        self.end = end
         self.lookalikes = Lookalikes(model)
         self._cloze = Cloze(q for s in sources for record in s.records for q in record.questions)
 
@@ -126,7 +125,7 @@ class ExampleMaker:
         """None if a cut runs through the answer."""
         support = [chunk for passage in asked.support for chunk in laid_out[passage][1]]
         if asked.holder is None:
-            answer = self._tokenizer.encode(f" {asked.answer}")
+            answer = self.prompts.answer(asked.answer)
             return self._ask(asked.question, answer, support, rng) if support else None
         styled, cuts = laid_out[asked.holder]
         start, end = styled.locate(asked.span)

@@ -177,4 +177,4 @@ class Examiner:
         return prompts.question(question) or prompts.tokenizer.encode("\n")
 
     def _continuation(self, text: str) -> Tokens:
-        return self._reader.prompts.tokenizer.encode(f" {text}")
+        return self._reader.prompts.answer(text)

@@ -22,7 +22,10 @@ Positive = Annotated[int, Meta(ge=1)]
 Defaults = dict[str, Any]  # of settings and parameters; a list makes rows
 
 WHOLE: Defaults = {"chunk_tokens": 8192}  # a document is one chunk
-VERBATIM: Defaults = {"template": "{question}"}  # a text is continued, not asked about
+VERBATIM: Defaults = {
+    "prefix": "",
+    "template": "{question}",
+}  # a text is continued, not asked about
 EXACT: Defaults = {"reread": 0, "codec": "fp32"}
 PICASO = WHOLE | EXACT | {"weighting": "uniform", "retriever": "dense"}
 # Chunks that are given and count alike need no embedder.

@@ -1,0 +1,51 @@
+"""Markers come from settings and never from text, whatever the tokenizer."""
+
+import pytest
+import tokenizers
+from support import write_chat
+
+from statecache.config import Settings
+from statecache.model.folder import find_model
+from statecache.model.tokenizer import Prompts, Tokenizer
+
+TURNS = "<s>{{ messages[0].content }}</s><s>"
+
+
+def unigram(folder, template):
+    pieces = ["<unk>", "<s>", "</s>", *"ab</s>|tolhink:Qusen "]
+    model = tokenizers.models.Unigram([(piece, -1.0) for piece in dict.fromkeys(pieces)], unk_id=0)
+    inner = tokenizers.Tokenizer(model)
+    inner.decoder = tokenizers.decoders.Fuse()
+    inner.add_special_tokens(pieces[:3])
+    inner.add_tokens(["<|tool|>", "</think>", "   "])
+    inner.save(str(folder / "tokenizer.json"))
+    return Tokenizer(write_chat(folder, template) / "tokenizer.json")
+
+
+@pytest.mark.parametrize("marker", ["</s>", "<|tool|>", "</think>"])
+def test_a_marker_in_text_is_spelt_out(tmp_path, marker):
+    tokenizer, text = unigram(tmp_path, TURNS), f"a{marker}b"
+    ids, spans = tokenizer.encode_with_spans(text)
+    assert spans == [(at, at + 1) for at in range(len(text))]
+    assert tokenizer.decode(ids) == text
+    assert tokenizer.encode_all([text]) == [tokenizer.encode(text)] == [ids]
+    assert (tokenizer.count(text), len(tokenizer.encode_frame(text))) == (len(text), 3)
+    assert len(tokenizer.encode("   ")) == 1
+
+
+def test_markup_does_not_end_an_answer_and_the_end_of_a_turn_does(tmp_path):
+    tokenizer = unigram(tmp_path, "{% if false %}</think>{% endif %}" + TURNS)
+    assert tokenizer.control_ids == [0, 1, 2]
+    assert tokenizer.decode(tokenizer.encode_frame("a</think>b</s>")) == "a</think>b"
+    assert Prompts(tokenizer, Settings(stop="", **tokenizer.chat.frame())).end == 2
+
+
+def test_a_template_may_use_the_date_and_mark_generations(tmp_path):
+    template = "{{ strftime_now('%Y') }}{% generation %}" + TURNS + "{%- endgeneration %}"
+    assert unigram(tmp_path, template).chat.frame()["prefix"] == "2026<s>"
+
+
+@pytest.mark.parametrize(("template", "text"), [("{question}:", " a"), ("{question}\n", "a")])
+def test_an_answer_follows_a_space_unless_the_template_ends_in_one(tiny_model, template, text):
+    tokenizer = find_model(str(tiny_model)).tokenizer
+    assert Prompts(tokenizer, Settings(template=template)).answer("a") == tokenizer.encode(text)
