@@ -1,11 +1,13 @@
 """The documented commands run, and the documents name what exists."""
 
 import re
+import runpy
 import shlex
 
 import pytest
 from support import REPOSITORY, json_lines, write_files
 
+from statecache.cli.examples import EXAMPLES
 from statecache.config import SETTING_NAMES
 from statecache.measure.sample import SAMPLE_CORPUS
 
@@ -25,6 +27,38 @@ def test_the_commands_on_a_page_run(cli, minilm, page):
     assert commands
     for command in commands:
         assert cli(*shlex.split(command.replace("~/", ""))).stdout or "-o" in command
+
+
+def test_the_examples_in_the_help_run(cli, minilm):
+    need_more = ("choose", "serve", "mcp", "calibrate", "train", "bench", "demo", "doctor")
+    row = {"question": "When is the boiler serviced?", "answer": "every October"}
+    files = {"notes/history.md": "Founded in 1871.", "manuals/boiler.md": BOILER}
+    write_files(
+        cli.folder, files | dict.fromkeys(("questions.jsonl", "answered.jsonl"), json_lines(row))
+    )
+    for name in (name for name in EXAMPLES if name not in need_more):
+        for example in EXAMPLES[name]:
+            assert "error" not in cli(*shlex.split(example)).stderr
+
+
+def test_the_python_example_runs(cli, minilm):
+    write_files(cli.folder, {"notes/history.md": (SAMPLE_CORPUS / "history.md").read_text()})
+    [code] = re.findall(r"```python(.*?)```", (REPOSITORY / "docs/python.md").read_text(), re.S)
+    assert "history.md" in cli(python=("-c", code)).stdout
+
+
+def test_the_reference_is_the_programs_own_help():
+    script = runpy.run_path(str(REPOSITORY / "scripts/write_reference.py"))
+    assert script["PAGE"].read_text() == script["reference"](), "run scripts/write_reference.py"
+
+
+def test_the_help_fits_80_columns_uncut_and_the_shell_completes(cli):
+    cli.env = {"COLUMNS": "80"}
+    lines = cli("--help").stdout.splitlines()
+    assert [line for line in lines[1:] if len(line) > 80 or line.endswith("...")] == []
+    cli.env = {"_STATECACHE_COMPLETE": "complete_bash", "COMP_CWORD": "3"}
+    cli.env["COMP_WORDS"] = "statecache query --compose pica"
+    assert cli().stdout.split() == ["picaso-r", "picaso-s"]
 
 
 def test_every_setting_is_documented():

@@ -12,27 +12,28 @@ import msgspec
 import typer
 
 from statecache import __version__
+from statecache.cli.examples import EXAMPLES, FIRST_STEPS, epilog
 from statecache.cli.terminal import print_error, print_json
 from statecache.errors import Exit, StatecacheError, UsageError
 
-# Command: the module that defines it, in a function of the module's name.
-COMMANDS = {
-    **{name: name for name in ("encode", "query", "search", "choose")},
-    **{name: name for name in ("status", "ls", "show", "rm")},
-    **{name: name for name in ("check", "repair", "gc", "snapshot", "demo", "doctor")},
-    **{name: name for name in ("serve", "mcp", "calibrate", "train")},
-    "eval": "evaluate",
-    "bench": "bench",
-}
+# A command's module and its function are named after it, but for a builtin of Python's.
+COMMANDS = {name: "evaluate" if name == "eval" else name for name in EXAMPLES}
 
 
 def build_app(first_argument: str = "") -> typer.Typer:
     """If the argument names a command, with that one alone: each takes a while to set up."""
-    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.callback(invoke_without_command=True)(_root)
-    for name in [first_argument] if first_argument in COMMANDS else COMMANDS:
+    is_named = first_argument in COMMANDS
+    app = typer.Typer(
+        add_completion=not is_named,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback(invoke_without_command=True, epilog=FIRST_STEPS)(_root)
+    for name in [first_argument] if is_named else COMMANDS:
         module = COMMANDS[name]
-        app.command(name)(getattr(import_module(f"{__name__}.{module}"), module))
+        function = getattr(import_module(f"{__name__}.{module}"), module)
+        app.command(name, epilog=epilog(name))(function)
     return app
 
 

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 @command("max_time", "wait", "model", "embedder", *ENGINE, "store")
 def repair(call: Call) -> None:
-    """Find all damage, and make what it touched again from the stored text."""
+    """Find all damage, and mend it from the stored text."""
     from statecache.pipeline import repair as pipeline
     from statecache.pipeline.budget import Budget
 

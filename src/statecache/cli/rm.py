@@ -10,9 +10,10 @@ from statecache.progress import counted
 
 @command("wait", "store")
 def rm(call: Call, paths: Annotated[list[str], typer.Argument(metavar="PATH...")]) -> None:
-    """Forget sources, folders or files, until `encode` names them again.
+    """Forget sources, folders or files.
 
-    Your files are not touched, but what came from stdin is deleted.
+    They stay out until `encode` names them again. Your files are not touched, but what came from
+    stdin is deleted.
     """
     from statecache.pipeline.forget import forget
 

@@ -18,7 +18,10 @@ def snapshot(
         bool, typer.Option("--with-models", help="Add the model and the embedder.")
     ] = False,
 ) -> None:
-    """Write the latest commit as a store of its own, with hard links where they work."""
+    """Write the latest commit as a store of its own.
+
+    It uses hard links where they work.
+    """
     from statecache.pipeline import snapshot as pipeline
 
     [target] = as_paths([folder])

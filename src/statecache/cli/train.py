@@ -23,7 +23,7 @@ def train(
     seed: Annotated[int | None, typer.Option(metavar="N")] = None,
     assignments: Assignments = None,
 ) -> None:
-    """Train a model to answer from composed states, or to choose among options.
+    """Train a model to answer from composed states, or to choose.
 
     Run the same command again to go on from its last checkpoint.
     """

@@ -1,0 +1,139 @@
+"""`serve` on loopback: against a cold command, under load during an encode, and batched."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
+from itertools import cycle, islice, takewhile
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from statecache.config import Choices
+from statecache.measure.bench import random_model, write_corpus
+from statecache.measure.sample import SAMPLE_CORPUS, sample_questions
+from statecache.model.folder import find_model
+from statecache.pipeline.reader import Reader
+
+STATECACHE = (sys.executable, "-m", "statecache")
+LOAD_CLIENTS, LOAD_CHUNKS = 32, 3000
+ROUNDS = 7
+GENERATING = {"decode": "free", "stop": "", "max_tokens": 128}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=int, default=60, help="of the load")
+    parser.add_argument("--shape", default="mamba2-130m")
+    options = parser.parse_args()
+    for name in ("PYTHONDONTWRITEBYTECODE", "STATECACHE_SERVER"):
+        os.environ.pop(name, None)
+    with tempfile.TemporaryDirectory("-statecache-bench") as scratch:
+        store = Path(scratch, "builtin")
+        run("encode", SAMPLE_CORPUS, "--store", store)
+        with serving(store) as (url, pid):
+            against_a_cold_command(store, url)
+            under_load(store, url, pid, options.seconds)
+        with random_model(Path(scratch, "model"), options.shape) as model:
+            store = Path(scratch, "shaped")
+            run("encode", SAMPLE_CORPUS, "--store", store, "--model", model, "--codec", "int8")
+            with serving(store) as (url, _):
+                batched(url)
+
+
+def against_a_cold_command(store: Path, url: str) -> None:
+    rounds = [
+        (run("query", question, "--store", store), run("query", question, "--server", url))
+        for question in islice(cycle(sample_questions()), 3 * ROUNDS)
+    ]
+    cold, warm = (1000 * statistics.median(times) for times in zip(*rounds, strict=True))
+    gains = spread([cold / warm for cold, warm in rounds])
+    print(f"a cold query: {cold:.0f} ms; with --server: {warm:.0f} ms; {gains} times faster")
+
+
+def under_load(store: Path, url: str, pid: int, seconds: int) -> None:
+    model = find_model("builtin")
+    reader, corpus = Reader(model, Choices().resolve(model.settings)), store.with_suffix(".jsonl")
+    write_corpus(corpus, reader, LOAD_CHUNKS)
+    ended, memory = threading.Event(), []
+
+    def client(_: int) -> list[int]:
+        questions = takewhile(lambda _: not ended.is_set(), cycle(sample_questions()))
+        with asking(url) as ask:
+            return [ask(question)[0] for question in questions]
+
+    encode = [*STATECACHE, "encode", corpus, "--store", store, "-q"]
+    with subprocess.Popen(encode) as encoding, ThreadPoolExecutor(LOAD_CLIENTS) as clients:
+        answered = clients.map(client, range(LOAD_CLIENTS))
+        for _ in range(6):
+            time.sleep(seconds / 6)
+            pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
+            memory.append(f"{pages * os.sysconf('SC_PAGE_SIZE') / 1e6:.0f}")
+        was_running = encoding.poll() is None
+        ended.set()
+        statuses = [status for own in answered for status in own]
+        encoding.terminate()
+    print(
+        f"{LOAD_CLIENTS} clients for {seconds} s: {len(statuses):,} answers, "
+        f"{sum(status != 200 for status in statuses)} errors; still encoding: {was_running}\n"
+        f"the server's memory at each sixth, MB: {', '.join(memory)}"
+    )
+
+
+def batched(url: str) -> None:
+    def tokens_per_s(clients: int) -> float:
+        def client(question: str) -> int:
+            with asking(url, **GENERATING) as ask:
+                return ask(question)[1]["tokens"]["generated"]
+
+        started, questions = time.perf_counter(), islice(cycle(sample_questions()), 8)
+        with ThreadPoolExecutor(clients) as pool:
+            return sum(pool.map(client, questions)) / (time.perf_counter() - started)
+
+    rounds = [(tokens_per_s(1), tokens_per_s(8)) for _ in range(ROUNDS)]
+    one, eight = map(statistics.median, zip(*rounds, strict=True))
+    gains = spread([eight / one for one, eight in rounds])
+    print(f"tokens a second, one client: {one:.0f}; eight: {eight:.0f}; {gains} times as many")
+
+
+@contextmanager
+def serving(store: Path) -> Iterator[tuple[str, int]]:
+    command = [*STATECACHE, "serve", "--store", store, "--port", "0", "--json", "-q"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+        try:
+            yield json.loads(server.stdout.readline())["url"], server.pid
+        finally:
+            server.terminate()
+
+
+@contextmanager
+def asking(url: str, **options: object) -> Iterator[Callable[[str], tuple[int, dict]]]:
+    def ask(question: str) -> tuple[int, dict]:
+        connection.request("POST", "/query", json.dumps({"question": question, **options}))
+        response = connection.getresponse()
+        return response.status, json.load(response)
+
+    with closing(HTTPConnection(urlsplit(url).netloc)) as connection:
+        yield ask
+
+
+def run(*arguments: object) -> float:
+    """Returns its seconds."""
+    started = time.perf_counter()
+    subprocess.run([*STATECACHE, *map(str, arguments)], check=True, capture_output=True)
+    return time.perf_counter() - started
+
+
+def spread(values: list[float]) -> str:
+    return f"{statistics.median(values):.1f} ({min(values):.1f} to {max(values):.1f})"
+
+
+main()
