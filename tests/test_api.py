@@ -65,7 +65,18 @@ def test_mistakes_raise_the_errors_of_the_commands(cli, open_store):
             cache.query("ferry?", **options)
     with pytest.raises(statecache.StatecacheError, match="empty"):
         list(cache.stream(""))
-    assert cache.query("ferry?").sources
+    with pytest.raises(UsageError, match="within another"):
+        cache.query("ferry?", on_text=cache.search)
+    assert cache.query("ferry?", k=None).sources
+
+
+def test_named_chunks_may_come_in_any_collection_and_are_not_held_on_to(open_store):
+    cache = open_store()
+    first, second = (source.id for source in cache.search("ferry").sources)
+    cache.query("ferry?", chunks=(named := [first]))
+    named[:] = [second]
+    for chunks in ([first], iter([first]), first):
+        assert [source.id for source in cache.query("ferry?", chunks=chunks).sources] == [first]
 
 
 def test_warnings_go_to_the_reporter_of_their_own_question(open_store):

@@ -8,6 +8,7 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Self
 
 from statecache.config import Choices, Settings
+from statecache.errors import UsageError
 from statecache.files import as_paths
 from statecache.pipeline.answer import Answer, Found
 from statecache.pipeline.question import check_question
@@ -121,6 +122,8 @@ class StateCache:
 
     def stream(self, question: str, **options: Any) -> Iterator[str | Answer]:
         """As `query`: the answer's text in pieces, then the `Answer`. Closing it stops the work."""
+        if {"on_text", "cancel"} & options.keys():
+            raise UsageError("a stream is read and closed: leave out on_text and cancel")
         pieces, cancel = SimpleQueue[str | None](), threading.Event()
         with ThreadPoolExecutor(1) as thread:
             answer = thread.submit(

@@ -169,7 +169,8 @@ class Choices:
 
     def for_question(self, options: Values) -> "Choices":
         """`options` are the flags now, and all that was chosen before stands behind them."""
-        flags = {name: _checked(name, value, flag_name(name)) for name, value in options.items()}
+        given = {name: value for name, value in options.items() if value is not None}
+        flags = {name: _checked(name, value, flag_name(name)) for name, value in given.items()}
         if fixed := [name for name in flags if name not in QUESTION_SETTINGS]:
             raise UsageError(f"{fixed[0]} is fixed once a store is open: leave it out")
         return Choices(flags, {**self.standing, **self.flags})

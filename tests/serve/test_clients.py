@@ -11,7 +11,7 @@ from mcp import Client, StdioServerParameters
 QUESTION = "When does the ferry leave?"
 MESSAGES = [
     {"role": "system", "content": "Be brief."},
-    {"role": "user", "content": "Who services the boiler?"},
+    {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]},
     {"role": "assistant", "content": "The keeper."},
     {"role": "user", "content": [{"type": "text", "text": QUESTION}]},
 ]
@@ -50,7 +50,7 @@ def test_a_completion_is_the_answer_to_the_last_message_streamed_or_not(server, 
     ("fields", "phrase"),
     [
         ({"messages": MESSAGES[:1]}, "question is empty"),
-        ({"max_tokens": 5000}, "at most 1,024"),
+        ({"extra_body": {"k": 500}}, "at most 128"),
         ({"stop": ["a", "b"]}, "only one stop"),
         ({"n": 2}, "malformed"),
         ({"extra_body": {"compose": "mean-kv"}}, "has none"),
@@ -62,6 +62,12 @@ def test_a_bad_completion_request_raises_the_clients_own_error(client, stream, f
         client.chat.completions.create(
             **{"model": "x", "messages": MESSAGES} | fields, stream=stream
         )
+
+
+def test_a_clients_usual_ceiling_is_accepted_and_it_learns_why_nothing_was_found(client):
+    request = {"model": "x", "messages": MESSAGES, "max_tokens": 4096, "seed": -1}
+    completion = client.chat.completions.create(**request, extra_body={"path": "absent"})
+    assert "no document matches" in completion.warnings[0]
 
 
 def test_mcp_offers_search_and_query(server):

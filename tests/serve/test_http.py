@@ -60,6 +60,19 @@ def test_a_command_prints_and_exits_alike_through_the_server(server, arguments):
     assert re.sub(r"\d+ ms", "", there.stdout) == re.sub(r"\d+ ms", "", here.stdout)
 
 
+def test_every_client_is_warned_once_and_a_search_ignores_settings_for_answers(cli, serving, notes):
+    cli.model = "builtin"
+    cli.encode(notes)
+    with serving(cli) as server:
+        for _ in range(2):
+            asked = cli("query", QUESTION, "-q", "--decode", "free", "--server", server.url)
+            assert asked.stderr.count("trained to quote") == 1
+        cli.env = {"STATECACHE_MAX_TOKENS": "2000", "STATECACHE_SERVER": server.url}
+        assert cli.json("search", QUESTION)["sources"]
+        cli.env["STATECACHE_STORE"] = "other"
+        assert "serves" in cli.fails("search", QUESTION, exit=2)
+
+
 def test_a_batch_goes_through_it_with_nothing_heavy_loaded(server, cli):
     cli.env = {"STATECACHE_SERVER": server.url}
     rows = json_lines({"id": 7, "question": QUESTION}, {"question": " "})
@@ -99,6 +112,7 @@ def test_what_a_server_cannot_do_for_a_command_is_a_clear_error(server, cli):
         ({"question": "a", "k": 129}, "at most 128"),
         ({"question": "a", "chunk": ["a"] * 129}, "at most 128"),
         ({"question": "a", "defaults": {"max_tokens": 1025}}, "at most 1,024"),
+        ({"question": "a", "template": "{question}" * 2}, "once"),
         ({"question": "a", "compose": "stew"}, "use one of"),
     ],
     ids=lambda value: str(value)[:40],
@@ -185,7 +199,7 @@ def test_it_follows_encode_gc_a_rebuild_and_a_switched_link(cli, serving, notes)
 
 
 def test_a_full_queue_is_a_503_and_hanging_up_empties_it(cli, serving, notes):
-    """Left to run, each of these questions would take far longer than the test waits."""
+    """Left to run, the endless questions would take far longer than the test waits."""
     cli.model = write_model(cli.folder / "slow", tiny(d_model=256, layers=8, heads=32, d_state=128))
     cli.encode({"a.txt": "The ferry leaves at dawn. " * 20})
     [chunk, *_] = (source["id"] for source in cli.json("search", "ferry")["sources"])

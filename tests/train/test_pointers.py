@@ -11,9 +11,9 @@ from statecache.errors import UsageError
 from statecache.model.folder import find_model
 from statecache.model.tokenizer import Prompts
 from statecache.pipeline.unmixed import Unmixer
-from statecache.train.choices import Asked, list_choices
 from statecache.train.held import held_entries
 from statecache.train.lanes import FEATURES, Lanes
+from statecache.train.spans import Asked, list_choices
 from statecache.train.unmixed import unmixed_scores
 from statecache.train.vocabulary import train_tokenizer
 

@@ -102,7 +102,7 @@ class Call:
     json: bool
     quiet: bool
     reporter: TerminalReporter
-    names_store: bool  # with --store
+    names_store: bool  # by its flag or its variable
 
     @property
     def options(self) -> dict[str, Any]:
@@ -200,7 +200,8 @@ def _make_call(given: dict[str, Any]) -> Call:
     for variable in sorted(os.environ.keys() - known):
         if variable.startswith(ENVIRONMENT_PREFIX):
             reporter.warn(f"{variable} is not a setting, and has no effect: check its spelling")
-    return Call(store, choices, given["json"], given["quiet"], reporter, "store" in given)
+    is_named = bool(given.get("store") or os.environ.get(f"{ENVIRONMENT_PREFIX}STORE"))
+    return Call(store, choices, given["json"], given["quiet"], reporter, is_named)
 
 
 def _tame_libraries(threads: int, quiet: bool) -> None:

@@ -35,9 +35,10 @@ class Keeper:
     @contextmanager
     def turn(self, reporter: Reporter, cancel: threading.Event | None = None) -> Iterator["Loaded"]:
         with self._turns.taken(reporter, cancel):
-            if not (self._loaded and self._loaded.follow(self.folder)):
+            if not (self._loaded and self._loaded.follow(self.folder, reporter)):
                 self._loaded = None  # first, so that two models are not held for long
                 self._loaded = Loaded(self.folder, self._choices, self._turns, self._many)
+                self._loaded.follow(self.folder, reporter)
             yield self._loaded
 
     def release(self) -> None:
@@ -51,23 +52,22 @@ class Loaded:
         self._store = stack.enter_context(Store.reading(folder, turns.warn))
         weakref.finalize(self, stack.close)  # so a question that is under way keeps it open
         self._setup = Setup(self._store, choices)
-        with self._store.transaction():
-            self._changed_ns = self._store.catalog.changed_ns()
+        self._warned: tuple[int, Reporter] | None = None  # at which commit, and whom
         self._states: States | None = None
         self._searchers = LRUCache[str, Searcher](KEPT_VARIANTS)
         self._answerers = LRUCache[str, "Answerer"](KEPT_VARIANTS)
 
-    def follow(self, folder: Path) -> bool:
+    def follow(self, folder: Path, reporter: Reporter) -> bool:
         """Take note of new commits. False after a rebuild, or if `folder` is now another store."""
         store = self._store
         if not store.catalog.is_at(folder):
             return False
         with store.catalog.transaction():
             makeup, changed_ns = store.makeup_now(), store.catalog.changed_ns()
-        if changed_ns != self._changed_ns:  # what they warn of as they start may have changed
+        if (changed_ns, reporter) != self._warned:  # they are cheap to make, and warn as they start
             self._searchers.clear()
             self._answerers.clear()
-            self._changed_ns = changed_ns
+            self._warned = changed_ns, reporter
         return makeup == self._setup.makeup
 
     def searcher(self, choices: Choices) -> Searcher:
@@ -79,7 +79,8 @@ class Loaded:
     def answerer(self, choices: Choices, chunk_ids: Sequence[str]) -> "Answerer":
         from statecache.pipeline.query import Answerer  # `search` needs no model
 
-        if (key := repr((choices, [*chunk_ids]))) not in self._answerers:
+        chunk_ids = (chunk_ids,) if isinstance(chunk_ids, str) else tuple(chunk_ids)
+        if (key := repr((choices, chunk_ids))) not in self._answerers:
             setup = self._setup.varied(choices)
             answerer = Answerer(setup, self._turns, chunk_ids, many=self._many, states=self._states)
             self._answerers[key], self._states = answerer, answerer.states

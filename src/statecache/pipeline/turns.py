@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from statecache.errors import CancelledError
+from statecache.errors import CancelledError, UsageError
 from statecache.progress import SILENT, Reporter
 
 
@@ -19,10 +19,13 @@ class Turns(Reporter):
     def __init__(self) -> None:
         self._guard, self._queue = threading.Lock(), deque[threading.Lock]()
         self._reporter, self._cancel = SILENT, threading.Event()
+        self._holder: threading.Thread | None = None
 
     @contextmanager
     def taken(self, reporter: Reporter, cancel: threading.Event | None = None) -> Iterator[None]:
         """Once `cancel` is set, the question ends at its next pause."""
+        if self._holder is threading.current_thread():
+            raise UsageError("a question was asked from within another: ask it afterwards")
         place = threading.Lock()
         try:
             self._wait(place, reporter, cancel or threading.Event())
@@ -50,7 +53,7 @@ class Turns(Reporter):
             if len(self._queue) == 1:
                 place.release()
         place.acquire()
-        self._reporter, self._cancel = reporter, cancel
+        self._holder, self._reporter, self._cancel = threading.current_thread(), reporter, cancel
         if cancel.is_set():
             raise CancelledError("the question was cancelled")
 
@@ -60,5 +63,6 @@ class Turns(Reporter):
             if place in self._queue:
                 was_first = self._queue[0] is place
                 self._queue.remove(place)
+                self._holder = None if was_first else self._holder
                 if was_first and self._queue:
                     self._queue[0].release()

@@ -16,12 +16,16 @@ from statecache.api import StateCache
 from statecache.errors import StatecacheError
 from statecache.serve.chat import Chat
 from statecache.serve.guard import Guard
-from statecache.serve.protocol import REQUEST_SETTINGS, STORE_HEADER, WARNINGS_HEADER
+from statecache.serve.protocol import (
+    REQUEST_SETTINGS,
+    SEARCH_SETTINGS,
+    STORE_HEADER,
+    WARNINGS_HEADER,
+)
 from statecache.serve.requests import Asked, Refusal, read_asked
-from statecache.serve.responses import Warnings, error_response, json_response
+from statecache.serve.responses import error_response, json_response
+from statecache.serve.warnings import Warnings
 from statecache.serve.workers import Workers
-
-SEARCH_SETTINGS = ("k", "retriever", "path", "candidates")
 
 
 def make_app(cache: StateCache, workers: Workers, token: str, is_local: bool) -> Starlette:
@@ -43,9 +47,7 @@ def make_app(cache: StateCache, workers: Workers, token: str, is_local: bool) ->
         options |= {"chunks": fields.chunks, "trace": fields.trace, "attribute": fields.attribute}
 
         def work(cache: StateCache, cancel: threading.Event) -> object:
-            answer = cache.query(fields.question, cancel=cancel, **options)
-            answer.timing_ms.startup = 0.0  # that was the server's
-            return answer
+            return cache.query(fields.question, cancel=cancel, **options)
 
         return await respond(request, asked, work)
 

@@ -15,9 +15,10 @@ from statecache.api import StateCache
 from statecache.errors import UsageError
 from statecache.pipeline.answer import Answer
 from statecache.pipeline.question import check_question
-from statecache.serve.protocol import REQUEST_SETTINGS
+from statecache.serve.protocol import MOST, REQUEST_SETTINGS
 from statecache.serve.requests import converted, read_object, within_limits
 from statecache.serve.responses import as_json, described, json_response
+from statecache.serve.warnings import Warnings
 from statecache.serve.workers import Workers, unless_hung_up
 
 MODEL = "statecache"  # a request's own `model` is ignored: it can load nothing
@@ -30,11 +31,11 @@ class _Part(msgspec.Struct):
 
 class _Message(msgspec.Struct):
     role: str
-    content: str | list[_Part] | None = None
+    content: Any = None  # only the last one of the user's need be text
 
 
 class _StreamOptions(msgspec.Struct):
-    include_usage: bool = False
+    include_usage: bool | None = None
 
 
 class _Body(msgspec.Struct):
@@ -46,7 +47,9 @@ class _Body(msgspec.Struct):
     @property
     def question(self) -> str:
         said = next((it.content for it in reversed(self.messages) if it.role == "user"), None)
-        return said if isinstance(said, str) else "\n".join(part.text for part in said or ())
+        if isinstance(said, str):
+            return said
+        return "\n".join(part.text for part in converted(said or [], list[_Part]))
 
 
 class Chat:
@@ -59,7 +62,8 @@ class Chat:
 
     async def complete(self, request: Request) -> Response:
         fields = await read_object(request)
-        body, cache = converted(fields, _Body), self._cache.using(**_options(fields))
+        body, warnings = converted(fields, _Body), Warnings()
+        cache = self._cache.using(warnings, **_options(fields))
         check_question(body.question)
         head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time())}
         head["model"] = MODEL
@@ -67,15 +71,16 @@ class Chat:
         def ask(cancel: threading.Event, give: Callable[[str], None] | None = None) -> _Finished:
             answer = cache.query(body.question, on_text=give, cancel=cancel)
             is_cut = answer.tokens.generated >= cache.load().max_tokens
-            return answer, "length" if is_cut else "stop"
+            extras = {"confidence": answer.confidence, "sources": answer.sources}
+            return answer, "length" if is_cut else "stop", extras | {"warnings": warnings.messages}
 
         if body.stream:
-            return await self._stream(request, ask, head, body.stream_options.include_usage)
-        answer, reason = await self._workers.run(request, ask)
+            return await self._stream(request, ask, head, bool(body.stream_options.include_usage))
+        answer, reason, extras = await self._workers.run(request, ask)
         message = {"role": "assistant", "content": answer.answer}
         choices = [{"index": 0, "message": message, "finish_reason": reason}]
         whole = {"object": "chat.completion", "choices": choices, "usage": _usage(answer)}
-        return json_response(head | whole | _extras(answer))
+        return json_response(head | whole | extras)
 
     async def _stream(
         self, request: Request, ask: Callable[..., "_Finished"], head: dict[str, Any], usage: bool
@@ -98,8 +103,8 @@ class Chat:
             if error := result.exception():
                 yield f"data: {as_json(described(error)[1])}\n\n"
                 return
-            answer, reason = result.result()
-            yield event({}, reason, **_extras(answer))
+            answer, reason, extras = result.result()
+            yield event({}, reason, **extras)
             if usage:
                 yield event({}, choices=[], usage=_usage(answer))
             yield "data: [DONE]\n\n"
@@ -116,7 +121,7 @@ class Chat:
         return _Events(events(first.result()), result.cancel)
 
 
-_Finished = tuple[Answer, str]  # and why it ended
+_Finished = tuple[Answer, str, dict[str, Any]]  # why it ended, and the fields that are ours
 
 
 class _Events(StreamingResponse):
@@ -138,6 +143,10 @@ def _options(fields: dict[str, Any]) -> dict[str, Any]:
     options = {name: value for name, value in fields.items() if name in REQUEST_SETTINGS}
     if "max_completion_tokens" in fields:
         options["max_tokens"] = fields["max_completion_tokens"]
+    if isinstance(options.get("max_tokens"), int):  # clients send a ceiling, not a wish
+        options["max_tokens"] = min(options["max_tokens"], MOST["max_tokens"])
+    if options.get("seed") == -1:  # which some send for none
+        del options["seed"]
     if isinstance(stops := options.get("stop"), list):
         if len(stops) > 1:
             raise UsageError("there can be only one stop sequence: give one")
@@ -153,7 +162,3 @@ def _usage(answer: Answer) -> dict[str, object]:
         "completion_tokens": tokens.generated,
         "total_tokens": tokens.reused + tokens.read + tokens.generated,
     }
-
-
-def _extras(answer: Answer) -> dict[str, Any]:
-    return {"confidence": answer.confidence, "sources": answer.sources}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
@@ -21,6 +22,7 @@ Result = TypeVar("Result")
 
 CONNECTING_S = 5
 ANSWERING_S = 600
+ATTEMPTS = 10  # a second apart, while the server is busy
 
 
 class Remote:
@@ -29,9 +31,10 @@ class Remote:
         fixed = ("model", "embedder", "reranker", "device", "backend", "precision")
         choices.forbid(*fixed, because="with a server, which has its own")
         self._url, self._store, self._reporter = choices.resolve().server, store, reporter
-        self._defaults = {
-            k: v for k, v in choices.standing.items() if k in protocol.REQUEST_SETTINGS
-        }
+        self._standing = choices.standing
+        self._said_on_loading: list[str] = []  # the server repeats those with every question
+        if "reranker" in choices.standing:
+            reporter.warn("the setting reranker has no effect with a server, which has its own")
         try:
             parts = urlsplit(self._url if "//" in self._url else f"http://{self._url}")
             self._kind = {"http": HTTPConnection, "https": HTTPSConnection}[parts.scheme]
@@ -62,11 +65,19 @@ class Remote:
         return answer
 
     def _post(self, route: str, fields: dict[str, Any], kind: type[Result]) -> Result:
-        response, body = self._exchange(route, json.dumps({**fields, "defaults": self._defaults}))
+        known = protocol.SEARCH_SETTINGS if route == "/search" else protocol.REQUEST_SETTINGS
+        defaults = {name: value for name, value in self._standing.items() if name in known}
+        for _ in range(ATTEMPTS):
+            response, body = self._exchange(route, json.dumps({**fields, "defaults": defaults}))
+            if not response.getheader("Retry-After"):
+                break
+            time.sleep(1)
         try:
             self._check_store(json.loads(response.getheader(protocol.STORE_HEADER, "null")))
-            for warning in json.loads(response.getheader(protocol.WARNINGS_HEADER, "[]")):
+            warnings = json.loads(response.getheader(protocol.WARNINGS_HEADER, "[]"))
+            for warning in (it for it in warnings if it not in self._said_on_loading):
                 self._reporter.warn(warning)
+            self._said_on_loading += warnings if route == "/settings" else []
             if response.status != 200:
                 raise self._error(**json.loads(body)["error"])
             return msgspec.convert(json.loads(body), kind)

@@ -8,7 +8,7 @@ from starlette.requests import Request
 
 from statecache.config import SETTING_NAMES, check_settings
 from statecache.errors import UsageError
-from statecache.serve.protocol import MOST, REQUEST_SETTINGS
+from statecache.serve.protocol import MOST
 
 Kind = TypeVar("Kind")
 
@@ -21,6 +21,7 @@ class Refusal(Exception):
     def __init__(self, status: int, code: str, message: str) -> None:
         super().__init__(message)
         self.status, self.code = status, code
+        self.headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status)
 
 
 class Fields(msgspec.Struct):
@@ -72,11 +73,12 @@ async def read_asked(request: Request, own: tuple[str, ...], settings: tuple[str
     fields = converted({name: body.pop(name) for name in own if name in body}, Fields)
     if len(fields.chunks) > MOST["k"]:
         raise UsageError(f"a server takes at most {MOST['k']} chunks: name fewer")
-    fields.defaults = within_limits(fields.defaults, REQUEST_SETTINGS)
+    fields.defaults = within_limits(fields.defaults, settings)
     return Asked(fields, within_limits(body, settings))
 
 
 def within_limits(options: dict[str, Any], allowed: tuple[str, ...]) -> dict[str, Any]:
+    options = {name: value for name, value in options.items() if value is not None}
     for name in options:
         if name not in allowed:
             why = "cannot be set here" if name in SETTING_NAMES else "is not an option here"
@@ -85,4 +87,6 @@ def within_limits(options: dict[str, Any], allowed: tuple[str, ...]) -> dict[str
     for name, most in MOST.items():
         if options.get(name, 0) > most:
             raise UsageError(f"a server takes a {name} of at most {most:,}: lower it")
+    if options.get("template", "").count("{question}") > 1:
+        raise UsageError("a server takes a template that holds {question} once: shorten it")
     return options

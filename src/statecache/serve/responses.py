@@ -7,20 +7,8 @@ import msgspec
 from starlette.responses import Response
 
 from statecache.errors import StatecacheError
-from statecache.progress import Reporter
 from statecache.serve.protocol import STATUSES
 from statecache.serve.requests import Refusal
-
-MOST_WARNINGS, MOST_WARNING_CHARS = 8, 400  # they travel in a header
-
-
-class Warnings(Reporter):
-    def __init__(self) -> None:
-        self.messages: list[str] = []
-
-    def warn(self, message: str) -> None:
-        if len(self.messages) < MOST_WARNINGS:
-            self.messages.append(message[:MOST_WARNING_CHARS])
 
 
 def as_json(value: object) -> str:
@@ -45,5 +33,4 @@ def described(error: BaseException) -> tuple[int, dict[str, object]]:
 
 def error_response(error: Exception) -> Response:
     status, body = described(error)
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status)
-    return json_response(body, status, headers)
+    return json_response(body, status, error.headers if isinstance(error, Refusal) else None)

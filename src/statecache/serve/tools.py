@@ -15,6 +15,7 @@ from statecache import __version__
 from statecache.api import StateCache
 from statecache.errors import StatecacheError
 from statecache.serve.protocol import MOST
+from statecache.serve.warnings import Warnings
 
 Question = Annotated[str, Field(description="A question in plain words.")]
 Count = Annotated[int | None, Field(ge=1, le=MOST["k"], description="How many passages to use.")]
@@ -28,7 +29,7 @@ def make_tools(cache: StateCache) -> MCPServer:
     @tool
     async def search(question: Question, k: Count = None, path: Glob = None) -> dict[str, Any]:
         """Find the passages of the user's documents that best match a question, best first."""
-        return await _result_of(cache.search, question, k=k, path=path)
+        return await _result_of(cache, lambda it: it.search(question, k=k, path=path))
 
     @tool
     async def query(question: Question, k: Count = None, path: Glob = None) -> dict[str, Any]:
@@ -38,19 +39,20 @@ def make_tools(cache: StateCache) -> MCPServer:
         """
         cancel = threading.Event()
         try:
-            return await _result_of(cache.query, question, k=k, path=path, cancel=cancel)
+            return await _result_of(
+                cache, lambda it: it.query(question, k=k, path=path, cancel=cancel)
+            )
         finally:
             cancel.set()
 
     return server
 
 
-async def _result_of(
-    ask: Callable[..., object], question: str, **options: object
-) -> dict[str, Any]:
-    given = {name: value for name, value in options.items() if value is not None}
+async def _result_of(cache: StateCache, ask: Callable[[StateCache], object]) -> dict[str, Any]:
     try:
-        result = await asyncio.to_thread(ask, question, **given)
+        result = await asyncio.to_thread(ask, cache.using(warnings := Warnings()))
     except StatecacheError as error:
         raise ToolError(str(error)) from error
-    return msgspec.to_builtins(result)
+    return msgspec.to_builtins(result) | (
+        {"warnings": warnings.messages} if warnings.messages else {}
+    )

@@ -18,12 +18,12 @@ from statecache.config import Settings
 from statecache.errors import InputError
 from statecache.model.folder import Model
 from statecache.train.bm25 import Bm25
-from statecache.train.choices import Asked, Choices, list_choices
 from statecache.train.decoys import Decoy, conflicting, perturbed
 from statecache.train.examples import Chunk, Example, ExampleMaker
 from statecache.train.pools import draw_pools
 from statecache.train.recipe import Recipe
 from statecache.train.sources import LoadedSource
+from statecache.train.spans import Asked, SpanChoices, list_choices
 
 BACKGROUND_TEXTS = 2000  # stand in for the rest of a store, when a word's rarity is judged
 DRAWS = 50  # for chunks that give any question at all
@@ -44,13 +44,13 @@ class Batch(NamedTuple):
     answer_positions: Tensor  # into the flattened question_tokens: where the next token is scored
     answer_weights: Tensor  # one for each of those; 0 pads
     labelled: Tensor  # (questions,)
-    choices: Choices | None = None  # with a span loss
+    choices: SpanChoices | None = None  # with a span loss
 
     def to(self, device: torch.device) -> "Batch":
         def moved(tensors: Iterable[Any]) -> list[Any]:
             return [tensor.to(device, non_blocking=True) for tensor in tensors]
 
-        choices = self.choices and Choices(*moved(self.choices))
+        choices = self.choices and SpanChoices(*moved(self.choices))
         return Batch(*moved(self[:-1]))._replace(choices=choices)
 
 
@@ -103,7 +103,7 @@ class Batches(torch.utils.data.Dataset[Batch]):
             batch._replace(choices=self._choices(batch, rng)) if self._recipe.span_loss else batch
         )
 
-    def _choices(self, batch: Batch, rng: Random) -> Choices:
+    def _choices(self, batch: Batch, rng: Random) -> SpanChoices:
         lengths = (batch.chunk_lengths - len(self.prompts.separator)).clamp(min=0).tolist()
         texts = [row[:n] for row, n in zip(batch.chunk_tokens.tolist(), lengths, strict=True)]
         presence = batch.relevance / batch.relevance.amax(0)

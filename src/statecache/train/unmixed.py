@@ -5,11 +5,11 @@ from torch import Tensor
 
 from statecache.compose.unmixing import scales, spreads
 from statecache.engine.nn.model import LanguageModel
-from statecache.train.choices import Choices
+from statecache.train.spans import SpanChoices
 
 
 def unmixed_scores(
-    model: LanguageModel, residual: Tensor, choices: Choices, ridge: float
+    model: LanguageModel, residual: Tensor, choices: SpanChoices, ridge: float
 ) -> Tensor:
     """(answer_positions, candidates); 0 for a token that the question's pool does not hold."""
     held, places = choices.held.unique(return_inverse=True)

@@ -18,7 +18,7 @@ class Asked(NamedTuple):
     answer: list[int]
 
 
-class Choices(NamedTuple):
+class SpanChoices(NamedTuple):
     candidates: Tensor  # token ids, in order: all that the batch uses, and others by chance
     offsets: Tensor  # (answer_positions, candidates), added to logits; minus infinity bars a token
     steps: Tensor  # (2, unpadded answer_positions): the question, and how far into its answer
@@ -33,7 +33,7 @@ def list_choices(
     vocabulary: int,
     chunk_prior: float,
     rng: np.random.Generator,
-) -> Choices:
+) -> SpanChoices:
     masses = [token_masses(asked.pool, asked.presence) | {end: 1.0} for asked in questions]
     used = {
         token
@@ -56,7 +56,9 @@ def list_choices(
         held[at, : len(mass)] = candidates.searchsorted(list(mass))
         weights[at, : len(mass)] = list(mass.values())
     steps = [(at, step) for at, asked in enumerate(questions) for step in range(len(asked.answer))]
-    return Choices(*map(torch.from_numpy, (candidates, offsets, np.array(steps).T, held, weights)))
+    return SpanChoices(
+        *map(torch.from_numpy, (candidates, offsets, np.array(steps).T, held, weights))
+    )
 
 
 def _allowed(asked: Asked, end: int, chunk_prior: float) -> Iterator[dict[int, float]]:
