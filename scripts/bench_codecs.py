@@ -11,28 +11,17 @@ from pathlib import Path
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # as the command line sets it, before numpy is imported
 
 from statecache.config import Choices
+from statecache.measure.bench import first_token_ms
 from statecache.measure.datasets import read_paragraphs
 from statecache.measure.tasks.squad import find_squad
+from statecache.measure.timing import spread
 from statecache.pipeline.encode import Options, encode
-from statecache.pipeline.query import Answerer
-from statecache.pipeline.setup import Setup
 from statecache.pipeline.status import status
 from statecache.progress import SILENT
-from statecache.store.store import Store
 
 CODECS = ("fp16", "int8", "auto")
 TIMED_STATES = 200
 QUESTIONS_A_ROUND = 20
-
-
-def first_token_ms(folder, choices, questions):
-    """The mean, each question being the first after loading, as a shell command meets it."""
-    times = []
-    for question in questions:
-        with Store.reading(folder, print) as store:
-            answer = Answerer(Setup(store, choices), SILENT).answer(question)
-        times.append(answer.timing_ms.first_token)
-    return statistics.mean(times)
 
 
 def encoding_rate(folder, choices):
@@ -45,10 +34,8 @@ def encoding_rate(folder, choices):
 def report(title, by_codec):
     for codec, values in by_codec.items():
         ratios = [own / base for own, base in zip(values, by_codec["int8"], strict=True)]
-        print(
-            f"{title}, {codec}: {statistics.median(values):,.1f}; against int8 "
-            f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        )
+        median = statistics.median(values)
+        print(f"{title}, {codec}: {median:,.1f}; against int8 {spread(ratios, 2)}")
 
 
 def main():
@@ -79,7 +66,8 @@ def main():
         for turn in range(options.rounds):
             asked = questions[turn :: len(questions) // QUESTIONS_A_ROUND]
             for codec, folder in stores.items():
-                first_tokens[codec].append(first_token_ms(folder, choices, asked))
+                times = [first_token_ms(folder, choices, question) for question in asked]
+                first_tokens[codec].append(statistics.mean(times))
         for _ in range(options.rounds):
             for codec, folder in stores.items():
                 rates[codec].append(encoding_rate(folder, choices))

@@ -7,38 +7,20 @@ The runs store no states and no vectors, so that the model's own time hides noth
 
 import os
 import statistics
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 from random import Random
-from typing import NamedTuple
 
-from statecache.measure.sample import SAMPLE_CORPUS
+from statecache.measure.sample import sample_words
+from statecache.measure.timing import STATECACHE, Cost, cost_of
 
 SIZES = (10_000, 100_000)
 FILES_IN_A_FOLDER, WORDS_IN_A_FILE = 100, 20
 TURNS = 7
 
 
-class Cost(NamedTuple):
-    seconds: float
-    peak_bytes: int
-
-
-def cost_of(*command: object) -> Cost:
-    started = time.perf_counter()
-    process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"{command} failed")
-    return Cost(time.perf_counter() - started, 1024 * usage.ru_maxrss)
-
-
 def write_tree(root: Path, files: int) -> None:
-    rng = Random(0)
-    words = [word for file in sorted(SAMPLE_CORPUS.iterdir()) for word in file.read_text().split()]
+    rng, words = Random(0), sample_words()
     for number in range(files):
         folder = root / str(number // FILES_IN_A_FOLDER)
         folder.mkdir(parents=True, exist_ok=True)
@@ -50,7 +32,7 @@ def measure(files: int) -> tuple[Cost, Cost, float]:
     """The first run; an idle one; and an idle one against `find`, taking turns."""
     with tempfile.TemporaryDirectory() as scratch:
         write_tree(docs := Path(scratch, "docs"), files)
-        encode = (sys.executable, "-m", "statecache", "encode", "-q", "--store", f"{scratch}/store")
+        encode = (*STATECACHE, "encode", "-q", "--store", f"{scratch}/store")
         first = cost_of(*encode, docs, "--embedder=none", "--codec=int8", "--max-state-size=0")
         find = ("find", docs, "-printf", "%s\n")
         turns = [(cost_of(*encode), cost_of(*find)) for _ in range(TURNS)]

@@ -5,7 +5,6 @@ import json
 import os
 import statistics
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -20,10 +19,10 @@ from urllib.parse import urlsplit
 from statecache.config import Choices
 from statecache.measure.bench import random_model, write_corpus
 from statecache.measure.sample import SAMPLE_CORPUS, sample_questions
+from statecache.measure.timing import STATECACHE, run, spread
 from statecache.model.folder import find_model
 from statecache.pipeline.reader import Reader
 
-STATECACHE = (sys.executable, "-m", "statecache")
 LOAD_CLIENTS, LOAD_CHUNKS = 32, 3000
 ROUNDS = 7
 GENERATING = {"decode": "free", "stop": "", "max_tokens": 128}
@@ -38,24 +37,26 @@ def main() -> None:
         os.environ.pop(name, None)
     with tempfile.TemporaryDirectory("-statecache-bench") as scratch:
         store = Path(scratch, "builtin")
-        run("encode", SAMPLE_CORPUS, "--store", store)
+        encode = (*STATECACHE, "encode", SAMPLE_CORPUS)
+        run(*encode, "--store", store)
         with serving(store) as (url, pid):
             against_a_cold_command(store, url)
             under_load(store, url, pid, options.seconds)
         with random_model(Path(scratch, "model"), options.shape) as model:
             store = Path(scratch, "shaped")
-            run("encode", SAMPLE_CORPUS, "--store", store, "--model", model, "--codec", "int8")
+            run(*encode, "--store", store, "--model", model, "--codec", "int8")
             with serving(store) as (url, _):
                 batched(url)
 
 
 def against_a_cold_command(store: Path, url: str) -> None:
+    ways = ("--store", store), ("--server", url)
     rounds = [
-        (run("query", question, "--store", store), run("query", question, "--server", url))
+        [run(*STATECACHE, "query", question, *way).seconds for way in ways]
         for question in islice(cycle(sample_questions()), 3 * ROUNDS)
     ]
     cold, warm = (1000 * statistics.median(times) for times in zip(*rounds, strict=True))
-    gains = spread([cold / warm for cold, warm in rounds])
+    gains = spread([cold / warm for cold, warm in rounds], 1)
     print(f"a cold query: {cold:.0f} ms; with --server: {warm:.0f} ms; {gains} times faster")
 
 
@@ -100,7 +101,7 @@ def batched(url: str) -> None:
 
     rounds = [(tokens_per_s(1), tokens_per_s(8)) for _ in range(ROUNDS)]
     one, eight = map(statistics.median, zip(*rounds, strict=True))
-    gains = spread([eight / one for one, eight in rounds])
+    gains = spread([eight / one for one, eight in rounds], 1)
     print(f"tokens a second, one client: {one:.0f}; eight: {eight:.0f}; {gains} times as many")
 
 
@@ -125,15 +126,5 @@ def asking(url: str, **options: object) -> Iterator[Callable[[str], tuple[int, d
         yield ask
 
 
-def run(*arguments: object) -> float:
-    """Returns its seconds."""
-    started = time.perf_counter()
-    subprocess.run([*STATECACHE, *map(str, arguments)], check=True, capture_output=True)
-    return time.perf_counter() - started
-
-
-def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.1f} ({min(values):.1f} to {max(values):.1f})"
-
-
-main()
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,4 @@
-"""The examples in scripts/, run as cron, systemd and Make would run them."""
+"""The examples in scripts/, run as cron, systemd and Make would run them; and the benchmarks."""
 
 import json
 import os
@@ -108,3 +108,11 @@ def test_a_reader_with_no_sources_models_network_or_cache_never_notices_the_swit
     assert seen == sorted(seen)
     assert (seen[0], seen[-1]) == ("The ferry, night 1.", "The ferry, night 3.")
     assert len(list((cli.folder / "served").glob(".published.*"))) == 2
+
+
+def test_every_python_script_still_finds_what_it_imports():
+    """Nothing else would notice a renamed module, as most take too long to run."""
+    pytest.importorskip("gguf")
+    load = "import runpy, sys; [runpy.run_path(path) for path in sys.argv[1:]]"
+    scripts = [*SCRIPTS.glob("*.py"), SCRIPTS / "bench/__main__.py"]
+    subprocess.run([sys.executable, "-c", load, *scripts], cwd=SCRIPTS / "bench", check=True)

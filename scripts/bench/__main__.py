@@ -11,18 +11,19 @@ import shutil
 import statistics
 import sys
 import tempfile
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
-from ours import STATECACHE, Statecache
+from ours import CHUNK_TOKENS, CHUNKS, STATECACHE, Statecache
 from peers import LlamaCpp, Transformers
-from timing import CHUNK_TOKENS, CHUNKS, print_table, run, spread
 
 from statecache import hub
 from statecache.errors import DownloadError
 from statecache.measure.bench import random_model
 from statecache.measure.plot import Point, draw_lines
+from statecache.measure.timing import run, spread
 from statecache.model.config import Config
 from statecache.model.folder import Model, find_model
 from statecache.model.state import zero_state
@@ -149,7 +150,7 @@ def time_idle_commands(store: Path) -> None:
         "`status`": (STATECACHE, "status", "--store", store),
         "`encode` with nothing to do": (STATECACHE, "encode", "--store", store),
     }
-    times = np.array([[run(*c).milliseconds for c in commands.values()] for _ in range(STARTS)]).T
+    times = 1000 * np.array([[run(*c).seconds for c in commands.values()] for _ in range(STARTS)]).T
     rows = (
         [name, spread(ms), spread(ms / times[0], 2)]
         for name, ms in zip(commands, times, strict=True)
@@ -182,4 +183,12 @@ def plot_first_tokens(ours: Statecache, most: int, path: Path, title: str) -> No
     print(f"The plot is {path}.\n")
 
 
-main()
+def print_table(header: Sequence[str], rows: Iterable[Iterable[str]]) -> None:
+    """In Markdown, as docs/performance.md holds it."""
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(row)} |")
+    print(flush=True)
+
+
+if __name__ == "__main__":
+    main()

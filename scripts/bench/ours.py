@@ -7,17 +7,17 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from timing import CHUNK_TOKENS, CHUNKS, peak_bytes, run
-
 from statecache.cache import cache_folder
 from statecache.config import Settings
 from statecache.engine.native.engine import packed_name
 from statecache.measure.bench import decode_rate, write_corpus
 from statecache.measure.sample import sample_questions
+from statecache.measure.timing import cost_of, run
 from statecache.model.folder import Model
 from statecache.pipeline.reader import Reader
 
 STATECACHE = Path(sys.executable).with_name("statecache")
+CHUNK_TOKENS, CHUNKS = 256, 5  # what every contestant is measured on
 TIMED_CHUNKS = 24  # that each round encodes
 # Under uniform weights every chunk counts in full, and every one may be quoted.
 FIRST_TOKEN = ("--weighting", "uniform", "--max-tokens", 1)
@@ -56,7 +56,7 @@ class Statecache:
         """Each question in a process of its own."""
         command = (*self._query(k), "--compose", compose, "--json")
         runs = (run(*command, question) for question in sample_questions()[:questions])
-        return [Asked(first_token_ms(ran.stdout, k), ran.milliseconds) for ran in runs]
+        return [Asked(first_token_ms(ran.stdout, k), 1000 * ran.seconds) for ran in runs]
 
     def _later_first_tokens_ms(self) -> list[float]:
         """Each question still maps, checks and mixes its states anew."""
@@ -66,7 +66,7 @@ class Statecache:
 
     def memory(self) -> tuple[int, int, int]:
         """The peak of a query without the embedder; its packed weights; its states."""
-        peak = peak_bytes(*self._query(CHUNKS), "--retriever", "bm25", sample_questions()[0])
+        _, peak = cost_of(*self._query(CHUNKS), "--retriever", "bm25", sample_questions()[0])
         packed = cache_folder() / packed_name(self._model.weights, "int8")
         status = json.loads(run(STATECACHE, "status", "--store", self.store, "--json").stdout)
         return peak, packed.stat().st_size, CHUNKS * status["bytes"]["states"] // status["states"]

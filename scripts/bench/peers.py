@@ -4,17 +4,25 @@ import json
 import time
 from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from gguf_files import write_gguf
-from timing import CHUNK_TOKENS, CHUNKS, Figures, run
+from ours import CHUNK_TOKENS, CHUNKS
 from transformers import AutoConfig, AutoModelForCausalLM, logging
 
 from statecache.measure.bench import DECODED_TOKENS
+from statecache.measure.timing import run
 from statecache.model.weights import Weights, as_stored
 
 SLOW_DECODED_TOKENS = 8
+
+
+class Figures(NamedTuple):
+    encode_tokens_per_s: float
+    decode_tokens_per_s: float
+    first_token_ms: float  # from CHUNKS chunks, once loaded
 
 
 class LlamaCpp:

@@ -6,6 +6,9 @@ import shutil
 import pytest
 from support import write_model
 
+from statecache.measure.recall import recall_by_words
+from statecache.store.store import Store
+
 
 def test_bench_reports_each_measurement_and_their_ratio(cli):
     result = cli.json("bench", "--model", cli.model, "--embedder", "none", "--repeats", "2")
@@ -30,6 +33,13 @@ def test_bench_scale_says_what_was_made_up_and_times_whole_commands(cli, tiny_em
         seconds = timed["seconds"]["median"], small["commands"][name]["seconds"]["median"]
         assert timed["ratio"]["median"] == seconds[0] / seconds[1]
     assert "need `bench scale`" in cli.fails("bench", "--size", "9", exit=2)
+
+
+def test_recall_by_words_passes_over_questions_that_match_nothing(cli):
+    cli.encode({"a.txt": "The ferry leaves."})
+    with Store.reading(cli.store, print) as store:
+        assert recall_by_words(store, ["???", "ferry?"]) == 1
+        assert recall_by_words(store, ["puffin?"]) == 1
 
 
 @pytest.mark.slow

@@ -2,10 +2,9 @@
 
 import json
 import shutil
-import statistics
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from random import Random
@@ -18,7 +17,8 @@ from statecache.compose.mixing import compose
 from statecache.config import BUILTIN, Choices
 from statecache.engine.plan import plan_engine
 from statecache.errors import UsageError
-from statecache.measure.sample import SAMPLE_CORPUS, sample_questions
+from statecache.measure.sample import sample_questions, sample_words
+from statecache.measure.timing import Sample
 from statecache.model.folder import find_model
 from statecache.model.published import PUBLISHED_SHAPES
 from statecache.model.synthetic import write_random_weights
@@ -32,16 +32,6 @@ from statecache.store.store import Store
 
 LEAST_CHUNKS = 8
 DECODED_TOKENS = 64
-
-
-class Sample(msgspec.Struct):
-    median: float
-    least: float
-    most: float
-
-    @classmethod
-    def of(cls, values: Sequence[float]) -> "Sample":
-        return cls(statistics.median(values), min(values), max(values))
 
 
 class Benchmark(msgspec.Struct):
@@ -70,12 +60,13 @@ def benchmark(choices: Choices, shape: str | None, repeats: int, reporter: Repor
         write_corpus(corpus, reader, max(LEAST_CHUNKS, reader.settings.k))
 
         # The measurements take turns, so that a busy spell of the machine falls on all of them.
-        rounds = []
+        rounds, question = [], sample_questions()[0]
+        ways = [choices.with_flags(compose=way, max_tokens=1) for way in ("picaso-r", "concat")]
         with reporter.task("measuring", repeats, "rounds") as advance:
             for _ in range(repeats):
                 shutil.rmtree(store, ignore_errors=True)
                 encoded = encode(store, [corpus], choices, SILENT)
-                first_tokens = (first_token_ms(store, choices, m) for m in ("picaso-r", "concat"))
+                first_tokens = (first_token_ms(store, way, question) for way in ways)
                 rounds.append(
                     (encoded.tokens / encoded.seconds, decode_rate(reader), *first_tokens)
                 )
@@ -86,9 +77,18 @@ def benchmark(choices: Choices, shape: str | None, repeats: int, reporter: Repor
     encoding, decoding, cached, concat = map(Sample.of, zip(*rounds, strict=True))
     settings, plan = reader.settings, plan_engine(reader.settings, model.config)
     return Benchmark(
-        f"random weights in the shape of {shape}" if shape else model.name,
-        *(plan.backend, plan.precision, codec, settings.threads, settings.k, settings.chunk_tokens),
-        *(encoding, decoding, cached, concat, concat.median / cached.median),
+        model=f"random weights in the shape of {shape}" if shape else model.name,
+        backend=plan.backend,
+        precision=plan.precision,
+        codec=codec,
+        threads=settings.threads,
+        k=settings.k,
+        chunk_tokens=settings.chunk_tokens,
+        encode_tokens_per_s=encoding,
+        decode_tokens_per_s=decoding,
+        first_token_ms=cached,
+        concat_first_token_ms=concat,
+        speedup=concat.median / cached.median,
     )
 
 
@@ -110,7 +110,7 @@ def random_model(folder: Path, shape: str) -> Iterator[Path]:
 def write_corpus(path: Path, reader: Reader, chunks: int) -> None:
     """Rows that each fill one chunk, and that all match the question, whatever the retriever."""
     rng, limit = Random(0), reader.settings.chunk_tokens - len(reader.prompts.separator)
-    words = [w for file in sorted(SAMPLE_CORPUS.iterdir()) for w in file.read_text("utf-8").split()]
+    words = sample_words()
     with path.open("w") as file:
         for _ in range(chunks):
             text = " ".join([*sample_questions()[0].split()[:1], *rng.choices(words, k=limit)])
@@ -131,10 +131,9 @@ def decode_rate(reader: Reader) -> float:
     return DECODED_TOKENS / (time.perf_counter() - started)
 
 
-def first_token_ms(folder: Path, choices: Choices, method: str) -> float:
+def first_token_ms(folder: Path, choices: Choices, question: str) -> float:
     """Of the first question after loading, as a shell command meets it."""
     with Store.reading(folder, SILENT.warn) as store:
-        setup = Setup(store, choices.with_flags(compose=method, max_tokens=1))
-        timing = Answerer(setup, SILENT).answer(sample_questions()[0]).timing_ms
+        timing = Answerer(Setup(store, choices), SILENT).answer(question).timing_ms
     assert timing.first_token is not None
     return timing.first_token

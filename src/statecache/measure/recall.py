@@ -39,10 +39,11 @@ def recall_by_words(store: Store, questions: Sequence[str]) -> float:
     for question in questions[:MOST_WORD_QUESTIONS]:
         with store.transaction():
             bm25 = Bm25(store.catalog, question)
-            if exact := bm25.exhaustive(LIMIT, None):
-                scores = [exact.get(id, 0) for id in bm25.best(LIMIT, None)][:PLACES]
+            if found := bm25.best(LIMIT, None):
+                exact = bm25.exhaustive(LIMIT, None)
+                scores = [exact.get(id, 0) for id in found][:PLACES]
                 shares.append(_share(scores, [*exact.values()][:PLACES]))
-    return float(np.mean(shares))
+    return float(np.mean(shares or 1))  # where nothing matches, nothing is missed
 
 
 def _share(found: Sequence[float], best: Sequence[float]) -> float:

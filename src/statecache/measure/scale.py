@@ -1,8 +1,6 @@
 """`bench scale`: whole commands on stores of growing size, and recall against exhaustive search."""
 
 import shutil
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Sequence
@@ -15,10 +13,10 @@ import msgspec
 
 from statecache.config import NO_EMBEDDER, Choices
 from statecache.corpus.patterns import Rules
-from statecache.errors import InputError, StatecacheError, UsageError
-from statecache.measure.bench import Sample
+from statecache.errors import InputError, UsageError
 from statecache.measure.made_up import MadeUp
 from statecache.measure.recall import recall_by_meaning, recall_by_words
+from statecache.measure.timing import STATECACHE, Cost, Sample, cost_of
 from statecache.pipeline.encode import Options, encode
 from statecache.pipeline.setup import Setup
 from statecache.progress import Reporter
@@ -30,15 +28,6 @@ REAL_COUNT_FILE = "real-chunks"
 DRAWN_QUESTIONS, QUESTION_WORDS = 200, 10
 COMMON_WORDS = "What was one of the first that they used in it, and is it also known for this?"
 NARROW_PATH, BROAD_PATH = "part0-0/?.jsonl", "*[02468].jsonl"  # ten files, and half of them
-
-# A child's peak memory counts from its parent's, so a small process stands between.
-_LAUNCHER = """
-import os, sys, time
-started = time.perf_counter()
-_, status, usage = os.wait4(os.spawnv(os.P_NOWAIT, sys.executable, sys.argv[1:]), 0)
-print(time.perf_counter() - started, usage.ru_maxrss * 1024)
-sys.exit(bool(status))
-"""
 
 
 class Plan(NamedTuple):
@@ -142,8 +131,8 @@ def _time_commands(
     reporter: Reporter,
 ) -> list[dict[str, Timed]]:
     """The stores take turns. A first round, which fills the page cache, is not counted."""
-    runs: dict[str, list[list[tuple[float, int]]]] = {}
-    threads = ("--threads", str(choices.resolve().threads))
+    runs: dict[str, list[list[Cost]]] = {}  # by command, round and store
+    threads = ("--threads", choices.resolve().threads)
     with reporter.task("measuring", repeats + 1, "rounds") as advance:
         for at in range(repeats + 1):
             question, note = questions[at % len(questions)], time.time_ns()
@@ -156,25 +145,15 @@ def _time_commands(
                 "query, broad --path": ["query", "--path", BROAD_PATH, "--", question],
             }
             for name, (verb, *rest) in commands.items():
-                each = [_run(verb, *threads, "--store", str(store), *rest) for store in stores]
-                runs.setdefault(name, []).append(each)
+                costs = [cost_of(*STATECACHE, verb, *threads, "--store", s, *rest) for s in stores]
+                runs.setdefault(name, []).append(costs)
             advance(1)
     return [
         {name: _timed(rounds[1:], at) for name, rounds in runs.items()} for at in range(len(stores))
     ]
 
 
-def _timed(rounds: Sequence[Sequence[tuple[float, int]]], at: int) -> Timed:
-    seconds, peaks = zip(*(each[at] for each in rounds), strict=True)
-    ratios = [own / each[0][0] for own, each in zip(seconds, rounds, strict=True)]
+def _timed(rounds: Sequence[Sequence[Cost]], at: int) -> Timed:
+    seconds, peaks = zip(*(costs[at] for costs in rounds), strict=True)
+    ratios = [costs[at].seconds / costs[0].seconds for costs in rounds]
     return Timed(Sample.of(seconds), Sample.of(ratios), max(peaks))
-
-
-def _run(*arguments: str) -> tuple[float, int]:
-    """From start to exit, and the peak of resident memory, mapped files included."""
-    command = [sys.executable, "-c", _LAUNCHER, sys.executable, "-m", "statecache", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise StatecacheError(f"`statecache {arguments[0]}` failed: {done.stderr.strip()}")
-    seconds, peak_bytes = done.stdout.splitlines()[-1].split()
-    return float(seconds), int(peak_bytes)
