@@ -6,6 +6,7 @@ from support import json_lines, write_files
 
 from statecache.errors import UsageError
 from statecache.measure.evaluation.orders import order_scores, picks_in_orders
+from statecache.model.folder import find_model
 
 
 class FirstIsBest:
@@ -44,6 +45,15 @@ def test_only_the_causal_model_loses_to_an_adversary(evaluate, tiny_llama, tmp_p
     assert causal.scores["adversarial"].mean < causal.scores["random_order"].mean
     assert as_set.chance == pytest.approx(100 / 3)
     assert (as_set.settings["backend"], as_set.settings["precision"]) == ("reference", "fp32")
+
+
+def test_the_options_in_the_prompt_count_as_read(evaluate, tiny_llama):
+    template = "{question}\n{options}Answer:"
+    [row], _ = evaluate("arc", model=str(tiny_llama), orders=2, choice_template=template)
+    pieces = ["What floats?\n", "- iron\n", "- cork\n", "Answer:"]
+    assert row.tokens_read == sum(
+        map(len, find_model(str(tiny_llama)).tokenizer.encode_all(pieces))
+    )
 
 
 def test_a_recurrent_model_is_refused(evaluate):

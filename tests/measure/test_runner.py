@@ -80,6 +80,7 @@ def test_a_flag_outranks_the_plan_which_outranks_standing_choices_and_the_paper(
         ("squid", {}, "not a task"),
         ("squad", {"compose": "soup,stew"}, "stew"),
         ("squad", {"path": "*.md"}, "--path does not apply"),
+        ("squad", {"max_time": 60}, "--max-time does not apply"),
         ("squad", {"k": []}, "empty list"),
         ("needle", {"k": "3"}, "-k does not apply"),
         ("needle", {"segment": 3}, "this task's are words, segments"),

@@ -17,10 +17,9 @@ from statecache.measure.evaluation.plan import Variant
 from statecache.measure.evaluation.results import Outcome
 from statecache.measure.evaluation.stores import MeteredStates, Shelf
 from statecache.measure.metrics import contains, exact_match, f1
-from statecache.measure.tasks.squad import Squad
 from statecache.measure.tasks.task import ChoiceTask, Example, RetrievalTask
 from statecache.pipeline.attribute import attribute_answer
-from statecache.pipeline.choose import Chooser
+from statecache.pipeline.choose import Chooser, SetPrompts
 from statecache.pipeline.context import Context
 from statecache.pipeline.query import Answerer
 from statecache.pipeline.select import Selected
@@ -101,7 +100,7 @@ class Examiner:
             return selector.weigh(example.question, [by_digest[digest] for digest in pool], tally)
         if not self._has_context:
             return []
-        if isinstance(task, Squad) and task.gold_only:
+        if task.is_given_gold():
             own = [*self._shelf.texts(example.gold).values()]
             hits = selector.searcher.hits(example.question, len(own), among=own)
             gold = [hit for hit in hits if task.is_gold(example, hit.chunk)]
@@ -135,8 +134,16 @@ class Examiner:
             "attribution": lambda: self._attribution(example, context, selected),
         }
         marks = markers[self._task.scoring]()
-        tokens_read = context.read_tokens + len(self._prompt(example.question))
+        tokens_read = context.read_tokens + self._prompt_tokens(example)
         return _Sitting(marks, selected, tokens_read, context.compose_ms)
+
+    def _prompt_tokens(self, example: Example) -> int:
+        if not self._chooser:
+            return len(self._prompt(example.question))
+        prompts = SetPrompts(self._reader.model, self._reader.settings)
+        options = [option.text for option in example.options]
+        arranged = prompts.arrange(example.question, options, options[:1])
+        return int(arranged.sources[0]) + 1  # the prompt's last token foretells an answer's first
 
     def _perplexity(self, example: Example, context: Context) -> _Marks:
         continuation = self._continuation(example.answers[0])

@@ -15,6 +15,7 @@ import msgspec
 from statecache.config import (
     NO_EMBEDDER,
     NO_RERANKER,
+    RUN_SETTINGS,
     SETTING_NAMES,
     TEXT_METHODS,
     Choices,
@@ -24,7 +25,6 @@ from statecache.config import (
 )
 from statecache.errors import UsageError
 from statecache.measure import tasks
-from statecache.measure.tasks.own import Own
 from statecache.measure.tasks.task import ChoiceTask, RetrievalTask, Task
 from statecache.pipeline.choose import ENGINE_SETTINGS
 from statecache.pipeline.select import LEARNED
@@ -68,14 +68,16 @@ def make_plan(task_or_file: str, flags: Values, standing: Values) -> Plan:
     variants: list[Variant] = []
     for block in blocks:
         grid = {**defaults, **block, **flags}
-        if kind is not Own:
+        Choices(grid).forbid(*RUN_SETTINGS, because="to `eval`")
+        if not kind.asks_users_store:
             Choices(grid).forbid("path", because=f"to {task}, whose documents have no paths")
         if not issubclass(kind, RetrievalTask):
             Choices(grid).forbid(*OF_RETRIEVAL, because=f"to {task}, which retrieves nothing")
         for values in _combinations(grid):
             if (variant := _variant(kind, values)) not in variants:
                 variants.append(variant)
-    plan = Plan(name, task, variants, standing if kind is Own else {**standing, **_OF_SCRATCH})
+    standing = standing if kind.asks_users_store else {**standing, **_OF_SCRATCH}
+    plan = Plan(name, task, variants, standing)
     _refuse_idle(plan, flags)
     return plan
 
@@ -88,7 +90,7 @@ def _refuse_idle(plan: Plan, flags: Values) -> None:
         is_neutral = flags.get(name) in (None, False, "0", "uniform")
         if not is_neutral and all(row.compose in TEXT_METHODS for row in every):
             Choices(flags).forbid(name, because="to a method that uses no states")
-    if plan.task != "own":
+    if not plan.variants[0].task.asks_users_store:
         Choices(flags).forbid("on_miss", because=f"to {plan.task}, whose states are made on demand")
         if any((row.retriever, row.embedder) == ("dense", NO_EMBEDDER) for row in every):
             raise UsageError("dense retrieval needs an embedder: add --retriever bm25")

@@ -17,7 +17,6 @@ from statecache.measure.evaluation.examiner import Examiner
 from statecache.measure.evaluation.plan import OF_RETRIEVAL, Plan, Variant
 from statecache.measure.evaluation.results import Calibration, Estimate, Evaluation, Outcome, Row
 from statecache.measure.evaluation.stores import MeteredStates, Shelf, scratch_shelf, users_shelf
-from statecache.measure.tasks.own import Own
 from statecache.measure.tasks.task import Draw, Exam, RetrievalTask, Task
 from statecache.pipeline.select import Selector
 from statecache.pipeline.setup import Setup
@@ -65,7 +64,7 @@ class Runner:
             first = variants[places[0]]
             with (
                 users_shelf(self.store, self.reporter)
-                if isinstance(first.task, Own)
+                if first.task.asks_users_store
                 else scratch_shelf(documents, first.choices(self.plan.standing), self.reporter)
             ) as shelf:
                 by_place |= self._measure(shelf, {at: exams[at] for at in places})

@@ -23,6 +23,8 @@ class _Row(msgspec.Struct):
 
 
 class Own(RetrievalTask):
+    asks_users_store = True
+
     def load(self, data: Path, draw: Draw) -> Exam:
         return Exam(draw.limited(read_records(data, _parse)))
 

@@ -30,6 +30,9 @@ class Squad(RetrievalTask):
         holds_answer = any(answer in chunk.text for answer in example.answers)
         return holds_answer and super().is_gold(example, chunk)
 
+    def is_given_gold(self) -> bool:
+        return self.gold_only
+
     def _typed(self, question: str) -> str:
         return question.lower().rstrip("? ") if self.casual else question
 

@@ -91,6 +91,7 @@ class Task(msgspec.Struct, kw_only=True):
 
     scoring: ClassVar[Literal["answer", "perplexity", "choice", "attribution"]] = "answer"
     defaults: ClassVar[Defaults] = {}
+    asks_users_store: ClassVar[bool] = False  # rather than a temporary one, of its own documents
 
     def load(self, data: Path, draw: Draw) -> Exam:
         raise NotImplementedError
@@ -103,6 +104,10 @@ class RetrievalTask(Task):
     """Its chunks are retrieved. Those of any other task are its examples' pools."""
 
     order: Literal["best-last", "best-first", "shuffled"] = "best-last"
+
+    def is_given_gold(self) -> bool:
+        """Whether the best gold chunk stands in for retrieval, to show what retrieval loses."""
+        return False
 
 
 class ChoiceTask(Task):
