@@ -4,6 +4,7 @@ import csv
 import gzip
 import json
 import shutil
+from itertools import chain
 
 import pytest
 from support import contents, json_lines, write_files
@@ -53,6 +54,26 @@ def test_eval_prints_a_table_and_writes_its_files(cli):
         ("puffin?", "'@puffin chick", "Puffin"),
         ("' +basalt?", "Granite", ""),
     ]
+
+
+@pytest.mark.parametrize(
+    ("varied", "first_column"),
+    [
+        (["--compose=picaso-r,soup", "--set=min_confidence=0,0.1", "-k1,2"], "compose"),
+        (
+            ["--set=template=['{question} Say it in a few plain words, no more.', '{question}']"],
+            "row",
+        ),
+    ],
+    ids=["split", "numbered"],
+)
+def test_a_wide_table_fits_80_columns_and_loses_none(cli, toy_data, varied, first_column):
+    options = ("--model", cli.model, "--embedder=none", "--limit=2", "--max-tokens=1")
+    printed = cli("eval", "squad", "--data", toy_data, *options, *varied).stdout
+    assert max(map(len, printed.splitlines())) <= 80
+    headers = [table.splitlines()[0].split() for table in printed.split("\n\n")[1:]]
+    assert [header[0] for header in headers] == [first_column] * 4
+    assert {"exact", "contains", "recall", "gold", "read", "index"} <= {*chain(*headers)}
 
 
 def test_own_questions_are_put_to_the_users_store_which_stays_as_it_was(cli):

@@ -11,10 +11,11 @@ from statecache.progress import counted, human_bytes
 
 if TYPE_CHECKING:
     from statecache.measure.bench import Benchmark
-    from statecache.measure.scale import Scale
+    from statecache.measure.scale import Scale, Size
 
 SIZES = (10_000, 100_000, 1_000_000)
 MOST_REAL = 20_000
+SIZES_A_TABLE = 3  # more would not fit in 80 columns
 
 
 def _of_scale(flag: str, metavar: str, description: str, **limits: Any) -> Any:
@@ -70,15 +71,24 @@ def bench(
     call.choices.forbid("k", "device", "backend", "precision", because="to `bench scale`")
     lines = questions.read_text("utf-8-sig", errors="replace").splitlines() if questions else []
     plan = Plan(
-        as_paths(paths) or [SAMPLE_CORPUS],
-        [line for line in lines if line.strip()],
-        *(sorted({*(sizes or SIZES)}), real or MOST_REAL, repeats, keep),
+        paths=as_paths(paths) or [SAMPLE_CORPUS],
+        questions=[line for line in lines if line.strip()],
+        sizes=sorted({*(sizes or SIZES)}),
+        most_real=real or MOST_REAL,
+        repeats=repeats,
+        keep=keep,
     )
     return call.show(benchmark_scale(plan, call.choices, call.reporter), _print_scale)
 
 
 def _print_scale(result: "Scale") -> None:
-    sizes = result.sizes
+    for first in range(0, len(result.sizes), SIZES_A_TABLE):
+        _print_sizes(result.sizes[first : first + SIZES_A_TABLE])
+        say()
+    say("A made-up chunk joins parts of two real ones, and its vector is their sum.")
+
+
+def _print_sizes(sizes: list["Size"]) -> None:
     rows = [
         ("chunks", *(f"{size.chunks:,}" for size in sizes)),
         ("of them made up", *(f"{size.made_up:,}" for size in sizes)),
@@ -91,13 +101,11 @@ def _print_scale(result: "Scale") -> None:
         rows.append((name, *(f"{it.seconds.median:.2f} s, x{it.ratio.median:.2f}" for it in timed)))
         rows.append(("  peak memory", *(human_bytes(it.peak_bytes) for it in timed)))
     print_table(rows, header=True)
-    say("\nA made-up chunk joins parts of two real ones, and its vector is the sum of theirs.")
 
 
 def _print_benchmark(result: "Benchmark") -> None:
-    say(
-        safe(f"{result.model}; {result.backend}, {result.precision} weights, {result.codec} states")
-    )
+    say(safe(result.model))
+    say(f"{result.backend}, {result.precision} weights, {result.codec} states")
     say(f"{counted(result.threads, 'thread')}; {result.k} chunks of {result.chunk_tokens} tokens\n")
     samples = {
         "encode, tokens/s": result.encode_tokens_per_s,

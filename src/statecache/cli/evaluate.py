@@ -1,11 +1,11 @@
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from statecache.cli.options import ENGINE, Assignments, Call, command, parse_assignments
-from statecache.cli.terminal import print_table, say
+from statecache.cli.terminal import one_line, print_table, say
 from statecache.config import flag_name
 from statecache.errors import UsageError
 from statecache.measure.tasks import TASKS
@@ -14,6 +14,10 @@ from statecache.progress import counted, human_bytes
 if TYPE_CHECKING:
     from statecache.measure.evaluation.results import Estimate, Evaluation
 
+Columns = dict[str, list[str]]  # cells by heading
+
+WIDTH = 80
+MOST_SETTINGS_WIDTH = 44  # beyond that, they are listed once and the rows are numbered
 _HEADINGS = {
     "f1": "F1",
     "exact_match": "exact",
@@ -136,11 +140,27 @@ def _print_evaluation(table: "Evaluation") -> None:
     }
     sizes = " or ".join(dict.fromkeys(counted(row.examples, "example") for row in rows))
     say(f"{table.task}: {sizes}; ± is half of a 95% bootstrap interval")
-    for columns in (quality, trust, cost) if rows[0].calibration else (quality, cost):
+    if _width(settings) > MOST_SETTINGS_WIDTH:
+        numbers = {"row": [str(number) for number in range(1, len(rows) + 1)]}
+        _print_columns(numbers, settings)
+        settings = numbers
+    for columns in (quality, trust, cost):
+        _print_columns(settings, columns)
+
+
+def _print_columns(keys: Columns, columns: Columns) -> None:
+    """Those that have a cell, in as many tables as WIDTH calls for. Each begins with `keys`."""
+    tables: list[Columns] = []
+    for heading, cells in columns.items():
+        if any(cells):
+            if not tables or _width(tables[-1] | {heading: cells}) > WIDTH:
+                tables.append(dict(keys))
+            tables[-1][heading] = cells
+    for table in tables:
         say()
-        _print_columns(settings | columns)
+        print_table([[*table], *zip(*table.values(), strict=True)], header=True)
 
 
-def _print_columns(columns: Mapping[str, list[str]]) -> None:
-    filled = [[heading, *cells] for heading, cells in columns.items() if any(cells)]
-    print_table(zip(*filled, strict=True), header=True)
+def _width(columns: Columns) -> int:
+    widths = [max(len(one_line(cell)) for cell in (name, *columns[name])) for name in columns]
+    return sum(widths) + 2 * (len(widths) - 1)
