@@ -12,7 +12,7 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"  # as the command line sets it, before 
 
 from statecache.config import Choices
 from statecache.measure.bench import first_token_ms
-from statecache.measure.datasets import read_paragraphs
+from statecache.measure.paragraphs import read_paragraphs
 from statecache.measure.tasks.squad import find_squad
 from statecache.measure.timing import spread
 from statecache.pipeline.encode import Options, encode

@@ -14,8 +14,8 @@ from pathlib import Path
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # as the command line sets it, before numpy is imported
 
 from statecache.config import Choices
-from statecache.measure.datasets import read_paragraphs
 from statecache.measure.made_up import MadeUp
+from statecache.measure.paragraphs import read_paragraphs
 from statecache.measure.tasks.squad import find_squad
 from statecache.pipeline.encode import Options, encode
 from statecache.pipeline.status import status

@@ -13,11 +13,11 @@ from statecache.errors import InputError
 from statecache.model.folder import find_model
 from statecache.store import bm25
 from statecache.store.store import Store
-from statecache.train.bm25 import Bm25, terms
+from statecache.train.bm25 import InMemoryBm25, terms
 from statecache.train.cloze import Cloze
-from statecache.train.layout import restyle
 from statecache.train.recipe import Source
 from statecache.train.records import Labelled, Passage, read_data
+from statecache.train.restyle import restyle
 from statecache.train.sources import load_source
 
 ASKED = {"question": "Where is the mill?", "answer": "Wick"}
@@ -86,7 +86,7 @@ def test_a_store_and_its_documents_are_sources_and_bm25_scores_as_the_store_does
     question = "Which boats carry peat?"
     with Store.reading(cli.store, print) as store, store.transaction():
         best = bm25.Bm25(store.catalog, question).best(10, None)
-    scores = Bm25([*notes, "x = 1"]).scores(terms(question))
+    scores = InMemoryBm25([*notes, "x = 1"]).scores(terms(question))
     assert sorted(scores[scores > 0]) == pytest.approx(sorted(best.values()), rel=1e-5)
 
 

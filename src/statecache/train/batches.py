@@ -17,7 +17,7 @@ from torch import Tensor
 from statecache.config import Settings
 from statecache.errors import InputError
 from statecache.model.folder import Model
-from statecache.train.bm25 import Bm25
+from statecache.train.bm25 import InMemoryBm25
 from statecache.train.decoys import Decoy, conflicting, perturbed
 from statecache.train.examples import Chunk, Example, ExampleMaker
 from statecache.train.pools import draw_pools
@@ -66,7 +66,7 @@ class Batches(torch.utils.data.Dataset[Batch]):
         self._gammas = (recipe.batches.gammas or (settings.gamma,)) if weighed else (0.0,)
         share = BACKGROUND_TEXTS // len(sources) + 1
         records = (record for source in sources for record in source.sample(share))
-        self._background = Bm25(record.passages[0].text for record in records)
+        self._background = InMemoryBm25(record.passages[0].text for record in records)
 
     def __getitem__(self, number: int) -> Batch:
         rng, shape = Random(f"{self._recipe.seed}:{number}"), self._shape
@@ -82,7 +82,7 @@ class Batches(torch.utils.data.Dataset[Batch]):
         swaps = [chunks[(example.gold or example.barred)[0]].swaps for example in examples]
         examples = self._bar_chunks(examples, chunks, pool_size, rng)
 
-        index = Bm25((chunk.text for chunk in chunks), self._background)
+        index = InMemoryBm25((chunk.text for chunk in chunks), self._background)
         pools = draw_pools(
             examples,
             np.stack([index.scores(example.terms) for example in examples], 1),

@@ -1,4 +1,4 @@
-"""The retriever's BM25, in memory.
+"""The store's BM25, over texts that are in no store.
 
 Training ranks freshly cut chunks for thousands of questions a second, which is too many for a
 store. The formula is that of its FTS5 index; only the stemming is cruder.
@@ -12,8 +12,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from statecache.model.state import Floats
+from statecache.store.bm25 import K1, LEAST_IDF, B
 
-K1, B = 1.2, 0.75
 STEM_LETTERS = 6
 _WORD = re.compile(r"[^\W_]+")
 # Too common to count; or, like "which", common in questions alone.
@@ -25,8 +25,8 @@ def terms(text: str) -> list[str]:
     return [word.removesuffix("s")[:STEM_LETTERS] for word in words if not _IGNORED.fullmatch(word)]
 
 
-class Bm25:
-    def __init__(self, texts: Iterable[str], background: "Bm25 | None" = None) -> None:
+class InMemoryBm25:
+    def __init__(self, texts: Iterable[str], background: "InMemoryBm25 | None" = None) -> None:
         """A term's rarity is judged as if the texts of `background` were in the index too."""
         self._background = background
         self._postings: dict[str, list[tuple[int, int]]] = defaultdict(list)
@@ -53,7 +53,7 @@ class Bm25:
         indexes = [self, self._background] if self._background else [self]
         total = sum(len(index._damping) for index in indexes)
         holding = sum(len(index._postings.get(term, ())) for index in indexes)
-        rarity = max(1e-6, math.log((total - holding + 0.5) / (holding + 0.5)))
+        rarity = max(LEAST_IDF, math.log((total - holding + 0.5) / (holding + 0.5)))
         holders, counts = np.array(self._postings[term]).T
         weights = rarity * (K1 + 1) * counts / (counts + self._damping[holders])
         self._weighed[term] = holders, weights.astype(np.float32)

@@ -56,7 +56,6 @@ def initial_embeddings(
     known[:, lanes.meaning] = meanings @ turn
     known[:, : len(SHAPES)] = FEATURE_SIZE * np.array(shapes)
     known[:, RARITY] = 5 * (rarity - 0.5)
-
     known[:, CONSTANT] = FEATURE_SIZE
     return table
 

@@ -14,9 +14,9 @@ from statecache.model.tokenizer import Prompts
 from statecache.train import recipe
 from statecache.train.bm25 import terms
 from statecache.train.cloze import Cloze
-from statecache.train.layout import Restyled, restyle
 from statecache.train.lookalikes import Lookalikes
 from statecache.train.records import Labelled, Record
+from statecache.train.restyle import Restyled, restyle
 from statecache.train.sources import LoadedSource
 
 SHORTER_SHARE = 0.25  # of passages get a lower limit, so that their cuts differ between epochs

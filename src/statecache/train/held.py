@@ -17,7 +17,7 @@ Masks = dict[str, NDArray[np.bool_]]
 
 
 def held_entries(weights: Weights) -> Masks:
-    """Of each tensor that has any, which entries. None, in a model without pointer layers."""
+    """Of each tensor that has any, which entries. Empty for a model without pointer layers."""
     config, lanes = weights.config, Lanes(weights.config.d_model)
     layers, token = [f"backbone.layers.{index}." for index in range(config.layers)], lanes.token
 

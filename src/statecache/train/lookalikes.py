@@ -14,6 +14,7 @@ from random import Random
 import numpy as np
 import torch
 
+from statecache.model.config import EMBEDDINGS
 from statecache.model.folder import Model
 
 NEIGHBOURS = 6
@@ -26,7 +27,7 @@ _ASKING = re.compile(r" (?:[Ww]h(?:at|ich|om?|ose|en|ere|y)|[Hh]ow|many|much|did
 class Lookalikes:
     def __init__(self, model: Model) -> None:
         tokenizer = model.tokenizer
-        vectors = model.weights["backbone.embeddings.weight"][: tokenizer.size]
+        vectors = model.weights[EMBEDDINGS][: tokenizer.size]
         vectors = vectors - vectors.mean(0)
         vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
 

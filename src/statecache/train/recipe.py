@@ -11,8 +11,8 @@ from statecache.config import Choices, Settings, Values, check_settings, read_to
 from statecache.errors import UsageError
 from statecache.train.lanes import LEAST_D_MODEL
 
-Count = Annotated[int, Meta(ge=1)]
-Natural = Annotated[int, Meta(ge=0)]
+Positive = Annotated[int, Meta(ge=1)]
+Count = Annotated[int, Meta(ge=0)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Amount = Annotated[float, Meta(ge=0, le=1e12)]
 Weight = Annotated[float, Meta(gt=0, le=1e12)]
@@ -25,14 +25,14 @@ class _Table(msgspec.Struct, forbid_unknown_fields=True):
 
 class NewModel(_Table):
     d_model: Annotated[int, Meta(ge=LEAST_D_MODEL)]
-    layers: Count
-    head_dim: Count
-    d_state: Count
+    layers: Positive
+    head_dim: Positive
+    d_state: Positive
     vocab_size: Annotated[int, Meta(ge=257)]
-    groups: Count = 1
-    expand: Count = 2
-    lookup_layers: list[Count] = []
-    pointer_layers: list[Count] = []
+    groups: Positive = 1
+    expand: Positive = 2
+    lookup_layers: list[Positive] = []
+    pointer_layers: list[Positive] = []
     embeddings_from: str | None = None
 
     def __post_init__(self) -> None:
@@ -65,16 +65,16 @@ class Source(_Table):
 
 
 class Batches(_Table):
-    chunks: Count = 12
-    questions: Count = 48
+    chunks: Positive = 12
+    questions: Positive = 48
     question_tokens: Annotated[int, Meta(ge=8)] = 48
-    neighbourhood: Count = 32
+    neighbourhood: Positive = 32
     pool_sizes: PoolSizes = (1, 2, 3, 5)
     negatives: Literal["retrieved", "random"] = "retrieved"
     gammas: tuple[Amount, ...] = ()
     unanswerable: Share = 0.0
-    conflicting: Natural = 0
-    perturbed: Natural = 0
+    conflicting: Count = 0
+    perturbed: Count = 0
     reword: Share = 0.0
     casual: Share = 0.0
     made_weight: Weight = 1.0
@@ -96,7 +96,7 @@ class Mix(NamedTuple):
 
 
 class Lora(_Table):
-    rank: Count = 16
+    rank: Positive = 16
     alpha: Amount = 32.0
 
 
@@ -113,12 +113,12 @@ class Optimiser(_Table):
     vector_rate: Amount = 0.0002
     weigher_rate: Amount = 0.002
     weight_decay: Amount = 0.0
-    warmup_steps: Natural = 20
+    warmup_steps: Count = 20
     cooldown_share: Share = 0.5
 
 
 class Recipe(_Table):
-    steps: Natural
+    steps: Count
     sources: Annotated[list[Source], Meta(min_length=1)]
     model: str | None = None
     new_model: NewModel | None = None
@@ -126,18 +126,18 @@ class Recipe(_Table):
     tune: Literal["full", "lora", "weighers"] = "full"
     language_loss: Amount = 0.0
     span_loss: Share = 0.0
-    accumulate: Count = 1
-    chunks_at_once: Count | None = None
+    accumulate: Positive = 1
+    chunks_at_once: Positive | None = None
     settings: dict[str, Any] = {}
     batches: Batches = msgspec.field(default_factory=Batches)
     phases: list[Phase] = []
     lora: Lora = msgspec.field(default_factory=Lora)
     weighers: Weighers = msgspec.field(default_factory=Weighers)
     optimiser: Optimiser = msgspec.field(default_factory=Optimiser)
-    validate_every: Count = 500
-    checkpoint_every: Count = 100
+    validate_every: Positive = 500
+    checkpoint_every: Positive = 100
     compile: bool = False
-    seed: Natural = 0
+    seed: Count = 0
 
     def __post_init__(self) -> None:
         if self.model is None and self.new_model is None:

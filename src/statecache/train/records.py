@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from statecache.corpus.chunker import Span
-from statecache.measure.datasets import Paragraph, read_paragraphs
+from statecache.measure.paragraphs import Paragraph, read_paragraphs
 from statecache.measure.records import read_lines, read_records
 from statecache.measure.tasks import msmarco
 from statecache.measure.tasks.task import Example

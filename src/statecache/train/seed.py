@@ -45,7 +45,9 @@ def write_seed(
 
 def _config(shape: NewModel) -> Config:
     return mamba2_config(
-        *(shape.d_model, shape.layers, shape.vocab_size),
+        shape.d_model,
+        shape.layers,
+        shape.vocab_size,
         heads=shape.expand * shape.d_model // shape.head_dim,
         head_dim=shape.head_dim,
         d_state=shape.d_state,

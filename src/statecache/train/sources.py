@@ -6,14 +6,14 @@ from random import Random
 
 import numpy as np
 
+from statecache.corpus.contents import Document
 from statecache.corpus.patterns import Rules
-from statecache.corpus.readers import Document
 from statecache.errors import InputError
 from statecache.pipeline.scope import contents_of
 from statecache.progress import SILENT, Reporter
 from statecache.store.ids import texts_under
 from statecache.store.store import Store
-from statecache.train.bm25 import Bm25, terms
+from statecache.train.bm25 import InMemoryBm25, terms
 from statecache.train.recipe import Source
 from statecache.train.records import Passage, Record, prose_records, read_data
 
@@ -22,7 +22,7 @@ class LoadedSource:
     def __init__(self, recipe: Source, records: Sequence[Record]) -> None:
         self.recipe, self.records = recipe, records
         texts = (" ".join(passage.text for passage in record.passages) for record in records)
-        self._index = Bm25(texts) if recipe.neighbours == "retrieved" else None
+        self._index = InMemoryBm25(texts) if recipe.neighbours == "retrieved" else None
 
     def neighbourhood(self, rng: Random) -> Iterator[Record]:
         """A random record, then those most apt to be taken for it."""

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Literal
 
 from statecache.corpus.chunker import chunk_spans
-from statecache.measure.datasets import read_paragraphs
+from statecache.measure.paragraphs import read_paragraphs
 from statecache.measure.tasks.squad import Domain, find_shifted, find_squad
 from statecache.measure.tasks.task import (
     GIVEN,

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from statecache.measure.datasets import read_paragraphs
+from statecache.measure.paragraphs import read_paragraphs
 from statecache.measure.records import find
 from statecache.measure.tasks.task import Draw, Exam, Example, RetrievalTask
 from statecache.store.chunks import Chunk
