@@ -47,9 +47,10 @@ def test_the_python_example_runs(cli, minilm):
     assert "history.md" in cli(python=("-c", code)).stdout
 
 
-def test_the_reference_is_the_programs_own_help():
+def test_the_reference_and_the_settings_are_the_programs_own():
     script = runpy.run_path(str(REPOSITORY / "scripts/write_reference.py"))
-    assert script["PAGE"].read_text() == script["reference"](), "run scripts/write_reference.py"
+    for page, text in script["pages"]().items():
+        assert page.read_text() == text, "run scripts/write_reference.py"
 
 
 def test_the_help_fits_80_columns_uncut_and_the_shell_completes(cli):

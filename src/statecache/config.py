@@ -32,7 +32,7 @@ ChoiceTemplate = Annotated[str, Meta(pattern=r"(?s)^(?=.*\{question\})(?=.*\{opt
 CodecName = Literal["auto", "fp32", "fp16", "int8"]
 Decoding = Literal["span", "free"]
 Mask = Literal["causal-set", "prefix-set", "causal", "prefix"]
-Method = Literal[
+MethodName = Literal[
     "picaso-r", "picaso-s", "caso", "soup", "sum", "max", "mean-kv", "concat", "piconcat-r", "none"
 ]
 TEXT_METHODS = ("concat", "piconcat-r", "none")  # the baselines, which use no chunk's state
@@ -73,7 +73,7 @@ def _usable_cores() -> int:
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Every setting and its default. docs/settings.md says what each does."""
+    """Every setting and its default. cli/described.py says what each does."""
 
     model: str = BUILTIN
     embedder: str = "Xenova/all-MiniLM-L6-v2"
@@ -102,7 +102,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     path: str | None = None
     reranker: str = NO_RERANKER
     candidates: Annotated[int, Meta(ge=1, le=1024)] = 20
-    compose: Method = "picaso-r"
+    compose: MethodName = "picaso-r"
     weighting: Weighting = "retriever"
     gamma: Annotated[float, Meta(ge=0, le=1000)] = 0.5
     normalise: bool = False
@@ -135,6 +135,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
 
 SETTING_NAMES = Settings.__struct_fields__
+LISTED = ("include", "exclude")
 # These steer a run, and shape no answer.
 RUN_SETTINGS = SETTING_NAMES[SETTING_NAMES.index("include") : SETTING_NAMES.index("k")]
 # These may differ from one question to the next.
@@ -235,7 +236,7 @@ def _checked(name: str, value: object, where: str) -> Any:
         raise UsageError(f"{where} is not a setting: {remedy}")
     if name in _UNITS:
         return in_units(value, _UNITS[name], where)
-    if name in ("include", "exclude") and isinstance(value, str):
+    if name in LISTED and isinstance(value, str):
         value = value.split(",")
     if isinstance(value, os.PathLike):
         value = os.fspath(value)

@@ -12,13 +12,15 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from statecache import config
+from statecache.cli.described import DESCRIBED
 from statecache.cli.terminal import TerminalReporter, print_json
 from statecache.config import (
     ENVIRONMENT_PREFIX,
+    LISTED,
     QUESTION_SETTINGS,
     SETTING_NAMES,
     Choices,
+    Settings,
     flag_name,
 )
 from statecache.errors import Exit, StatecacheError, UsageError
@@ -31,49 +33,12 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 Command = Callable[..., None]
 
-# Name: (type, what its value is called, help). Values are checked with the other settings'.
-_VALUED: dict[str, tuple[Any, str | None, str]] = {
-    "model": (str, "NAME", "builtin, HUB_ID[@REVISION], or a folder."),
-    "embedder": (str, "NAME", "A Hub id or a folder; none for BM25 alone."),
-    "chunk_tokens": (int, "N", "The most tokens in a chunk."),
-    "codec": (config.CodecName, None, "How states are stored; auto calibrates itself."),
-    "codec_tolerance": (float, "SHARE", "How much of what a state tells auto may lose."),
-    "codec_size": (str, "SIZE", "Instead: the most that auto spends on a state, such as 40k."),
-    "include": (list[str], "GLOB", "Read only what matches; repeatable, and remembered."),
-    "exclude": (list[str], "GLOB", "Leave out what matches; repeatable, and remembered."),
-    "text_field": (str, "NAME", "The field of a JSON row that holds its text; remembered."),
-    "max_state_size": (str, "SIZE", "The most room for states, such as 20G; remembered."),
-    "max_time": (str, "TIME", "Stop after, say, 4h, and exit 4; the next run goes on."),
-    "wait": (str, "TIME", "Wait, say, 10m for another writer to finish."),
-    "strict": (bool, None, "Exit 3 also for files that an earlier run could not read."),
-    "ray": (str, "ADDRESS", "Spread the work over a Ray cluster: HOST:PORT, or local."),
-    "workers": (int, "N", "The most Ray actors; by default one for each GPU, or else core."),
-    "server": (str, "URL", "Ask that `statecache serve`, and load nothing here."),
-    "keep_states": (str, "SIZE", "The most memory for the states used last, such as 2G."),
-    "k": (int, "N", "How many chunks to retrieve."),
-    "retriever": (config.RetrieverName, None, "By words and meaning, or by one alone."),
-    "path": (str, "GLOB", "Only documents whose path matches."),
-    "reranker": (str, "NAME", "A cross-encoder that rescores the candidates: Hub id or folder."),
-    "candidates": (int, "N", "How many chunks a reranker or a learned weighting picks k from."),
-    "compose": (config.Method, None, "How the chunks' states become one."),
-    "weighting": (config.Weighting, None, "How much each chunk counts."),
-    "normalise": (bool, None, "Bring the states to one norm before composing them."),
-    "reread": (int, "N", "Read the best N chunks as text, on top of the others' state."),
-    "on_miss": (config.OnMiss, None, "What to do about a chunk that has no sound state."),
-    "temperature": (float, "T", "Sample the answer; 0 is greedy."),
-    "seed": (int, "N", "Make the sampling repeatable."),
-    "decode": (config.Decoding, None, "Quote the retrieved text, or generate freely."),
-    "max_tokens": (int, "N", "The most tokens in an answer."),
-    "min_confidence": (float, "P", "Give no answer whose confidence is below this."),
-    "mask": (config.Mask, None, "Which tokens of the prompt see which."),
-    "positions": (config.Positions, None, "How its tokens are numbered."),
-    "threads": (int, "N", "The most threads to use."),
-    "device": (str, "DEVICE", "cpu, cuda or cuda:N; by default CUDA where usable."),
-    "backend": (config.Backend, None, "Plain torch, the C++ kernels, or Triton kernels on a GPU."),
-    "precision": (config.Precision, None, "Of the weights."),
-    "store": (Path, "DIR", "By default the nearest .statecache."),
-    "config": (Path, "FILE", "Settings; by default the statecache.toml beside the store."),
+_PLACES = {
+    "store": ("DIR", "By default the nearest .statecache."),
+    "config": ("FILE", "Settings; by default the statecache.toml beside the store."),
 }
+# For the parser, by the name of the value. Values are then checked with the other settings'.
+_KINDS = {"N": int, "SHARE": float, "P": float, "T": float, "DIR": Path, "FILE": Path}
 _SWITCHES = {
     "json": (["--json"], "Print one JSON object."),
     "quiet": (["-q", "--quiet"], "Print only the result and warnings."),
@@ -184,7 +149,9 @@ def _parameter(name: str) -> inspect.Parameter:
         flags, description = _SWITCHES[name]
         annotation, default = Annotated[bool, typer.Option(*flags, help=description)], False
     else:
-        kind, metavar, description = _VALUED[name]
+        metavar, description = DESCRIBED.get(name) or _PLACES[name]
+        kind: Any = _KINDS.get(metavar, str) if metavar else Settings.__annotations__[name]
+        kind = list[str] if name in LISTED else kind
         option = typer.Option(flag_name(name), metavar=metavar, help=description)
         annotation, default = Annotated[kind | None, option], None
     keyword = inspect.Parameter.KEYWORD_ONLY

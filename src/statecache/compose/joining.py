@@ -3,10 +3,8 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
-from statecache.codec.packing import run_in, unpack_part
-from statecache.model.state import Attended, Floats, Packed, Run
+from statecache.codec.packing import run_in
+from statecache.model.state import Attended, Floats, Packed
 
 
 def join(prefix: Attended, chunks: Sequence[Packed], relevance: Floats) -> Attended:
@@ -19,17 +17,3 @@ def join(prefix: Attended, chunks: Sequence[Packed], relevance: Floats) -> Atten
     runs = (run_in(chunk, math.log(share)) for chunk, share in present)
     length = round(sum(share * run_in(chunk).tokens for chunk, share in present))
     return Attended((*prefix.runs, *runs), prefix.position + length)
-
-
-def average(prefix: Attended, chunks: Sequence[Packed], relevance: Floats) -> Attended:
-    """Document souping's control, which fails: a position is the mean of those that reach it."""
-    lengths = [run_in(chunk).tokens for chunk in chunks]
-    weights = relevance[:, None] * (np.arange(max(lengths)) < np.array(lengths)[:, None])
-    weights /= weights.sum(0)
-    layers, heads, _, head_dim = chunks[0]["keys"].shape
-    means = {}
-    for part in ("keys", "values"):
-        mean = means[part] = np.zeros((layers, heads, max(lengths), head_dim), np.float32)
-        for chunk, shares, length in zip(chunks, weights, lengths, strict=True):
-            mean[..., :length, :] += unpack_part(chunk, part) * shares[:length, None]
-    return Attended((*prefix.runs, Run(means)), prefix.position + max(lengths))

@@ -6,21 +6,16 @@ where P is the state after the shared prefix.
 """
 
 from collections.abc import Sequence
-from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from statecache.codec.packing import calibration_of, decoded, unpack_part, weighted_sum
-from statecache.compose.joining import average, join
-from statecache.compose.weights import state_weights, tail_weights
+from statecache.compose.methods import Method, method_named
 from statecache.config import Settings
 from statecache.errors import UsageError
 from statecache.model.config import Config
 from statecache.model.state import Attended, Floats, Packed, Recurrent, State, weighed
-
-# These differ from the default only in what they do with recurrent states.
-_FOR_RECURRENT = ("picaso-s", "caso", "soup", "sum", "max")
 
 
 class Mixture(NamedTuple):
@@ -46,19 +41,17 @@ class Composed(NamedTuple):
 
 
 def compose(
-    method: str,
+    name: str,
     chunks: Sequence[Packed],
     relevance: Floats,
     prefix: State | None,
     keys: Sequence[str] = (),
 ) -> Composed:
-    """Where to start after `chunks`, the most relevant last."""
-    relevance = (relevance / relevance.sum()).astype(np.float32)
+    """Where to start after `chunks`, the most relevant last, by the method of that `name`."""
+    method, relevance = method_named(name), (relevance / relevance.sum()).astype(np.float32)
     (before, attended), recurrent = prefix or State(None), None
-    if "keys" in chunks[0] and method == "mean-kv":
-        attended, method = average(attended, chunks, relevance), "soup"
-    elif "keys" in chunks[0]:
-        attended = join(attended, chunks, relevance)
+    if "keys" in chunks[0]:
+        attended = method.attend(attended, chunks, relevance)
     if "log_decay" in chunks[0]:
         recurrent = _mix(method, chunks, relevance, before.ssm if before else None, keys)
     return Composed(recurrent, attended)
@@ -66,18 +59,19 @@ def compose(
 
 def check_method(config: Config, settings: Settings, is_flag: bool = False) -> None:
     """Refuse one that cannot apply to the model, or that was given as a flag and would be idle."""
-    method, model = settings.compose, f"this {config.family} model"
-    if method == "mean-kv" and not config.attention:
-        reason = f"averages keys and values, and {model} has none"
-    elif method == "piconcat-r" and config.attention:
+    name, model = settings.compose, f"this {config.family} model"
+    differs_in = method_named(name).differs_in
+    if differs_in == "attended" and not config.attention:
+        reason = f"is for keys and values, and {model} has none"
+    elif name == "piconcat-r" and config.attention:
         reason = f"averages whole states, which the attention layers of {model} do not allow"
-    elif is_flag and method in _FOR_RECURRENT and not config.recurrent:
+    elif is_flag and differs_in == "recurrent" and not config.recurrent:
         reason = f"weighs recurrent states, and {model} has only keys and values"
     elif settings.normalise and not config.recurrent:
         raise UsageError(f"--normalise scales recurrent states, and {model} has none: leave it out")
     else:
         return
-    raise UsageError(f"--compose {method} {reason}: use picaso-r, the default, or concat")
+    raise UsageError(f"--compose {name} {reason}: use picaso-r, the default, or concat")
 
 
 def equalised(chunks: Sequence[Packed]) -> list[Packed]:
@@ -111,19 +105,19 @@ def add_up(start: State | Composed, threads: int = 1) -> State:
 
 
 def _mix(
-    method: str,
+    method: Method,
     chunks: Sequence[Packed],
     relevance: Floats,
     prefix: Floats | None,
     keys: Sequence[str],
 ) -> Recurrent[Floats] | Mixture:
-    tails = tail_weights(method, relevance)
-    if method == "max":
+    tails = method.tails(relevance)
+    if method.pool:
         chunks = [*map(decoded, chunks)]
-        ssm = reduce(np.maximum, (unpack_part(chunk, "ssm") for chunk in chunks))
-        return _completed(ssm, weighted_sum("conv", tails[:, None], chunks), chunks)
+        return _completed(method.pool(chunks), weighted_sum("conv", tails[:, None], chunks), chunks)
+    assert method.weights
     log_decays = np.stack([chunk["log_decay"] for chunk in chunks])
-    return Mixture(chunks, state_weights(method, log_decays, relevance), tails, prefix, keys)
+    return Mixture(chunks, method.weights(log_decays, relevance), tails, prefix, keys)
 
 
 def _completed(ssm: Floats, conv: Floats, chunks: Sequence[Packed]) -> Recurrent[Floats]:

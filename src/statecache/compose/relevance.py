@@ -4,7 +4,7 @@ The learned kinds are those of weighted state souping (Tong et al., 2026). Chunk
 first axis, and the array API lets training differentiate the very functions that `query` runs.
 """
 
-from statecache.compose.weights import Array, _namespace
+from statecache.compose.weights import Array, namespace
 from statecache.model.weigher import Router
 
 LEAST_LOG_RELEVANCE = -40.0  # so that any subset can still be scaled to sum to 1
@@ -12,7 +12,7 @@ LEAST_LOG_RELEVANCE = -40.0  # so that any subset can still be scaled to sum to 
 
 def from_logits(logits: Array) -> Array:
     """The softmax over the chunks, (chunks, ...)."""
-    xp = _namespace(logits)
+    xp = namespace(logits)
     shares = xp.exp(xp.clip(logits - xp.max(logits, axis=0), min=LEAST_LOG_RELEVANCE))
     return shares / xp.sum(shares, axis=0)
 
@@ -29,9 +29,9 @@ def router_logits(router: Router[Array], chunk_summaries: Array, question_summar
     """
     keys = _unit(chunk_summaries @ router.chunk.T)
     query = _unit(question_summary @ router.question.T)
-    return router.gamma * _namespace(keys).sum(keys * query, axis=-1)
+    return router.gamma * namespace(keys).sum(keys * query, axis=-1)
 
 
 def _unit(vectors: Array) -> Array:
-    xp = _namespace(vectors)
+    xp = namespace(vectors)
     return vectors / xp.sqrt(xp.sum(vectors * vectors, axis=-1, keepdims=True) + 1e-12)

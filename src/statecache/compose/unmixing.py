@@ -11,7 +11,7 @@ G has the embeddings' products over d_model, and the diagonal R how large each s
 
 from collections.abc import Sequence
 
-from statecache.compose.weights import Array, _namespace
+from statecache.compose.weights import Array, namespace
 
 # A token's score is a sum over its places, and only one of those is the answer. So it is divided by
 # a power of their count, between the sum (0) and the mean (1).
@@ -31,10 +31,10 @@ def token_masses(chunks: Sequence[Sequence[int]], presence: Sequence[float]) -> 
 
 def spreads(mass: Array) -> Array:
     """R: a token of little mass is expected to add little."""
-    xp = _namespace(mass)
+    xp = namespace(mass)
     return xp.sqrt(mass * xp.clip(mass, max=1))
 
 
 def scales(mass: Array) -> Array:
     """From s to what decoding takes for logits."""
-    return GAIN / _namespace(mass).clip(mass, min=LEAST_MASS) ** AVERAGING
+    return GAIN / namespace(mass).clip(mass, min=LEAST_MASS) ** AVERAGING

@@ -6,6 +6,7 @@ from itertools import chain
 import numpy as np
 
 from statecache.codec.packing import unpacked
+from statecache.compose.methods import method_named
 from statecache.compose.mixing import Composed, add_up, compose, equalised
 from statecache.config import TEXT_METHODS
 from statecache.engine.interface import Stream, Tokens
@@ -42,7 +43,7 @@ class Context:
         self.tokens = len(reader.prompts.prefix) + in_chunks
         require_room(reader.model.config, self.tokens, "lower -k")  # before anything is loaded
         self._prefix = states.prefix(tally)
-        on_host = on_host or normalise or self._method in ("max", "mean-kv")
+        on_host = on_host or normalise or method_named(self._method).needs_host
         self._states = states.packed(composed, tally, on_host=on_host)
         if normalise:
             self._states = equalised(self._states)

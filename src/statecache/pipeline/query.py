@@ -7,6 +7,7 @@ from math import inf
 import msgspec
 import numpy as np
 
+from statecache.compose.methods import method_named
 from statecache.compose.mixing import check_method
 from statecache.config import NO_RERANKER, TEXT_METHODS
 from statecache.errors import UsageError
@@ -176,7 +177,7 @@ def _refuse_idle_flags(setup: Setup, chunks_are_named: bool) -> None:
     if choices.flags.get("weighting", "uniform") != "uniform":
         if chunks_are_named:
             raise UsageError("--chunk weighs its chunks alike: leave out --weighting")
-        if method in (*TEXT_METHODS, "max"):
+        if not method_named(method).weights:
             raise UsageError(f"--compose {method} has no weights: leave out --weighting")
 
 

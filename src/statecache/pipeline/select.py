@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from statecache.compose import relevance
+from statecache.compose.methods import method_named
 from statecache.config import TEXT_METHODS
 from statecache.errors import InputError, ModelError
 from statecache.model.state import Floats, zero_state
@@ -35,7 +36,8 @@ class Selector:
         """`many` says that many questions will come."""
         self._setup, self._states, self._reporter, self._many = setup, states, reporter, many
         self._reader, self._settings = setup.reader, setup.reader.settings
-        self._kind = "uniform" if self._settings.compose == "max" else self._settings.weighting
+        is_pooled = method_named(self._settings.compose).pool is not None
+        self._kind = "uniform" if is_pooled else self._settings.weighting
         if self._kind in LEARNED:
             model = self._reader.model
             self._weigher = read_weigher(model.weights.folder, model.config.d_model)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from statecache.compose.weights import state_weights, tail_weights
+from statecache.compose.methods import state_weights, tail_weights
 from statecache.config import Settings
 from statecache.engine.nn.memory import Keys, Memory
 from statecache.engine.nn.model import LanguageModel

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from statecache.compose.weights import state_weights, tail_weights
+from statecache.compose.methods import state_weights, tail_weights
 from statecache.engine.nn.mamba2 import Mamba2
 from statecache.engine.nn.model import Block, LanguageModel
 from statecache.engine.nn.scan import LOG_DECAY_FLOOR
