@@ -5,7 +5,8 @@ import zipfile
 
 import docx
 
-from statecache.corpus.readers import Document, Problem, kind_of, read_file
+from statecache.corpus.contents import Document, Problem
+from statecache.corpus.readers import kind_of, read_file
 
 SCAN = object()  # a page that is one picture
 XHTML = '<html xmlns="http://www.w3.org/1999/xhtml"><head><title/></head><body>{}</body></html>'

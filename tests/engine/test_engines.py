@@ -1,6 +1,8 @@
 """Both engines, in fp32, against transformers and against themselves."""
 
+import sys
 from copy import deepcopy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,7 +20,7 @@ from support import (
     write_model,
 )
 
-from statecache.codec.packing import unpack
+from statecache.codec.packing import pack, unpack
 from statecache.config import Settings
 from statecache.engine.plan import open_engine
 from statecache.model.folder import find_model
@@ -137,3 +139,15 @@ def test_a_reading_holds_the_state_and_the_last_residual(tiny_model, backend):
         normed = summary / np.sqrt(np.mean(summary**2)) * weights["backbone.norm_f.weight"]
         head = weights["backbone.embeddings.weight"]
         np.testing.assert_allclose(head @ normed, logits, atol=1e-3)
+
+
+def test_a_new_codec_needs_nothing_of_an_engine(tmp_path, backend, monkeypatch):
+    def halved(part, values, threads):
+        return {part: values / 2, f"{part}_scale": np.float32([2])}
+
+    monkeypatch.setitem(sys.modules, "statecache.codec.fixed.halved", SimpleNamespace(pack=halved))
+    engine, tokens = engine_for(write_model(tmp_path, TINY), backend), random_tokens(9)
+    [reading] = engine.encode([tokens], zero_state(TINY), "halved")
+    [state] = engine.read([tokens], [zero_state(TINY)])
+    np.testing.assert_equal(reading.packed, pack(state, "halved"))
+    assert_same_state(unpack(reading.packed), state)

@@ -1,52 +1,29 @@
-"""The codecs. A state is rounded once, to be stored; composition and decoding are in float32.
+"""A state is rounded once, to be stored; composition and decoding are in float32.
 
 A packed state has the parts `ssm`, `conv` and `log_decay` for recurrent layers, and `keys` and
 `values` for attention layers. It can be read without knowing its codec, unless it is `Coded`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import get_args
 
 import numpy as np
 
 from statecache import kernels
 from statecache.codec.calibration import Calibration, Coded
+from statecache.codec.fixed import packer
+from statecache.config import CodecName
 from statecache.errors import ModelError
 from statecache.model.state import Attended, Floats, Packed, Recurrent, Run, State, weighed
 
-Codec = str | Calibration  # one of CODECS, or what `auto` has come to
+CODECS = tuple(name for name in get_args(CodecName) if name != "auto")
+Codec = str | Calibration  # one of those, or what `auto` has come to
 
 RUN_PARTS = ("keys", "values")
-FP16_PEAK = 2.0**15  # the largest value of each head is scaled to this, as fp16 ends at 65,504
 NOT_FINITE = (
     "the model produced a state that is not finite, and it was not stored: "
     "try --precision fp32, or check the model's weights"
 )
-
-
-def _fp32(part: str, values: Floats, threads: int) -> Packed:
-    return {part: values}
-
-
-def _fp16(part: str, values: Floats, threads: int) -> Packed:
-    peak = np.abs(values).max(axis=(-2, -1), keepdims=True, initial=1e-30)
-    scale = peak / np.float32(FP16_PEAK)
-    return {part: (values / scale).astype(np.float16), f"{part}_scale": scale}
-
-
-def _int8(part: str, values: Floats, threads: int) -> Packed:
-    """One scale for each layer, head and channel. The conv tail is small, and stays fp16."""
-    if part == "conv":
-        return _fp16(part, values, threads)
-    ints, scale = kernels.quantize(values, threads)
-    return {part: ints, f"{part}_scale": scale}
-
-
-# Each packs one part.
-CODECS: dict[str, Callable[[str, Floats, int], Packed]] = {
-    "fp32": _fp32,
-    "fp16": _fp16,
-    "int8": _int8,
-}
 
 
 def pack(state: State, codec: Codec, threads: int = 1) -> Packed:
@@ -65,10 +42,10 @@ def pack(state: State, codec: Codec, threads: int = 1) -> Packed:
 
 def pack_parts(parts: Packed, codec: Codec, threads: int = 1) -> dict[str, np.ndarray]:
     """Decays stay exact. A calibration knows nothing of keys and values, which are then int8."""
-    packer, packed = CODECS[codec if isinstance(codec, str) else "int8"], dict[str, np.ndarray]()
+    pack_part, packed = packer(codec if isinstance(codec, str) else "int8"), dict[str, np.ndarray]()
     with np.errstate(invalid="ignore"):
         for part, values in parts.items():
-            packed |= (_fp32 if part == "log_decay" else packer)(part, values, threads)
+            packed |= {part: values} if part == "log_decay" else pack_part(part, values, threads)
     # A value that is not finite spoils its scale, so the float32 parts tell for all.
     if not all(np.isfinite(part).all() for part in packed.values() if part.dtype == np.float32):
         raise ModelError(NOT_FINITE)

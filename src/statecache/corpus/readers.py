@@ -11,15 +11,10 @@ from statecache.corpus.contents import (
     MAX_FILE_BYTES,
     MAX_TEXT_BYTES,
     Contents,
-    Document,
     Problem,
     Unreadable,
     require_within,
 )
-
-__all__ = ["KINDS_READ", "Contents", "Document", "Kind", "Problem", "kind_of", "read_file"]
-
-KINDS_READ = "text, Markdown, source code, PDF, DOCX, HTML, EPUB, CSV, TSV, JSON or JSON Lines"
 
 
 class Kind(NamedTuple):
@@ -27,7 +22,12 @@ class Kind(NamedTuple):
     prose: bool = True
     lines: bool = True  # whether line numbers in the text are those of the file
     max_bytes: int | None = MAX_TEXT_BYTES
+    binary: bool = False
     gzipped: bool = False
+
+
+def _binary(reader: str) -> Kind:
+    return Kind(reader, lines=False, max_bytes=MAX_FILE_BYTES, binary=True)
 
 
 _PROSE = "txt text rst adoc asciidoc org tex wiki"
@@ -35,24 +35,28 @@ _CODE = """asm awk bash bat c cc cfg clj cmake conf cpp cs css cu cxx dart diff 
     fish go gradle graphql h hh hpp hs ini java jl js jsx kt lisp log lua m mjs mk ml nim nix patch
     php pl proto ps1 py pyi pyx r rb rs scala scss sh sql svelte swift tcl tf toml ts tsx v vim vue
     yaml yml zig zsh"""
-_TEXT_KINDS = {
-    **dict.fromkeys(_PROSE.split(), Kind("text")),
-    **dict.fromkeys(_CODE.split(), Kind("text", prose=False)),
-    **dict.fromkeys(("md", "markdown", "mdown", "mdx", "qmd", "rmd"), Kind("markdown")),
-    **dict.fromkeys(("html", "htm", "xhtml"), Kind("webpage", lines=False)),
-    **dict.fromkeys(("csv", "tsv"), Kind("table")),
-    **dict.fromkeys(("jsonl", "ndjson"), Kind("json_lines", max_bytes=None)),
-    "json": Kind("json_file"),
-    "": Kind("unmarked"),
-}
-_KINDS = _TEXT_KINDS | {
-    suffix: Kind(reader, lines=False, max_bytes=MAX_FILE_BYTES)
-    for suffix, reader in (("pdf", "pdf"), ("docx", "word"), ("epub", "epub"))
-}
-_GZIPPED_KINDS = {
+# What people call a kind, its suffixes, and how it is read.
+_KINDS = (
+    ("text", _PROSE, Kind("text")),
+    ("Markdown", "md markdown mdown mdx qmd rmd", Kind("markdown")),
+    ("source code", _CODE, Kind("text", prose=False)),
+    ("PDF", "pdf", _binary("pdf")),
+    ("DOCX", "docx", _binary("word")),
+    ("HTML", "html htm xhtml", Kind("webpage", lines=False)),
+    ("EPUB", "epub", _binary("epub")),
+    ("CSV, TSV", "csv tsv", Kind("table")),
+    ("JSON", "json", Kind("json_file")),
+    ("JSON Lines", "jsonl ndjson", Kind("json_lines", max_bytes=None)),
+)
+_BY_SUFFIX = {suffix: kind for _, suffixes, kind in _KINDS for suffix in suffixes.split()}
+_BY_SUFFIX[""] = Kind("unmarked")
+_BY_GZIPPED_SUFFIX = {
     suffix: kind._replace(gzipped=True, max_bytes=kind.max_bytes or MAX_FILE_BYTES)
-    for suffix, kind in _TEXT_KINDS.items()
+    for suffix, kind in _BY_SUFFIX.items()
+    if not kind.binary
 }
+KINDS_READ = f"{', '.join(name for name, *_ in _KINDS[:-1])} or {_KINDS[-1][0]}"
+SUFFIXES = " ".join(_BY_SUFFIX)
 
 
 def kind_of(path: str) -> Kind | None:
@@ -60,7 +64,7 @@ def kind_of(path: str) -> Kind | None:
     if name.startswith("~$"):  # Word's mark that a document is open
         return None
     stem, _, suffix = name.removesuffix(".gz").rpartition(".")
-    return (_GZIPPED_KINDS if name.endswith(".gz") else _KINDS).get(suffix if stem else "")
+    return (_BY_GZIPPED_SUFFIX if name.endswith(".gz") else _BY_SUFFIX).get(suffix if stem else "")
 
 
 def read_file(path: Path, kind: Kind, text_field: str = "text") -> Contents:

@@ -10,7 +10,7 @@ import xxhash
 from statecache.corpus.patterns import GITIGNORE, Sieve
 from statecache.files import signature
 
-_MARKS_OF_A_STORE = {"catalog.sqlite", "lock"}
+_MARKS_OF_A_STORE = {"catalog.sqlite", "lock"}  # as store/location.py, a layer above, names them
 
 
 class Listing(NamedTuple):

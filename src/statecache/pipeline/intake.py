@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from statecache.corpus.readers import Document, Kind, Problem, read_file
+from statecache.corpus.contents import Document, Problem
+from statecache.corpus.readers import Kind, read_file
 from statecache.files import digest, file_digest, outwait_tick, signature
 from statecache.pipeline.budget import Budget
 from statecache.pipeline.setup import Setup

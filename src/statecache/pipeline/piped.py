@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from statecache.corpus.readers import Document, kind_of, read_file
+from statecache.corpus.contents import Document
+from statecache.corpus.readers import kind_of, read_file
 from statecache.errors import UsageError
 from statecache.files import file_digest
 from statecache.store.location import PIPED

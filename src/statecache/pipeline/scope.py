@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from statecache.config import DEFAULT_TEXT_FIELD
+from statecache.corpus.contents import Contents, Document, Problem
 from statecache.corpus.patterns import Rules, Sieve
-from statecache.corpus.readers import KINDS_READ, Contents, Document, Problem, kind_of, read_file
+from statecache.corpus.readers import KINDS_READ, kind_of, read_file
 from statecache.corpus.walk import reaches, root_of, walk
 from statecache.errors import InputError
 from statecache.store.sources import Source, Sources

@@ -7,7 +7,7 @@ import msgspec
 
 from statecache.config import DEFAULT_TEXT_FIELD
 from statecache.corpus.patterns import Rules, Sieve
-from statecache.corpus.readers import KINDS_READ, kind_of
+from statecache.corpus.readers import SUFFIXES, kind_of
 from statecache.corpus.walk import Listing, may_be_file, root_of, walk
 from statecache.files import digest
 from statecache.pipeline.budget import Budget
@@ -81,7 +81,7 @@ class Sync:
     def _sync_folder(
         self, source: Source, folder: Folder, listing: Listing, text_field: str, advance: Advance
     ) -> None:
-        fingerprint = listing.fingerprint and digest(listing.fingerprint, text_field, KINDS_READ)
+        fingerprint = listing.fingerprint and digest(listing.fingerprint, text_field, SUFFIXES)
         if fingerprint == folder.fingerprint:
             self.counts.unchanged += folder.documents
             self.counts.ignored += folder.ignored

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
-from statecache.corpus.readers import Document
+from statecache.corpus.contents import Document
 from statecache.store.catalog import Catalog
 from statecache.store.sources import Folder
 from statecache.store.words import Words

@@ -82,6 +82,10 @@ class TorchEngine:
         return states
 
     def encode(self, chunks: Iterable[Tokens], start: State, codec: Codec) -> Iterator[Reading]:
+        if isinstance(codec, str) and codec not in packing.BYTES_PER_VALUE:
+            for exact, summary in self.encode(chunks, start, "fp32"):
+                yield Reading(pack_parts(exact, codec), summary)
+            return
         on_device = cache(lambda: self._upload([start]))  # a query seldom has chunks to encode
 
         def launch(batch: list[Tokens]) -> Download:

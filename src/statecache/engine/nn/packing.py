@@ -1,14 +1,14 @@
-"""The codecs on tensors, so that only packed bytes cross the bus. Twins of codec/packing.py."""
+"""The codecs on tensors, so that only packed bytes cross the bus. Twins of codec/fixed/."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from statecache.codec.packing import FP16_PEAK
+from statecache.codec.fixed import fp16
 from statecache.engine.nn.transfer import Tensors
 
-BYTES_PER_VALUE = {"fp32": 4, "fp16": 2, "int8": 1}
+BYTES_PER_VALUE = {"fp32": 4, "fp16": 2, "int8": 1}  # the host packs any other codec
 
 
 def pack_part(part: str, values: Tensor, codec: str) -> dict[str, Tensor]:
@@ -48,5 +48,5 @@ def add_tails(total: Tensor, weights: Tensor, states: Sequence[Tensors]) -> None
 
 
 def _halve(values: Tensor) -> tuple[Tensor, Tensor]:
-    scales = values.abs().amax((-2, -1), keepdim=True).clamp(min=1e-30) / FP16_PEAK
+    scales = values.abs().amax((-2, -1), keepdim=True).clamp(min=1e-30) / fp16.PEAK
     return (values / scales).half(), scales

@@ -1,0 +1,7 @@
+"""Exact."""
+
+from statecache.model.state import Floats, Packed
+
+
+def pack(part: str, values: Floats, threads: int) -> Packed:
+    return {part: values}
