@@ -1,5 +1,6 @@
 """Text to token ids and back, and the fixed text that frames chunks and questions."""
 
+import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
@@ -48,8 +49,11 @@ class Tokenizer:
 
     @cached_property
     def digest(self) -> str:
-        """Of the parsed tokenizer, so the layout of its file does not count."""
-        return cached_digest(self.files, lambda: digest(self._inner.to_str()))
+        """Of its file's JSON, whatever the layout. The library's own form may change with it."""
+        return cached_digest(
+            [self.path],
+            lambda: digest(json.dumps(json.loads(self.path.read_bytes()), sort_keys=True)),
+        )
 
     @property
     def opening_ids(self) -> list[int]:
