@@ -1,9 +1,10 @@
+import json
 import shutil
 import sqlite3
 from contextlib import closing
 
 import pytest
-from support import Cli, json_lines, write_files
+from support import Cli, json_lines, write_embedder, write_files
 
 from statecache.measure.sample import SAMPLE_CORPUS
 
@@ -122,6 +123,18 @@ def test_a_path_filter_applies_before_the_top_k(cli):
 
 def test_a_path_filter_applies_to_meaning_too(stocked):
     assert stocked.paths("ship", "--path", "bi*", "-k", "1") == ["birds.txt"]
+
+
+@pytest.mark.parametrize(
+    ("pooling", "best"),
+    [({"pooling_mode_cls_token": True}, "first.txt"), ({"pooling_mode": "lasttoken"}, "last.txt")],
+)
+def test_an_embedder_pools_as_its_folder_says(cli, pooling, best):
+    cli.embedder = write_embedder(cli.folder / "embedder", cli.model)
+    write_files(cli.embedder, {"1_Pooling/config.json": json.dumps(pooling)})
+    cli.encode({"first.txt": "7 sails far", "last.txt": "far off; 9", "most.txt": "(7 and 9)"})
+    [found] = cli.json("search", "7 and 9", "--retriever", "dense", "-k", "1")["sources"]
+    assert (found["path"], found["score"]) == (best, pytest.approx(20))
 
 
 def test_onnxruntime_is_imported_with_its_telemetry_off(stocked):

@@ -1,5 +1,6 @@
 """Sentence embeddings: through onnxruntime, or sentence-transformers if there is no ONNX file."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,7 @@ class Embedder:
         with encoders.explaining_failure(folder, "embedder"):
             self._tokenizer = encoders.load_tokenizer(folder)
             self._tokenizer.enable_truncation(WINDOW_PIECES, stride=WINDOW_OVERLAP)
+            self._pooled = _pooled_tokens(folder / encoders.POOLING_FILE)
             self._run = (
                 _open_torch(folder, threads)
                 if weights.name == encoders.TORCH_FILE
@@ -36,9 +38,22 @@ class Embedder:
         """Unit vectors, (windows, dimensions): as many as it takes to cover all of `text`."""
         first = self._tokenizer.encode(text)
         outputs = (self._run(window) for window in (first, *first.overflowing))
-        vectors = np.stack([np.atleast_2d(output).mean(0) for output in outputs])  # some are pooled
+        # Some models pool by themselves, and so give one vector.
+        vectors = np.stack([np.atleast_2d(output)[self._pooled].mean(0) for output in outputs])
         unit: Floats = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
         return unit.astype(np.float32)
+
+
+def _pooled_tokens(path: Path) -> slice:
+    """Those whose vectors are averaged."""
+    pooling = json.loads(path.read_bytes()) if path.is_file() else {}
+    for mode, flag, tokens in (
+        ("cls", "pooling_mode_cls_token", slice(1)),
+        ("lasttoken", "pooling_mode_lasttoken", slice(-1, None)),
+    ):
+        if pooling.get(flag) or pooling.get("pooling_mode") == mode:
+            return tokens
+    return slice(None)
 
 
 def _open_torch(folder: Path, threads: int) -> encoders.Run:

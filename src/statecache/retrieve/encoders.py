@@ -22,6 +22,7 @@ Run = Callable[[tokenizers.Encoding], Floats]
 
 ONNX_FILES = ("onnx/model.onnx", "model.onnx")
 TORCH_FILE = "model.safetensors"
+POOLING_FILE = "1_Pooling/config.json"  # of sentence-transformers
 
 
 def find_encoder(name: str, role: str) -> Pinned:
@@ -30,6 +31,7 @@ def find_encoder(name: str, role: str) -> Pinned:
     if not any((folder / file).exists() for file in ONNX_FILES):
         hub.locate(pinned, [ONNX_FILES[1], TORCH_FILE], role)
     files = [weights_file(folder, role), folder / "tokenizer.json"]
+    files += filter(Path.is_file, [folder / POOLING_FILE])
     identity = cached_digest(files, lambda: digest(*map(file_digest, files)))
     return Pinned(pinned, str(folder), identity)
 
