@@ -1,4 +1,5 @@
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from statecache.cli.encode import print_encoded
@@ -14,10 +15,7 @@ def demo(call: Call) -> None:
     """Encode a sample corpus, and answer questions about it."""
     from statecache.measure.sample import SAMPLE_CORPUS, sample_questions
     from statecache.pipeline.encode import encode
-    from statecache.pipeline.query import Answerer
-    from statecache.pipeline.setup import Setup
     from statecache.retrieve.embedder import find_embedder
-    from statecache.store.store import Store
 
     choices, reporter = call.choices, call.reporter
     if "embedder" not in choices:
@@ -29,9 +27,8 @@ def demo(call: Call) -> None:
 
     with tempfile.TemporaryDirectory(prefix="statecache-demo-") as folder:
         encoded = encode(Path(folder), [SAMPLE_CORPUS], choices, reporter)
-        with Store.reading(Path(folder), reporter.warn) as store:
-            answerer = Answerer(Setup(store, choices), reporter)
-            answers = [answerer.answer(question) for question in sample_questions()]
+        with replace(call, store=Path(folder), choices=choices).open(many=False) as cache:
+            settings, answers = cache.load(), [*map(cache.query, sample_questions())]
 
     if call.json:
         print_json({"encode": encoded, "answers": answers})
@@ -40,7 +37,7 @@ def demo(call: Call) -> None:
         print_encoded(encoded)
     for answer in answers:
         say(styled(f'\n$ statecache query "{answer.question}"', fg="cyan"))
-        AnswerPrinter(answerer.settings, reporter).finish(answer, alone=call.quiet)
+        AnswerPrinter(settings, reporter).finish(answer, alone=call.quiet)
     if choices.resolve().model == BUILTIN:
         reporter.note(
             "The builtin model is small. These questions suit it, and it gets many others wrong."

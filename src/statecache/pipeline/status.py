@@ -45,7 +45,7 @@ def status(folder: Path, reporter: Reporter) -> Status:
     with Store.reading(folder, reporter.warn) as store:
         makeup = store.makeup()
         with store.transaction():
-            sources, files = store.sources.all(), store.chunks.files()
+            sources, files = store.sources.all(), store.chunks.documents_by_origin()
             standing = store.sources.standing_rules()
             chunks, states = store.counted_chunks(), store.shards.count()
             usage, limit = store.shards.usage(), store.state_limit()
@@ -64,13 +64,13 @@ def status(folder: Path, reporter: Reporter) -> Status:
             chunk_tokens=makeup.chunk_tokens,
             sources=[str(source.path) for source in sources],
             rules={str(path): it for path, it in rules.items() if it.says_anything()},
-            documents=sum(file.documents for file in files),
+            documents=sum(count for _, count in files),
             chunks=chunks.total,
             states=states,
             pending=chunks.pending,
             capped=chunks.capped,
             max_state_bytes=limit,
-            stale=sum(file.documents for file in files if file.origin.is_stale()),
+            stale=sum(count for origin, count in files if origin.is_stale()),
             last_run=last_run,
             bytes=Sizes(*usage, *store.disk_bytes()),
         )

@@ -102,6 +102,13 @@ class Chunks:
         rows = self._catalog.execute(sql)
         return [FileSummary(row[0], self._origin(*row[1:5]), *row[5:]) for row in rows]
 
+    def documents_by_origin(self) -> list[tuple[Origin, int]]:
+        """Quicker than `files`, as it counts no chunks."""
+        sql = f"""
+            SELECT {_ORIGIN}, (SELECT count(*) FROM documents WHERE file_id = files.id)
+            FROM files JOIN sources ON sources.id = source_id"""
+        return [(self._origin(*row[:4]), row[4]) for row in self._catalog.execute(sql) if row[4]]
+
     def _first(self, condition: str, value: object, path_glob: str | None = None) -> Chunk | None:
         for place in self._places(condition, value, 1 if path_glob is None else -1):
             if fnmatchcase(place[-1].path, path_glob or "*"):
