@@ -6,8 +6,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from statecache.arrays import Floats
 from statecache.model.config import EMBEDDINGS, FINAL_NORM, HEAD, Config
-from statecache.model.state import Floats
 from statecache.model.weights import Weights
 
 Tensors = Callable[[str], Floats]  # of one block, by name

@@ -13,9 +13,10 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from statecache import kernels
+from statecache.arrays import Floats
 from statecache.codec.survey import Survey, tail_columns
 from statecache.kernels.plain import Bytes, padded, step_sizes
-from statecache.model.state import Floats, Packed, Recurrent
+from statecache.model.state import Packed, Recurrent
 
 
 class Coded(dict[str, NDArray[Any]]):

@@ -10,11 +10,12 @@ from typing import get_args
 import numpy as np
 
 from statecache import kernels
+from statecache.arrays import Floats
 from statecache.codec.calibration import Calibration, Coded
 from statecache.codec.fixed import packer
 from statecache.config import CodecName
 from statecache.errors import ModelError
-from statecache.model.state import Attended, Floats, Packed, Recurrent, Run, State, weighed
+from statecache.model.state import Attended, Packed, Recurrent, Run, State, weighed
 
 CODECS = tuple(name for name in get_args(CodecName) if name != "auto")
 Codec = str | Calibration  # one of those, or what `auto` has come to

@@ -12,9 +12,10 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from statecache import kernels
+from statecache.arrays import Floats
 from statecache.kernels.plain import Bytes, Halves
 from statecache.model.config import Config
-from statecache.model.state import Floats, Recurrent, recurrent_shapes
+from statecache.model.state import Recurrent, recurrent_shapes
 
 TINY = 1e-30
 LEAST_ROW_SCALE = 1 / 64  # a row that the sample left quiet must not swamp a column if it speaks

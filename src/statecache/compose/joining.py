@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 
+from statecache.arrays import Floats
 from statecache.codec.packing import run_in
-from statecache.model.state import Attended, Floats, Packed
+from statecache.model.state import Attended, Packed
 
 
 def join(prefix: Attended, chunks: Sequence[Packed], relevance: Floats) -> Attended:

@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from statecache.arrays import Floats
 from statecache.codec.packing import calibration_of, decoded, unpack_part, weighted_sum
 from statecache.compose.methods import Method, method_named
 from statecache.config import Settings
 from statecache.errors import UsageError
 from statecache.model.config import Config
-from statecache.model.state import Attended, Floats, Packed, Recurrent, State, weighed
+from statecache.model.state import Attended, Packed, Recurrent, State, weighed
 
 
 class Mixture(NamedTuple):

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from statecache.arrays import Tokens
 from statecache.config import Mask, Positions
 
-Tokens = Sequence[int]
 Prompt = Sequence[Sequence[Tokens]]  # sets, one after another. Ordinary text is a set of one
 Indices = NDArray[np.int64]
 

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
+from statecache.arrays import Floats, Tokens
 from statecache.codec.packing import Codec
 from statecache.compose.mixing import Composed
-from statecache.model.state import Floats, Packed, State
-
-Tokens = Sequence[int]
+from statecache.model.state import Packed, State
 
 
 class Reading(NamedTuple):

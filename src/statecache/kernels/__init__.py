@@ -7,8 +7,9 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from statecache.arrays import Floats
 from statecache.kernels import plain
-from statecache.kernels.plain import Bytes, Floats, Halves, Planes, Ranks
+from statecache.kernels.plain import Bytes, Halves, Planes, Ranks
 
 # An extension that is there but cannot be loaded is an error, not a reason to be slow.
 _BUILT = find_spec("statecache.kernels.compiled") is not None

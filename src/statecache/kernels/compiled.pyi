@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from statecache.kernels.plain import Bytes, Floats, Planes, Ranks
+from statecache.arrays import Floats
+from statecache.kernels.plain import Bytes, Planes, Ranks
 
 PANEL_WIDTH: int  # outputs in one panel of a packed matrix
 STRANDS: int  # among which an int8 panel is dealt out

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float32]
+from statecache.arrays import Floats
+
 Halves = NDArray[np.float16]
 Bytes = NDArray[np.int8]
 Planes = NDArray[np.uint8]

@@ -8,7 +8,7 @@ from random import Random
 
 import numpy as np
 
-from statecache.model.state import Floats
+from statecache.arrays import Floats
 from statecache.pipeline.workers import Embed, Page, ThisProcess
 from statecache.retrieve.embedder import Embedder
 from statecache.store.makeup import Pinned

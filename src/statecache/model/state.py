@@ -7,11 +7,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from statecache.arrays import Floats
 from statecache.errors import UsageError
 from statecache.model.config import Config
 from statecache.model.layers import Shape
 
-Floats = NDArray[np.float32]
 Array = TypeVar("Array")
 
 # Arrays by name. Where `<part>_scale` stands beside a part, its values are their product.

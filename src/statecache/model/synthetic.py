@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from statecache.arrays import Floats
 from statecache.model.config import Config
-from statecache.model.state import Floats
 from statecache.model.weights import SINGLE_FILE, Weights, as_stored, serialise
 
 

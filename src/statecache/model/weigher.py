@@ -11,9 +11,10 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
+from statecache.arrays import Floats
 from statecache.errors import ModelError
 from statecache.files import atomic_write
-from statecache.model.state import Array, Floats
+from statecache.model.state import Array
 
 WEIGHER_FILE = "weigher.safetensors"
 KEY_WIDTH = 128

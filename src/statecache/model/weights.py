@@ -13,12 +13,12 @@ import xxhash
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from statecache.arrays import Floats
 from statecache.cache import cached_digest, cached_file
 from statecache.errors import ModelError
 from statecache.files import digest, file_digest
 from statecache.model.config import EMBEDDINGS, HEAD, Config, identity
 from statecache.model.families import stored_names
-from statecache.model.state import Floats
 
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"

@@ -1,6 +1,6 @@
 """Which chunks an answer rests on, by composing their states again with some left out."""
 
-from statecache.engine.interface import Tokens
+from statecache.arrays import Tokens
 from statecache.pipeline.answer import Attribution
 from statecache.pipeline.context import Context
 

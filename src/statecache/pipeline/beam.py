@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from statecache.arrays import Floats
 from statecache.engine.interface import Stream
-from statecache.model.state import Floats
 from statecache.pipeline.generate import Place, log_softmax
 from statecache.pipeline.quotable import Quotable, Start
 

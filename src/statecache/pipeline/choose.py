@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, cast
 import msgspec
 import numpy as np
 
-from statecache.compose.sets import Arranged, Scheme, Tokens, arrange
+from statecache.arrays import Floats, Tokens
+from statecache.compose.sets import Arranged, Scheme, arrange
 from statecache.config import Choices, Settings
 from statecache.errors import ModelError, UsageError
 from statecache.model.folder import Model, find_model
-from statecache.model.state import Floats, require_room
+from statecache.model.state import require_room
 from statecache.pipeline.generate import log_softmax
 from statecache.pipeline.question import check_question
 from statecache.pipeline.reader import Reader

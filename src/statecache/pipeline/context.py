@@ -5,11 +5,12 @@ from itertools import chain
 
 import numpy as np
 
+from statecache.arrays import Tokens
 from statecache.codec.packing import unpacked
 from statecache.compose.methods import method_named
 from statecache.compose.mixing import Composed, add_up, compose, equalised
 from statecache.config import TEXT_METHODS
-from statecache.engine.interface import Stream, Tokens
+from statecache.engine.interface import Stream
 from statecache.model.state import State, require_room, zero_state
 from statecache.pipeline.generate import log_softmax
 from statecache.pipeline.reader import Reader

@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from statecache.arrays import Floats
 from statecache.engine.interface import Stream
-from statecache.model.state import Floats
 from statecache.model.tokenizer import Tokenizer
 
 # On a CPU a step waits for the weights, so a few more tokens ride along almost for nothing.

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from statecache.arrays import Floats, Tokens
 from statecache.codec.allotment import allot, expected_loss
 from statecache.codec.calibration import Calibration, Coded
 from statecache.codec.packing import pack, viewed
 from statecache.codec.survey import TINY, Moments, Survey
 from statecache.compose.unmixing import token_masses
-from statecache.engine.interface import Tokens
-from statecache.model.state import Attended, Floats, Recurrent, State
+from statecache.model.state import Attended, Recurrent, State
 from statecache.pipeline.generate import log_softmax
 from statecache.pipeline.reader import Reader
 from statecache.pipeline.unmixed import Unmixer

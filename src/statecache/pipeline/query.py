@@ -7,11 +7,12 @@ from math import inf
 import msgspec
 import numpy as np
 
+from statecache.arrays import Floats
 from statecache.compose.methods import method_named
 from statecache.compose.mixing import check_method
 from statecache.config import NO_RERANKER, TEXT_METHODS
 from statecache.errors import UsageError
-from statecache.model.state import Floats, State, positions_left, zero_state
+from statecache.model.state import State, positions_left, zero_state
 from statecache.pipeline.answer import (
     Answer,
     Timing,

@@ -7,7 +7,7 @@ from itertools import chain
 
 import numpy as np
 
-from statecache.model.state import Floats
+from statecache.arrays import Floats
 from statecache.model.tokenizer import Tokenizer
 from statecache.pipeline.generate import Place
 

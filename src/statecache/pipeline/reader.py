@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import tee
 
+from statecache.arrays import Tokens
 from statecache.codec.calibration import Calibration
 from statecache.codec.packing import Codec
 from statecache.config import Settings
-from statecache.engine.interface import Engine, Reading, Tokens
+from statecache.engine.interface import Engine, Reading
 from statecache.engine.plan import open_engine
 from statecache.files import digest
 from statecache.model.folder import Model

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from statecache.arrays import Floats, Tokens
 from statecache.compose.unmixing import token_masses
 from statecache.config import TEXT_METHODS, Settings
-from statecache.engine.interface import Stream, Tokens
+from statecache.engine.interface import Stream
 from statecache.errors import ModelError
 from statecache.model.folder import Model
-from statecache.model.state import Floats
 from statecache.pipeline.answer import Quote
 from statecache.pipeline.beam import LOOKAHEAD, Beam, consensus
 from statecache.pipeline.confidence import calibrated

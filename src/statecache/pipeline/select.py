@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from statecache.arrays import Floats
 from statecache.compose import relevance
 from statecache.compose.methods import method_named
 from statecache.config import TEXT_METHODS
 from statecache.errors import InputError, ModelError
-from statecache.model.state import Floats, zero_state
+from statecache.model.state import zero_state
 from statecache.model.weigher import WEIGHER_FILE, read_weigher
 from statecache.pipeline.search import Searcher
 from statecache.pipeline.setup import Setup

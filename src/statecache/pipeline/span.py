@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from statecache.model.state import Floats
+from statecache.arrays import Floats
 from statecache.model.tokenizer import Tokenizer
 from statecache.pipeline.generate import Place
 from statecache.pipeline.quotable import Quotable, Start

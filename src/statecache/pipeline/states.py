@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 import numpy as np
 from cachetools import LRUCache
 
+from statecache.arrays import Floats
 from statecache.codec.calibration import Coded
 from statecache.codec.packing import calibration_of, viewed
 from statecache.config import OnMiss
 from statecache.engine.interface import Reading
 from statecache.errors import DamagedStoreError, MissError
-from statecache.model.state import Floats, Packed, State, zero_state
+from statecache.model.state import Packed, State, zero_state
 from statecache.pipeline.reader import Reader, stored_calibration
 from statecache.progress import Reporter, counted
 from statecache.store.calibrations import Calibrated

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from statecache.arrays import Floats, Tokens
 from statecache.compose.unmixing import scales, spreads
-from statecache.engine.interface import Stream, Tokens
-from statecache.model.state import Floats
+from statecache.engine.interface import Stream
 
 
 class Unmixer:

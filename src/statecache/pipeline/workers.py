@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, Protocol
 
-from statecache.model.state import Floats, Packed
+from statecache.arrays import Floats
+from statecache.model.state import Packed
 from statecache.pipeline.reader import Reader
 from statecache.retrieve.embedder import Embedder
 from statecache.store.makeup import Pinned

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Encoding
 
+from statecache.arrays import Floats
 from statecache.retrieve import encoders
-from statecache.retrieve.encoders import Floats
 from statecache.store.makeup import Pinned
 
 WINDOW_PIECES = 256  # what MiniLM was trained on; its tokenizer.json wrongly says 128

@@ -12,12 +12,12 @@ import tokenizers
 from numpy.typing import NDArray
 
 from statecache import hub
+from statecache.arrays import Floats
 from statecache.cache import cached_digest, cached_folder
 from statecache.errors import ModelError
 from statecache.files import digest, file_digest
 from statecache.store.makeup import Pinned
 
-Floats = NDArray[np.float32]
 Run = Callable[[tokenizers.Encoding], Floats]
 
 ONNX_FILES = ("onnx/model.onnx", "model.onnx")

@@ -1,17 +1,15 @@
 """Retrieval by words, by meaning, or by the sum of the two."""
 
 from collections.abc import Collection, Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from statecache.arrays import Floats
 from statecache.store.bm25 import Bm25
 from statecache.store.chunks import Chunk
 from statecache.store.ids import Ids, texts_under
 from statecache.store.store import Store
-
-if TYPE_CHECKING:
-    from statecache.retrieve.encoders import Floats
 
 COSINE_WEIGHT = 20.0  # puts a cosine on BM25's scale; the sum beats fusing the two rankings
 CANDIDATES = 40  # that each retriever proposes beyond k
@@ -26,7 +24,7 @@ class Hit(NamedTuple):
 def best_chunks(
     store: Store,
     words: str | None,
-    vector: "Floats | None",
+    vector: Floats | None,
     k: int,
     path_glob: str | None = None,
     among: Collection[int] | None = None,

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tokenizers import Encoding
 
+from statecache.arrays import Floats
 from statecache.errors import ModelError
 from statecache.retrieve import encoders
 from statecache.retrieve.hybrid import Hit, best_first
@@ -44,7 +45,7 @@ def _open_torch(folder: Path, threads: int) -> encoders.Run:
     model = AutoModelForSequenceClassification.from_pretrained(folder, local_files_only=True)
 
     @torch.inference_mode()
-    def run(encoding: Encoding) -> encoders.Floats:
+    def run(encoding: Encoding) -> Floats:
         given = {name: torch.from_numpy(ids) for name, ids in encoders.inputs(encoding).items()}
         return model(**given).logits[0].float().numpy()
 

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from statecache.arrays import Floats
 from statecache.store.ids import Ids
 from statecache.store.vectors import Rows, Vectors
-
-Floats = NDArray[np.float32]
 
 EXACT_TEXTS = 16_384
 TRAINING_TEXTS_PER_LIST, TRAINING_ROUNDS = 40, 8

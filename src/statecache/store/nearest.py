@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
+from statecache.arrays import Floats
 from statecache.store import indexes
-from statecache.store.faiss_files import Floats, MappedIndex, windows_of
+from statecache.store.faiss_files import MappedIndex, windows_of
 from statecache.store.ids import Ids
 from statecache.store.indexes import Indexes, IndexFile, gaps_between
 from statecache.store.vectors import Rows, Vectors

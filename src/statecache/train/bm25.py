@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from statecache.model.state import Floats
+from statecache.arrays import Floats
 from statecache.store.bm25 import K1, LEAST_IDF, B
 
 STEM_LETTERS = 6

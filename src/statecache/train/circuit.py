@@ -18,8 +18,8 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
+from statecache.arrays import Floats
 from statecache.model.config import FINAL_NORM, Config
-from statecache.model.state import Floats
 from statecache.train.lanes import (
     ASKING,
     CONSTANT,

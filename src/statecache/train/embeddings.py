@@ -7,8 +7,8 @@ import numpy as np
 from safetensors import safe_open
 
 from statecache import hub
+from statecache.arrays import Floats
 from statecache.errors import UsageError
-from statecache.model.state import Floats
 from statecache.model.tokenizer import TOKENIZER_FILE, Prompts, Tokenizer
 from statecache.model.weights import SINGLE_FILE
 from statecache.train.circuit import LOOKAHEAD

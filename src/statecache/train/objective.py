@@ -21,8 +21,8 @@ from statecache.errors import UsageError
 from statecache.model.config import Config
 from statecache.model.state import require_room
 from statecache.train.batches import Batch
-from statecache.train.composition import Reading, last_residual
 from statecache.train.ragged import Ragged
+from statecache.train.reading import Reading, last_residual
 from statecache.train.recipe import Recipe
 from statecache.train.unmixed import unmixed_scores
 from statecache.train.weighers import Weighers

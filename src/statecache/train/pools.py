@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from statecache.arrays import Floats
 from statecache.compose.relevance import from_logits
-from statecache.model.state import Floats
 from statecache.train.decoys import Decoy
 from statecache.train.examples import Example
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from statecache.arrays import Floats
 from statecache.compose.relevance import router_logits, static_logits
-from statecache.model.state import Floats
 from statecache.model.weigher import KEY_WIDTH, Router, Weigher
 
 FIRST_GAMMA, MOST_GAMMA = 14.0, 100.0

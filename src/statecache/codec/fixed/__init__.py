@@ -7,7 +7,8 @@ it is to be multiplied by. A value that is not finite must spoil a float32 array
 from collections.abc import Callable
 from importlib import import_module
 
-from statecache.model.state import Floats, Packed
+from statecache.arrays import Floats
+from statecache.model.state import Packed
 
 
 def packer(codec: str) -> Callable[[str, Floats, int], Packed]:

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from statecache.model.state import Floats, Packed
+from statecache.arrays import Floats
+from statecache.model.state import Packed
 
 PEAK = 2.0**15  # a matrix's largest value is scaled to this, as fp16 ends at 65,504
 

@@ -1,6 +1,7 @@
 """Exact."""
 
-from statecache.model.state import Floats, Packed
+from statecache.arrays import Floats
+from statecache.model.state import Packed
 
 
 def pack(part: str, values: Floats, threads: int) -> Packed:

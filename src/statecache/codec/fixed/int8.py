@@ -1,8 +1,9 @@
 """A byte for each value, with a scale for each layer, head and channel."""
 
 from statecache import kernels
+from statecache.arrays import Floats
 from statecache.codec.fixed import fp16
-from statecache.model.state import Floats, Packed
+from statecache.model.state import Packed
 
 
 def pack(part: str, values: Floats, threads: int) -> Packed:

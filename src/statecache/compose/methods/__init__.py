@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Literal, NamedTuple
 
+from statecache.arrays import Floats
 from statecache.compose.joining import join
 from statecache.compose.weights import Array, Weigh
 from statecache.config import TEXT_METHODS
-from statecache.model.state import Attended, Floats, Packed
+from statecache.model.state import Attended, Packed
 
 
 class Method(NamedTuple):

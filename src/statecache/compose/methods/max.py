@@ -5,9 +5,10 @@ from functools import reduce
 
 import numpy as np
 
+from statecache.arrays import Floats
 from statecache.codec.packing import unpack_part
 from statecache.compose.methods import Method
-from statecache.model.state import Floats, Packed
+from statecache.model.state import Packed
 
 
 def largest(chunks: Sequence[Packed]) -> Floats:

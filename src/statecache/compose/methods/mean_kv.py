@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from statecache.arrays import Floats
 from statecache.codec.packing import run_in, unpack_part
 from statecache.compose.methods import Method
 from statecache.compose.methods.soup import soup
-from statecache.model.state import Attended, Floats, Packed, Run
+from statecache.model.state import Attended, Packed, Run
 
 
 def average(prefix: Attended, chunks: Sequence[Packed], relevance: Floats) -> Attended:

@@ -8,16 +8,16 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from statecache.arrays import Floats, Tokens
 from statecache.codec import packing as codecs
 from statecache.compose.mixing import Composed, add_up
-from statecache.engine.interface import Reading, Tokens
+from statecache.engine.interface import Reading
 from statecache.engine.native.mapping import cached_arrays
 from statecache.engine.native.packing import LAYOUT_VERSION, pack
 from statecache.engine.native.passes import Passes, Piece, Stored
 from statecache.kernels.compiled import PASS_TOKENS, LanguageModel
 from statecache.model.state import (
     Attended,
-    Floats,
     Recurrent,
     Run,
     State,

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from statecache.arrays import Floats
 from statecache.kernels.compiled import PANEL_WIDTH, STRANDS
 from statecache.model.config import EMBEDDINGS, FINAL_NORM, HEAD
 from statecache.model.layers import AttentionLayer, Mamba2Layer
-from statecache.model.state import Floats
 from statecache.model.weights import Weights
 
 LAYOUT_VERSION = 3  # raise it whenever `pack` would give other bytes

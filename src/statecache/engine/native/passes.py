@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from statecache.arrays import Floats
 from statecache.kernels.compiled import PASS_TOKENS, LanguageModel
-from statecache.model.state import Floats
 
 # Keys or values, with float16 as its bits; and their scales, (layers, kv_heads, 1, head_dim).
 Stored = tuple[NDArray[Any], Floats]

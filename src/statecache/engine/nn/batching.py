@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from statecache.engine.interface import Tokens
+from statecache.arrays import Tokens
 from statecache.errors import StatecacheError
 
 Result = TypeVar("Result")

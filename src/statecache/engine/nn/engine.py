@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from statecache.arrays import Floats, Tokens
 from statecache.codec.calibration import Coded
 from statecache.codec.packing import NOT_FINITE, Codec, calibration_of, pack_parts
 from statecache.compose.mixing import Composed, Mixture
 from statecache.compose.sets import Arranged
-from statecache.engine.interface import Reading, Tokens
+from statecache.engine.interface import Reading
 from statecache.engine.nn import packing, runs
 from statecache.engine.nn.batching import in_batches, needing_room_for
 from statecache.engine.nn.coding import CODING_BYTES, Coder
@@ -25,7 +26,6 @@ from statecache.engine.nn.transfer import Download, Tensors, upload
 from statecache.errors import ModelError
 from statecache.model.state import (
     Attended,
-    Floats,
     Packed,
     Recurrent,
     Run,

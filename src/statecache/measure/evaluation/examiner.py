@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from statecache.arrays import Tokens
 from statecache.config import TEXT_METHODS
-from statecache.engine.interface import Stream, Tokens
+from statecache.engine.interface import Stream
 from statecache.errors import ModelError
 from statecache.measure.evaluation.orders import order_scores, picks_in_orders
 from statecache.measure.evaluation.plan import Variant

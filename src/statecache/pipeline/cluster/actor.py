@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from statecache import __version__
+from statecache.arrays import Floats
 from statecache.codec.calibration import Calibration
 from statecache.config import Settings
 from statecache.errors import IncompatibleError
 from statecache.model.folder import find_model, open_model
-from statecache.model.state import Floats
 from statecache.pipeline.reader import Reader
 from statecache.pipeline.workers import Keyed, Made, Page, ThisProcess
 from statecache.retrieve.embedder import find_embedder

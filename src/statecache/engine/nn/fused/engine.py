@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from statecache.arrays import Tokens
 from statecache.codec.packing import Codec
-from statecache.engine.interface import Tokens
 from statecache.engine.nn import packing
 from statecache.engine.nn.engine import TorchEngine, TorchStream
 from statecache.engine.nn.fused import state_kernels

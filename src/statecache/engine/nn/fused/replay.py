@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from statecache.engine.interface import Tokens
+from statecache.arrays import Tokens
 from statecache.engine.nn.engine import TorchStream
 from statecache.engine.nn.fused.layer_kernels import Layout
 from statecache.engine.nn.fused.model import FusedMamba2

@@ -114,7 +114,8 @@ int best_step(const float* column, Index width, float spread) {
 void to_planes(Columns columns, const float* values, const float* spreads, std::uint8_t* planes,
                std::int8_t* steps, Pool& pool) {
     Index width = columns.words * word_bits;
-    for_columns(columns, pool, [&](Index i, auto bits) {
+    for_columns(columns, pool, [&](Index i, auto depth) {
+        constexpr Index bits = depth;  // or GCC cannot unroll the loop over them
         const float* column = values + i * width;
         steps[i] = best_step<bits>(column, width, spreads[i]);
         Rows<std::uint8_t> out{planes + columns.first_plane[i] * width / 8, width / 8};
