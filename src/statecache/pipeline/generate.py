@@ -44,7 +44,8 @@ class Generated(NamedTuple):
 
 def log_softmax(logits: Floats) -> Floats:
     shifted: Floats = logits - logits.max(-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+    shifted -= np.log(np.exp(shifted).sum(-1, keepdims=True))
+    return shifted
 
 
 def sampler(temperature: float, seed: int | None) -> Callable[[Floats], Floats] | None:

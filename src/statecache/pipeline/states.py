@@ -52,11 +52,11 @@ class States:
             self._follow_calibration()
 
     def prefix(self, tally: Tally) -> State:
-        """Read-only where it is shared, so that a stream copies it."""
-        if not self._reader.prompts.prefix:
-            return zero_state(self._reader.model.config)
+        """Read-only, as it is shared, so that a stream copies it."""
         if self._prefix is None:
-            if stored := self._sound([PREFIX_KEY]).get(PREFIX_KEY):
+            if not self._reader.prompts.prefix:
+                self._prefix = zero_state(self._reader.model.config)
+            elif stored := self._sound([PREFIX_KEY]).get(PREFIX_KEY):
                 self._prefix = viewed(stored)
             else:
                 self._prefix = self._reader.read_prefix()

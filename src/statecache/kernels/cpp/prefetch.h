@@ -14,6 +14,16 @@ inline void prefetch(const void* start, Index bytes_on) {
     __builtin_prefetch(reinterpret_cast<const void*>(address), /*write=*/0, /*locality=*/2);
 }
 
+// The same for a line that will be written, and that another core may hold.
+inline void claim(const void* start, Index bytes_on) {
+    auto address = reinterpret_cast<std::uintptr_t>(start) + bytes_on;
+#if defined(__x86_64__)
+    asm volatile("prefetchw (%0)" : : "r"(address));  // older processors take it for a no-op
+#else
+    __builtin_prefetch(reinterpret_cast<const void*>(address), /*write=*/1);
+#endif
+}
+
 // Spreads the fetching of `bytes` over `steps` calls, so that it overlaps their arithmetic.
 class Prefetcher {
 public:

@@ -12,6 +12,24 @@ constexpr Index stepped_tokens = 10;
 
 inline float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
 
+constexpr Index usual_tail = 3;  // of the convolution's inputs
+
+// The transposition of a small, dense matrix. Its sizes are constant, so it compiles to shuffles.
+template <Index Height, Index Width>
+ALWAYS_INLINE void turn(const float* from, float* to) {
+    constexpr bool is_tall = Height > Width;
+    constexpr Index longer = std::max(Height, Width), shorter = std::min(Height, Width);
+    float before[Height * Width], after[Height * Width];
+    std::memcpy(before, from, sizeof before);
+    for (Index i = 0; i < longer; ++i) {
+        UNROLLED for (Index j = 0; j < shorter; ++j) {
+            Index row = is_tall ? i : j, column = is_tall ? j : i;
+            after[column * Height + row] = before[row * Width + column];
+        }
+    }
+    std::memcpy(to, after, sizeof after);
+}
+
 class Mamba2Stage : Stage {
 public:
     // `layer` counts those of this kind.
@@ -25,7 +43,7 @@ public:
     void run(const float* norm, Span wanted) {
         normalise(norm, weights_.in_proj, all_);
         project_in(wanted);
-        for (const Sequence& sequence : sequences_) recur(sequence, wanted);
+        recur(wanted);
         Index d_inner = sizes_.d_inner(), per_group = d_inner / sizes_.groups;
         project_out(weights_.out_proj, wanted, [&](Index t, float* row) {
             gate(t, row);
@@ -43,6 +61,7 @@ private:
         Index first_z = first_dt + panels_for(sizes_.heads);
         parallel(first_z + panels_for(sizes_.d_inner()), [&](Index panel, Scratch& scratch) {
             if (panel < first_dt) {
+                for (const Sequence& each : sequences_) claim_outputs(each, panel);
                 multiply(in_proj, panel, space_.hidden, all_,
                          scratch.panel.from(sizes_.d_conv - 1));
                 // In order: each puts its tail where the one before it has finished reading.
@@ -59,16 +78,33 @@ private:
         });
     }
 
+    Index tail_offset(Index panel) const {
+        return (layer_ * sizes_.channels() + panel * panel_width) * (sizes_.d_conv - 1);
+    }
+
+    // A short sequence's convolution would do little but wait for the lines that it writes.
+    void claim_outputs(const Sequence& sequence, Index panel) const {
+        Index bytes = panel_width * (sizes_.d_conv - 1) * sizeof(float);
+        for (Index at = 0; at <= bytes; at += cache_line) {
+            claim(sequence.after.conv + tail_offset(panel), at);
+        }
+        claim(own_.xBC[sequence.rows.first] + panel * panel_width, 0);
+    }
+
     // The causal convolution and its SiLU. `projected` has room for a tail before the tokens.
     void convolve(const Sequence& sequence, Index panel, Rows<float> projected) {
         Rows<float> inputs = projected.from(sequence.rows.first);
         Index taps = sizes_.d_conv, tail = taps - 1, length = sequence.rows.size();
         Index channel = panel * panel_width,
               width = std::min(panel_width, sizes_.channels() - channel);
-        Index tails = (layer_ * sizes_.channels() + channel) * tail;
-        transpose({sequence.before.conv + tails, tail}, inputs, width, tail);
-
-        transpose(inputs.from(length), {sequence.after.conv + tails, tail}, tail, width);
+        Index tails = tail_offset(panel);
+        if (tail == usual_tail && width == panel_width) {
+            turn<panel_width, usual_tail>(sequence.before.conv + tails, inputs[0]);
+            turn<usual_tail, panel_width>(inputs[length], sequence.after.conv + tails);
+        } else {
+            transpose({sequence.before.conv + tails, tail}, inputs, width, tail);
+            transpose(inputs.from(length), {sequence.after.conv + tails, tail}, tail, width);
+        }
 
         Rows<const float> weights{weights_.conv + channel * (taps + 1), panel_width};
         for (Index t = 0; t < length; ++t) {
@@ -109,18 +145,29 @@ private:
         }
     }
 
-    void recur(const Sequence& sequence, Span wanted) {
-        Index first = sequence.rows.first, length = sequence.rows.size();
-        Index blocks = divide_up(length, block_tokens);
-        if (length > stepped_tokens) {
+    void recur(Span wanted) {
+        Index heads = sizes_.heads, per_group = heads / sizes_.groups, count = 0;
+        const Sequence* stepped[pass_tokens];
+        for (const Sequence& sequence : sequences_) {
+            Index first = sequence.rows.first, length = sequence.rows.size();
+            if (length <= stepped_tokens) {
+                stepped[count++] = &sequence;
+                continue;
+            }
+            Index blocks = divide_up(length, block_tokens);
             parallel(sizes_.groups * blocks, [&](Index i, Scratch&) {
                 prepare_block(group(i / blocks, first), i % blocks, length);
             });
+            parallel(heads, [&](Index i, Scratch& scratch) {
+                scan(group(i / per_group, first), head(i, sequence), length, wanted.first - first,
+                     scratch);
+            });
         }
-        parallel(sizes_.heads, [&](Index i, Scratch& scratch) {
-            Group shared = group(i / (sizes_.heads / sizes_.groups), first);
-            if (length <= stepped_tokens) return step(shared, head(i, sequence), length);
-            scan(shared, head(i, sequence), length, wanted.first - first, scratch);
+        // One loop for them all, so that a thread reads long runs of memory.
+        parallel(count * heads, [&](Index i, Scratch&) {
+            const Sequence& sequence = *stepped[i / heads];
+            step(group(i % heads / per_group, sequence.rows.first), head(i % heads, sequence),
+                 sequence.rows.size());
         });
     }
 

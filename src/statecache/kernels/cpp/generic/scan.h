@@ -26,7 +26,7 @@ struct Head {
     Rows<float> y;        // like x
 };
 
-constexpr Index step_rows = 4;  // of the state, which share their loads of B and C
+constexpr Index step_rows = 2;  // of the state. More would share loads, but break up its stream
 
 // Take a few rows of the state across every token, while the next rows come from memory.
 template <Index Height>
@@ -34,15 +34,15 @@ void step_through(const Group& group, const Head& head, Index p, Index length) {
     Index d_state = group.d_state, bytes = Height * d_state * sizeof(float);
     const float* before = head.before + p * d_state;
     float* after = head.after + p * d_state;
-    Prefetcher ahead(before, bytes, bytes, 2 * length * divide_up(d_state, lanes));
+    Prefetcher ahead(before, 4 * bytes, bytes, Height * length * divide_up(d_state, lanes));
     for (Index t = 0; t < length; ++t, before = after) {
         const float *x = head.x[t] + p, *B_t = group.B[t], *C_t = group.C[t];
         Floats decay = repeat(head.decay[t]), inputs[Height], y[Height] = {};
         UNROLLED for (Index row = 0; row < Height; ++row) inputs[row] = repeat(head.dt[t] * x[row]);
         for_vectors(d_state, [&](Index n, Index count) {
-            ahead(), ahead();
             Floats B = load(B_t + n, count), C = load(C_t + n, count);
             UNROLLED for (Index row = 0; row < Height; ++row) {
+                ahead();
                 Index at = row * d_state + n;
                 Floats state = multiply_add(inputs[row], B, decay * load(before + at, count));
                 store(after + at, state, count);
