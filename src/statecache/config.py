@@ -245,5 +245,12 @@ def _checked(name: str, value: object, where: str) -> Any:
         return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError as error:
         words = [word for word in get_args(kind) if isinstance(word, str)]
-        expected = f"use one of {', '.join(words)}" if words else str(error).replace("`", "")
+        expected = f"use one of {', '.join(words)}" if words else _in_words(error)
         raise UsageError(f"{where} cannot be {value!r}: {expected}") from error
+
+
+def _in_words(error: msgspec.ValidationError) -> str:
+    words = str(error).replace("Expected", "expected")
+    for kind, name in (("int", "a whole number"), ("float", "a number"), ("str", "text")):
+        words = re.sub(rf"`{kind}( \| null)?`", name, words)
+    return words.replace("`", "")

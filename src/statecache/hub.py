@@ -2,10 +2,18 @@
 
 import os
 import re
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from statecache.errors import DownloadError, ModelError
+from statecache.progress import SILENT
+
+REPORTER = ContextVar("reporter of downloads", default=SILENT)
 
 _REFERENCE = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?")
 
@@ -32,7 +40,11 @@ def _download(repository: str, revision: str | None, files: Sequence[str], what:
     from huggingface_hub import errors, snapshot_download
 
     try:
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=list(files)))
+        with _reporting_bars(f"downloading the {what}") as bars:
+            folder = snapshot_download(
+                repository, revision=revision, allow_patterns=list(files), tqdm_class=bars
+            )
+        return Path(folder)
     except errors.GatedRepoError as error:
         raise DownloadError(
             f"the {what} {repository} is gated: accept its terms on huggingface.co and set HF_TOKEN"
@@ -42,3 +54,28 @@ def _download(repository: str, revision: str | None, files: Sequence[str], what:
             f"the {what} {repository} is not a folder here and could not be downloaded "
             f"({type(error).__name__}): check the name and the network, or give --{what} a folder"
         ) from error
+
+
+@contextmanager
+def _reporting_bars(title: str) -> Iterator[type]:
+    """In place of the client's bars, which it draws even if all is cached: one task, if need be."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    reporter, lock, stack, shown_mb = REPORTER.get(), threading.Lock(), ExitStack(), 0
+    advance = cache(lambda: stack.enter_context(reporter.task(title, None, "MB")))
+
+    class Bar(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
+            self.count = 0
+
+        def update(self, n: float | None = 1) -> None:
+            nonlocal shown_mb
+            with lock:  # several bars count the same bytes, and the one that is ahead is shown
+                self.count += int(n or 0)
+                if (ahead := self.count // 10**6 - shown_mb) > 0:
+                    advance()(ahead)
+                    shown_mb += ahead
+
+    with stack:
+        yield Bar

@@ -139,7 +139,11 @@ def test_a_file_that_changes_while_it_is_read_is_read_again(cli, monkeypatch):
 def test_a_stale_source_comes_with_a_hint(cli):
     cli.encode({"a.txt": FERRY})
     os.truncate(cli.folder / "docs/a.txt", 3)
-    assert "run `statecache encode`" in cli("query", "ferry?").stdout
+    shown = cli("query", "ferry?")
+    assert "a.txt:1 (changed since)" in shown.stdout
+    assert "run `statecache encode`" in shown.stderr
+    (cli.folder / "docs/a.txt").unlink()
+    assert "a.txt:1 (gone since)" in cli("search", "ferry").stdout
     assert cli.json("ls")["files"][0]["stale"]
 
 

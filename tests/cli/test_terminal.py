@@ -5,6 +5,7 @@ import os
 import pty
 import re
 import shutil
+import termios
 
 import pytest
 from support import json_lines, write_files
@@ -13,8 +14,9 @@ from statecache import __version__
 from statecache.measure.sample import SAMPLE_CORPUS
 
 
-def on_a_terminal(cli, *arguments):
+def on_a_terminal(cli, *arguments, columns=0, exit=0):
     ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, columns))
     cli.env = {"TERM": "xterm", "NO_COLOR": ""} | cli.env
     process = cli.start(*arguments, stdout=theirs, stderr=theirs)
     os.close(theirs)
@@ -23,7 +25,7 @@ def on_a_terminal(cli, *arguments):
         while piece := os.read(ours, 4096):
             shown += piece
     os.close(ours)
-    assert process.wait() == 0
+    assert process.wait() == exit
     return shown.decode().replace("\r\n", "\n")
 
 
@@ -33,7 +35,9 @@ def test_an_answer_comes_with_its_sentence_its_sources_and_the_tokens_spared(cli
     answer, shown = cli.json(*question), cli(*question).stdout
     quoted = answer["sources"][answer["quote"]["source"]]["text"]
     assert shown.startswith(f'{answer["answer"]}\n  "{quoted}"\n\n')
-    assert f"{answer['sources'][0]['weight']:4.0%}  a.txt:3\n" in shown
+    assert f"{answer['sources'][0]['weight']:4.0%}  a.txt:3" in shown
+    [marked] = re.findall(r"(\w\.txt):\d  <- quoted\n", shown)
+    assert marked == answer["sources"][answer["quote"]["source"]]["path"]
     assert f"spared {answer['tokens']['reused']};" in shown
     assert cli(*question, "-q").stdout == answer["answer"] + "\n"
 
@@ -77,6 +81,49 @@ def test_progress_is_drawn_on_a_terminal_only(cli):
     piped = cli(*options, "--store", "other")
     assert "\x1b" not in piped.stdout + piped.stderr
     assert "tokens/s" not in piped.stderr
+
+
+def test_messages_and_tables_fit_a_terminal_and_leave_commands_whole(cli):
+    cli.env = {"NO_COLOR": "1"}
+    refusal = on_a_terminal(cli, "status", "--store", "/nowhere", columns=44, exit=10)
+    assert refusal.splitlines()[1].startswith("  `statecache encode PATH`")
+    cli.encode({"a.txt": "The ferry leaves."})
+    shown = on_a_terminal(cli, "status", columns=44)
+    assert shown.split() == cli("status").stdout.split()
+    assert all(len(line) <= 44 for line in shown.splitlines() if "/" not in line)
+
+
+def test_a_free_answer_says_when_it_is_cut_short_and_claims_no_confidence(cli):
+    cli.encode({"a.txt": "The ferry leaves."})
+    shown = cli("query", "ferry?", "--decode", "free", "--max-tokens", "2")
+    assert "raise --max-tokens" in shown.stderr
+    assert "confidence" not in shown.stdout + shown.stderr
+
+
+def test_a_cached_download_draws_nothing(cli, minilm):
+    write_files(cli.folder, {"a.txt": "The ferry leaves."})
+    shown = on_a_terminal(cli, "encode", "a.txt", "--model", cli.model)
+    assert not re.search("(?i)fetching|download", shown.replace(str(cli.folder), ""))
+
+
+def test_what_a_newcomer_gets_wrong_is_met_halfway(cli):
+    files = {"sea/ferry.txt": "The ferry leaves.\n\n" + "It is red. " * 9, "a.png": "", "b.PNG": ""}
+    write_files(cli.folder / "docs", files | {"old.txt": "Old news."})
+    options = ("--model", cli.model, "--embedder", "none", "--chunk-tokens", "16")
+    assert "not read: 2 .png" in cli("encode", "docs", *options).stderr
+    for typed, meant in {"sea/": "sea/*", "ferry*": "*/ferry*", "docs/sea": "sea/*"}.items():
+        assert f"did you mean '{meant}'?" in cli("search", "ferry", "--path", typed).stderr
+    assert "did you mean '*/ferry*'?" in cli("ls", "ferry*").stderr
+    assert "did you mean sea/ferry.txt?" in cli.fails("show", "ferry.txt", exit=1)
+    assert [it["line"] for it in cli.json("show", "sea/ferry.txt:2")["chunks"]] == [1]
+    assert "in quotes" in cli.fails("query", "When", "is", "it", exit=2)
+    assert "`statecache status -q" in cli.fails("-q", "status", exit=2)
+    assert ".statecache?" in cli.fails("status", "--store", ".", exit=10)
+    assert "a whole number >= 1" in cli.fails("search", "ferry", "-k", "0", exit=2)
+    assert cli("help", "ls").stdout == cli("ls", "--help").stdout
+    assert cli.json("query", "-", stdin="ferry?\n")["question"] == "ferry?"
+    cli("rm", "old.txt")
+    assert cli.json("status")["forgotten"] == [str(cli.folder / "docs/old.txt")]
 
 
 def test_markup_and_escape_codes_are_shown_as_text(cli):

@@ -97,3 +97,13 @@ def test_mcp_offers_search_and_query(server):
 
 def test_mcp_needs_a_store(cli):
     assert "no store" in cli.fails("mcp", exit=10)
+
+
+def test_mcp_ends_on_a_signal_while_its_stdin_is_open(cli):
+    cli.encode({"a.txt": "The ferry leaves."})
+    with cli.start("mcp") as process:
+        process.stdin.write('{"jsonrpc": "2.0", "id": 1, "method": "ping"}\n')
+        process.stdin.flush()
+        assert process.stdout.readline()
+        process.terminate()
+        assert process.wait(60) == 130

@@ -1,5 +1,6 @@
 """The command line: parse, call the library, print. Heavy imports wait until a command runs."""
 
+import errno
 import gc as collector  # `gc` is a command's module here
 import os
 import signal
@@ -55,6 +56,8 @@ def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it, too, commits
     try:
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+        if sys.argv[1:2] == ["help"]:
+            sys.argv[1:] = [*sys.argv[2:3], "--help"]
         app = build_app(*sys.argv[1:2])
         exit_code = app(prog_name="statecache", standalone_mode=False) or Exit.DONE
         if exit_code == Exit.INTERRUPTED:  # typer has caught the KeyboardInterrupt
@@ -87,13 +90,22 @@ def _explain(error: BaseException) -> StatecacheError:
     if isinstance(error, StatecacheError):
         return error
     if isinstance(error, typer.TyperException):
-        return UsageError(f"{error.format_message().rstrip('.')}; see --help")
+        return UsageError(_with_remedy(error.format_message().rstrip(".")))
     if isinstance(error, OSError):
         where = f"{error.filename}: " if error.filename else ""
-        return StatecacheError(
-            f"{where}{error.strerror or error}; check the path, its permissions and the free space"
-        )
+        others = "" if error.errno == errno.ENOENT else ", its permissions and the free space"
+        return StatecacheError(f"{where}{error.strerror or error}; check the path{others}")
     return StatecacheError(f"unexpected {type(error).__name__}: {error}; --debug shows where")
+
+
+def _with_remedy(mistake: str) -> str:
+    """For what the parser refuses."""
+    first, *rest = sys.argv[1:] or [""]
+    if "extra argument" in mistake and first in ("query", "search", "choose"):
+        return "the question must be one argument: put it in quotes"
+    if first.startswith("-") and (command := next(filter(COMMANDS.get, rest), None)):
+        return f"options come after the command: write `statecache {command} {first} ...`"
+    return mistake if mistake.endswith("?") else f"{mistake}; see --help"
 
 
 def _was_given(flag: str) -> bool:

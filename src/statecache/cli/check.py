@@ -20,7 +20,7 @@ def check(
     if result.ok:
         how = "match their checksums" if deep else "are there (--deep reads them)"
         files = f"{counted(result.files, 'file')} of {human_bytes(result.bytes)}"
-        call.report(result, lambda _: say(f"the catalog and its {files} {how}"))
+        call.report(result, lambda _: say(f"ok: the catalog and its {files} {how}"))
         return
     lines = [f"{damage.path} {damage.reason}" for damage in result.damage]
     if not call.json:

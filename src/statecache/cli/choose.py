@@ -42,7 +42,8 @@ def choose(
 ) -> None:
     """Weigh a question's options, whatever their order.
 
-    It needs a transformer: --model, or the store's.
+    It needs a transformer: --model, or the store's. It retrieves nothing: give any passages with
+    --context.
     """
     from statecache.pipeline.choose import Chooser, check_choice
 

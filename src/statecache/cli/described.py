@@ -7,7 +7,7 @@ GROUPS: dict[str, dict[str, tuple[str | None, str]]] = {
     "What a store is made of": {
         "model": ("NAME", "builtin, HUB_ID[@REVISION], or a folder."),
         "embedder": ("NAME", "A Hub id or a folder; none is BM25 alone, and needs no download."),
-        "chunk_tokens": ("N", "The most tokens in a chunk, with its separator."),
+        "chunk_tokens": ("N", "The most tokens in a chunk; 128 for the builtin model."),
         "codec": (None, "How states are stored; auto calibrates itself."),
         "codec_tolerance": ("SHARE", "How much of what a state tells auto may lose."),
         "codec_size": ("SIZE", "Instead: the most that auto spends on a state, such as 40k."),
@@ -46,7 +46,7 @@ GROUPS: dict[str, dict[str, tuple[str | None, str]]] = {
         "reread": ("N", "Read the best N chunks as text, on top of the others' state."),
         "on_miss": (None, "What to do about a chunk that has no sound state."),
         "template": ("TEXT", "What the model reads after the chunks. It must hold {question}."),
-        "decode": (None, "Quote the retrieved text, or generate freely."),
+        "decode": (None, "Quote the retrieved text, or generate freely, as chat models do."),
         "temperature": ("T", "Sample the answer; 0 is greedy."),
         "seed": ("N", "Make the sampling repeatable."),
         "echo_penalty": (
@@ -65,7 +65,7 @@ GROUPS: dict[str, dict[str, tuple[str | None, str]]] = {
             "beam, only the first token heeds it.",
         ),
         "stop": ("TEXT", "Ends an answer, as any control token does."),
-        "max_tokens": ("N", "The most tokens in an answer."),
+        "max_tokens": ("N", "The most tokens in an answer; 128 for chat models."),
         "confidence_slope": ("X", "The confidence's log-odds are the answer's, times this."),
         "confidence_bias": ("X", "Then this is added to them."),
         "min_confidence": ("P", "Give only the sources if the confidence is below this."),

@@ -1,7 +1,7 @@
 import typer
 
 from statecache.cli.options import ENGINE, Call, command
-from statecache.cli.terminal import print_json, print_table
+from statecache.cli.terminal import print_json, print_table, short_commits
 from statecache.errors import Exit
 
 
@@ -15,6 +15,6 @@ def doctor(call: Call) -> None:
         print_json(report)
     else:
         shown = (check for check in report.checks if not (call.quiet and check.ok))
-        print_table(("ok" if c.ok else "FAILED", c.name, c.detail) for c in shown)
+        print_table(("ok" if c.ok else "FAILED", c.name, short_commits(c.detail)) for c in shown)
     if not report.ok:
         raise typer.Exit(Exit.FAILED)

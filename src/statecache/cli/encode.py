@@ -44,6 +44,7 @@ def encode(
     """Read files once, and store each chunk's state.
 
     Each PATH joins the store's sources. Then whatever has changed in any source is encoded.
+    It reads text, Markdown, code, PDF, DOCX, HTML, EPUB, tables and JSON.
     """
     from statecache.pipeline import encode as pipeline
     from statecache.pipeline.piped import spooled

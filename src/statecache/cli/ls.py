@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from statecache.cli.options import Call, command
-from statecache.cli.terminal import print_json, safe_name, say, styled
+from statecache.cli.terminal import from_here, print_json, safe_name, say, staleness, styled
 
 if TYPE_CHECKING:
     from statecache.pipeline.browse import ListedFile
@@ -24,15 +24,16 @@ def ls(
     if call.json:
         print_json({"files": files})
         return
-    whole_paths = call.quiet or len({file.root for file in files}) > 1
+    one_root = len({file.root for file in files}) == 1
     if files and not call.quiet:
         say(styled("documents   chunks   states  path", bold=True))
     for file in files:
-        path = safe_name(str(PurePath(file.root, file.path)) if whole_paths else file.path)
+        path = safe_name(file.path) if one_root else from_here(file.root, file.path)
         counts = f"{file.documents:9,} {file.chunks:8,} {file.states:8,}"
-        say(path if call.quiet else f"{counts}  {path}{_remark(file)}")
+        whole = safe_name(str(PurePath(file.root, file.path)))
+        say(whole if call.quiet else f"{counts}  {path}{_remark(file)}")
 
 
 def _remark(file: "ListedFile") -> str:
-    remark = file.problem or ("changed since" if file.stale else None)
+    remark = file.problem or (staleness(file.root, file.path) if file.stale else None)
     return styled(f"  ({safe_name(remark)})", fg="yellow") if remark else ""

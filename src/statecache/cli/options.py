@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import sys
 import tomllib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
+from statecache import hub
 from statecache.cli.described import DESCRIBED
 from statecache.cli.terminal import TerminalReporter, print_json
 from statecache.config import (
@@ -39,6 +39,11 @@ _PLACES = {
 }
 # For the parser, by the name of the value. Values are then checked with the other settings'.
 _KINDS = {"N": int, "SHARE": float, "P": float, "T": float, "DIR": Path, "FILE": Path}
+# The help shows these defaults. Others depend on the model or the machine, or are none.
+_PLAIN_DEFAULTS = (
+    *("model", "embedder", "codec", "codec_tolerance", "text_field"),
+    *("k", "retriever", "candidates", "compose", "weighting", "on_miss"),
+)
 _SWITCHES = {
     "json": (["--json"], "Print one JSON object."),
     "quiet": (["-q", "--quiet"], "Print only the result and warnings."),
@@ -152,6 +157,8 @@ def _parameter(name: str) -> inspect.Parameter:
         metavar, description = DESCRIBED.get(name) or _PLACES[name]
         kind: Any = _KINDS.get(metavar, str) if metavar else Settings.__annotations__[name]
         kind = list[str] if name in LISTED else kind
+        if name in _PLAIN_DEFAULTS:
+            description += f"  [default: {getattr(Settings(), name)}]"
         option = typer.Option(flag_name(name), metavar=metavar, help=description)
         annotation, default = Annotated[kind | None, option], None
     keyword = inspect.Parameter.KEYWORD_ONLY
@@ -161,8 +168,8 @@ def _parameter(name: str) -> inspect.Parameter:
 def _make_call(given: dict[str, Any]) -> Call:
     flags = {name: given[name] for name in SETTING_NAMES if name in given}
     store, choices = locate(given.get("store"), given.get("config"), flags)
-    _tame_libraries(choices.resolve().threads, given["quiet"])
-    reporter = TerminalReporter(given["quiet"])
+    _tame_libraries(choices.resolve().threads)
+    hub.REPORTER.set(reporter := TerminalReporter(given["quiet"]))
     known = {ENVIRONMENT_PREFIX + name.upper() for name in (*SETTING_NAMES, *_OTHER_VARIABLES)}
     for variable in sorted(os.environ.keys() - known):
         if variable.startswith(ENVIRONMENT_PREFIX):
@@ -171,11 +178,9 @@ def _make_call(given: dict[str, Any]) -> Call:
     return Call(store, choices, given["json"], given["quiet"], reporter, is_named)
 
 
-def _tame_libraries(threads: int, quiet: bool) -> None:
+def _tame_libraries(threads: int) -> None:
     """They read these when imported, which none of them has been yet."""
     os.environ["OMP_NUM_THREADS"] = os.environ["RAYON_NUM_THREADS"] = str(threads)
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # numpy multiplies nothing large, and its pool spins
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # unset, it warns after a fork
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    if quiet or not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

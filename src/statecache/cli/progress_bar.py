@@ -15,12 +15,13 @@ class _Rate(progress.ProgressColumn):
     def render(self, task: progress.Task) -> Text:
         speed, unit = task.speed or 0, task.fields["unit"]
         rate = f"{speed:,.{0 if speed >= 10 else 1}f}"
-        return Text(f"{task.completed:,.0f} {unit}, {rate} {unit}/s", "progress.data.speed")
+        of = unit if task.total is None else f"of {task.total:,.0f}"
+        return Text(f"{task.completed:,.0f} {of}, {rate} {unit}/s", "progress.data.speed")
 
 
 @contextmanager
 def progress_bar(title: str, total: int | None, unit: str) -> Iterator[Advance]:
-    columns = [progress.TextColumn(title), progress.BarColumn(bar_width=24), _Rate()]
+    columns = [progress.TextColumn(title), progress.BarColumn(bar_width=12), _Rate()]
     if total is not None:
         columns += [progress.TimeRemainingColumn(), progress.TextColumn("left")]
     bar = progress.Progress(

@@ -11,7 +11,7 @@ from statecache.cli.options import ANSWERING, ENGINE, RETRIEVAL, Call, command
 from statecache.cli.sources import AnswerPrinter
 from statecache.cli.terminal import print_json, printing_to
 from statecache.errors import Exit, UsageError
-from statecache.pipeline.question import check_question
+from statecache.pipeline.question import MAX_QUESTION_CHARS, check_question
 
 
 @command(
@@ -20,7 +20,9 @@ from statecache.pipeline.question import check_question
 )
 def query(
     call: Call,
-    question: Annotated[str | None, typer.Argument(metavar="[QUESTION]")] = None,
+    question: Annotated[
+        str | None, typer.Argument(metavar="[QUESTION]", help="In quotes; - is stdin.")
+    ] = None,
     batch: Annotated[
         str | None,
         typer.Option(
@@ -45,6 +47,8 @@ def query(
     """Answer a question from the stored states."""
     if (question is None) == (batch is None):
         raise UsageError("give either a question or --batch FILE")
+    if question == "-":
+        question = sys.stdin.read(2 * MAX_QUESTION_CHARS).removesuffix("\n")  # enough to refuse
     all_sound = True
     with ExitStack() as stack:
         if output:

@@ -1,3 +1,4 @@
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -11,4 +12,5 @@ from statecache.pipeline.question import check_question
 def search(call: Call, question: Annotated[str, typer.Argument(metavar="QUESTION")]) -> None:
     """Show the chunks that best match a question."""
     check_question(question)
-    call.show(call.reach().search(question, **call.options), print_found)
+    found = call.reach().search(question, **call.options)
+    call.show(found, partial(print_found, reporter=call.reporter))

@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 @command("store")
 def show(
     call: Call,
-    name: Annotated[str, typer.Argument(metavar="PATH", help="A file, or a chunk's id.")],
+    name: Annotated[
+        str, typer.Argument(metavar="PATH", help="A file, PATH:LINE, or a chunk's id.")
+    ],
 ) -> None:
     """Show a file's chunks, as the store holds them."""
     from statecache.pipeline import browse

@@ -3,10 +3,18 @@
 import shutil
 import textwrap
 from collections.abc import Sequence
-from pathlib import PurePath
 from typing import TYPE_CHECKING
 
-from statecache.cli.terminal import one_line, position, safe, safe_name, say, styled
+from statecache.cli.terminal import (
+    from_here,
+    one_line,
+    position,
+    safe,
+    safe_name,
+    say,
+    staleness,
+    styled,
+)
 from statecache.config import Settings
 from statecache.progress import Reporter, counted
 
@@ -19,10 +27,12 @@ LOW_CONFIDENCE = 0.3
 _OPEN, _CLOSE = "\x02", "\x03"  # mark the answer through wrapping; safe text has neither
 
 
-def print_found(found: "Found") -> None:
+def print_found(found: "Found", reporter: Reporter) -> None:
     for source, place in zip(found.sources, _places(found.sources), strict=True):
-        say(f"{styled(place, bold=True)}  {styled(f'{source.score:.2f}  {source.id}', dim=True)}")
+        facts = f"score {source.score:.2f}, id {source.id}"
+        say(f"{styled(place, bold=True)}  {styled(facts, dim=True)}")
         say(_wrapped(one_line(source.text), max_lines=3))
+    _note_stale(found.sources, reporter)
 
 
 class AnswerPrinter:
@@ -55,33 +65,48 @@ class AnswerPrinter:
         if answer.quote:
             say(_quotation(answer, self._passage))
         elif self._passage:
-            say(_wrapped(one_line(answer.sources[0].text), PASSAGE_LINES))
+            best = f"The best match: {one_line(answer.sources[0].text)}"
+            say(f"\n{_wrapped(best, PASSAGE_LINES)}")
         say()
-        for source, place in zip(answer.sources, _places(answer.sources), strict=True):
+        quoted = answer.quote.source if answer.quote and len(answer.sources) > 1 else None
+        for at, place in enumerate(_places(answer.sources)):
+            source, mark = answer.sources[at], styled("  <- quoted", dim=True) * (at == quoted)
             weight = "" if source.weight is None else f"{source.weight:4.0%}  "
-            say(f"  {weight}{_attribution(source)}{place}")
+            say(f"  {weight}{_attribution(source)}{place}{mark}")
+        if answer.sources[0].attribution:
+            say(styled("  (what each adds to the answer's log-probability)", dim=True))
         tokens = answer.tokens
         facts = f"read {counted(tokens.read, 'token')}, spared {tokens.reused:,}; "
-        facts += f"first token in {answer.timing_ms.first_token:,.0f} ms; "
-        say(styled(f"\n{facts}confidence {confidence:.2f}", dim=True))
-        if least <= confidence < LOW_CONFIDENCE:
+        facts += f"first token in {answer.timing_ms.first_token:,.0f} ms"
+        if self._is_quotation or least:  # any one sentence is unlikely, right or wrong
+            facts += f"; confidence {confidence:.2f}"
+        say(styled(f"\n{facts}", dim=True))
+        if self._is_quotation and least <= confidence < LOW_CONFIDENCE:
             self._reporter.note("The confidence is low: trust the sources more than the answer.")
+        elif not self._is_quotation and tokens.generated == self._settings.max_tokens:
+            self._reporter.note("The answer was cut short: raise --max-tokens for the rest.")
+        _note_stale(answer.sources, self._reporter)
 
 
 def _attribution(source: "WeighedSource") -> str:
     if not (found := source.attribution):
         return ""
-    return f"alone {found.leave_one_in:+6.2f}  with the rest {found.leave_one_out:+6.2f}  "
+    return f"alone {found.leave_one_in:+z6.2f}  with the rest {found.leave_one_out:+z6.2f}  "
 
 
 def _places(sources: Sequence["Source"]) -> list[str]:
     one_root = len({source.root for source in sources}) == 1
     return [
-        safe_name(source.path if one_root else str(PurePath(source.root, source.path)))
+        (safe_name(source.path) if one_root else from_here(source.root, source.path))
         + position(source.line, source.page)
-        + (" (changed since: run `statecache encode`)" if source.stale else "")
+        + (f" ({staleness(source.root, source.path)})" if source.stale else "")
         for source in sources
     ]
+
+
+def _note_stale(sources: Sequence["Source"], reporter: Reporter) -> None:
+    if any(source.stale for source in sources):
+        reporter.note("The store is behind its files: run `statecache encode`.")
 
 
 def _quotation(answer: "Answer", in_passage: bool) -> str:

@@ -1,8 +1,10 @@
 from statecache.cli.options import Call, command
-from statecache.cli.terminal import print_table
+from statecache.cli.terminal import print_table, short_commits
 from statecache.corpus.patterns import Rules
 from statecache.pipeline import status as pipeline
 from statecache.progress import human_bytes
+
+HINT = " (run `statecache encode`)"
 
 
 @command("store")
@@ -21,7 +23,7 @@ def _as_flags(rules: Rules | None) -> str:
 
 
 def _codec(status: pipeline.Status) -> str:
-    size = f"{human_bytes(status.state_bytes)} a state"
+    size = f"{human_bytes(status.state_bytes)} for a full chunk"
     if status.codec != "auto":
         return f"{status.codec}; {size}"
     return {
@@ -33,34 +35,42 @@ def _codec(status: pipeline.Status) -> str:
     }[status.calibration]
 
 
+def _chunks(status: pipeline.Status) -> str:
+    counts = [f"{status.chunks:,} of at most {status.chunk_tokens} tokens"]
+    counts += [f"{status.pending:,} pending{HINT}"] if status.pending else []
+    counts += [f"{status.capped:,} past the size limit"] if status.capped else []
+    return ", ".join(counts)
+
+
+def _states(status: pipeline.Status) -> str:
+    are_shared = status.states < status.chunks - status.pending - status.capped
+    stored = f"{status.states:,}{', shared by identical chunks' * are_shared}"
+    return f"{stored}; the limit is {human_bytes(status.max_state_bytes)}"
+
+
+def _disk(sizes: pipeline.Sizes) -> str:
+    parts = {"states": sizes.states, "dead": sizes.dead, "index": sizes.index}
+    parts["models and the rest"] = sizes.total - sum(parts.values())
+    named = (f"{name} {human_bytes(size)}" for name, size in parts.items() if size > 0)
+    return f"{human_bytes(sizes.total)}: {', '.join(named)}"
+
+
 def _print_status(status: pipeline.Status) -> None:
-    sizes, hint = status.bytes, " (run `statecache encode`)"
     print_table(
         [
             ("store", f"{status.store} (format {status.format})"),
-            ("model", status.model),
-            ("embedder", status.embedder),
-            *(
-                ("source", source + _as_flags(status.rules.get(source)))
-                for source in status.sources
-            ),
+            ("model", short_commits(status.model)),
+            ("embedder", short_commits(status.embedder)),
+            *(("source", it + _as_flags(status.rules.get(it))) for it in status.sources),
+            *(("left out", f"{path} (by rm)") for path in status.forgotten),
             (
                 "documents",
-                f"{status.documents:,}, {status.stale:,} stale{hint * bool(status.stale)}",
+                f"{status.documents:,}, {status.stale:,} stale{HINT * bool(status.stale)}",
             ),
-            ("chunks", f"{status.chunks:,} of at most {status.chunk_tokens} tokens"),
+            ("chunks", _chunks(status)),
             ("codec", _codec(status)),
-            (
-                "states",
-                f"{status.states:,} stored, "
-                f"{status.pending:,} pending{hint * bool(status.pending)}, "
-                f"{status.capped:,} past the limit of {human_bytes(status.max_state_bytes)}",
-            ),
-            (
-                "disk",
-                f"{human_bytes(sizes.total)}: states {human_bytes(sizes.states)}, "
-                f"dead {human_bytes(sizes.dead)}, index {human_bytes(sizes.index)}",
-            ),
+            ("states", _states(status)),
+            ("disk", _disk(status.bytes)),
             ("last run", status.last_run or "none has finished"),
         ]
     )

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import sys
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
@@ -26,6 +27,21 @@ def safe(text: str) -> str:
 
 def safe_name(name: str) -> str:
     return safe(name).replace("\n", r"\n")
+
+
+def from_here(root: str, path: str) -> str:
+    """A file's whole path, or the part below the working folder."""
+    whole, here = Path(root, path), Path.cwd()
+    return safe_name(str(whole.relative_to(here) if whole.is_relative_to(here) else whole))
+
+
+def staleness(root: str, path: str) -> str:
+    return "changed since" if os.path.exists(Path(root, path)) else "gone since"
+
+
+def short_commits(text: str) -> str:
+    """Of the Hub ids in it."""
+    return re.sub(r"(@[0-9a-f]{8})[0-9a-f]{32}\b", r"\1", text)
 
 
 def position(line: int | None, page: int | None) -> str:
@@ -64,21 +80,40 @@ def print_json(value: object) -> None:
 
 
 def print_error(message: str) -> None:
-    _to_stderr(message, label=styled("error: ", sys.stderr, fg="red", bold=True))
+    _to_stderr(message, "error: ", fg="red", bold=True)
 
 
 def print_table(rows: Iterable[Sequence[object]], *, header: bool = False) -> None:
-    """Columns as wide as their contents; under a header, all but the first align right."""
+    """Columns as wide as their contents; under a header, all but the first align right.
+
+    Without one, the last column wraps.
+    """
     cells = [[one_line(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for index, (first, *rest) in enumerate(cells):
         align = str.rjust if header else str.ljust
         line = "  ".join([first.ljust(widths[0]), *map(align, rest, widths[1:])]).rstrip()
-        say(styled(line, bold=True) if header and index == 0 else line)
+        if header:
+            say(line if index else styled(line, bold=True))
+        else:
+            say(_fitted(line, sys.stdout, indent=sum(width + 2 for width in widths[:-1])))
 
 
-def _to_stderr(message: str, label: str = "") -> None:
-    sys.stderr.write(label + safe_name(message) + "\n")
+def _to_stderr(message: str, label: str = "", **style: Any) -> None:
+    fitted = _fitted(label + safe_name(message), sys.stderr, indent=2)
+    sys.stderr.write(fitted.replace(label, label and styled(label, sys.stderr, **style), 1) + "\n")
+
+
+def _fitted(line: str, stream: TextIO, indent: int) -> str:
+    """On a terminal, broken between words, but never within a `command` that may be copied."""
+    width = os.get_terminal_size(stream.fileno()).columns if stream.isatty() else 0
+    if not indent < width < len(line):
+        return line
+    glued = re.sub(r"`[^`]*`", lambda command: command[0].replace(" ", "\0"), line)
+    fitted = textwrap.fill(
+        glued, width, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False
+    )
+    return fitted.replace("\0", " ")
 
 
 class TerminalReporter(Reporter):
@@ -90,7 +125,7 @@ class TerminalReporter(Reporter):
             _to_stderr(message)
 
     def warn(self, message: str) -> None:
-        _to_stderr(message, label=styled("warning: ", sys.stderr, fg="yellow"))
+        _to_stderr(message, "warning: ", fg="yellow")
 
     @contextmanager
     def task(self, title: str, total: int | None, unit: str) -> Iterator[Advance]:

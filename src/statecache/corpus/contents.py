@@ -47,6 +47,6 @@ def naming_damage(format_name: str) -> Iterator[None]:
         # A bad offset in an archive fails as a seek does. Other numbers speak of the disk.
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
             raise
-        detail = str(error)[:120] or type(error).__name__
+        detail = str(error)[:120].rstrip(".") or type(error).__name__
         reason = f"it is damaged, or is not {format_name} ({detail}); replace or move it"
         raise Unreadable(reason) from error

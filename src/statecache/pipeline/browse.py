@@ -1,5 +1,6 @@
 """`ls` and `show`: the files of a store, and the chunks of one."""
 
+import re
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -44,30 +45,41 @@ def list_files(folder: Path, glob: str | None, reporter: Reporter) -> list[Liste
     """A glob matches as `--path` does; a folder's path stands for all that is in it."""
     with Store.reading(folder, reporter.warn) as store, store.transaction():
         files = store.chunks.files()
-    if glob is not None:
-        globs = glob, f"{glob.rstrip('/')}/*"
-        matching = [f for f in files if any(fnmatchcase(f.origin.path, each) for each in globs)]
-        files = matching or files_under(files, absolute(Path(glob)))
-        if not files:
-            reporter.warn(f"no document matches {glob}: paths are relative to the encoded folder")
+        if glob is not None and not (files := _matching(files, glob)):
+            from statecache.store.ids import why_unmatched  # which imports numpy
+
+            reporter.warn(f"no document matches {glob}: {why_unmatched(store.catalog, glob)}")
     return [
         ListedFile(*origin[:2], documents, chunks, states, origin.is_stale(), problem)
         for _, origin, problem, documents, chunks, states in files
     ]
 
 
+def _matching(files: list[FileSummary], glob: str) -> list[FileSummary]:
+    globs = glob, f"{glob.rstrip('/')}/*"
+    matching = [f for f in files if any(fnmatchcase(f.origin.path, each) for each in globs)]
+    return matching or files_under(files, absolute(Path(glob)))
+
+
 def show(folder: Path, name: str, reporter: Reporter) -> Shown:
-    """`name` is a file's path or a chunk's id."""
+    """`name` is a file's path, a place in it as `query` prints one, or a chunk's id."""
     with Store.reading(folder, reporter.warn) as store, store.transaction():
         if chunk := store.chunks.by_id(name) if name.isascii() else None:
             origin, chunks = chunk.origin, [chunk]
         else:
             files = store.chunks.files()
-            place = locate(files, Path(name))
+            cited = re.fullmatch(r"(.+):(\d{1,12})", name, re.DOTALL)
+            cited = None if _matching(files, name) else cited  # a file may be named so
+            place = locate(files, Path(cited[1] if cited else name))
             [file, *others] = files_under(files, place)
             if others or Path(*file.origin[:2]) != place:
                 raise InputError(f"{name} is a folder: `statecache ls` lists its files")
             origin, chunks = file.origin, list(store.chunks.in_file(file.id))
+            if cited:
+                line = max(
+                    (c.line for c in chunks if c.line and c.line <= int(cited[2])), default=0
+                )
+                chunks = [chunk for chunk in chunks if not line or chunk.line == line]
     return Shown(origin.root, origin.path, origin.is_stale(), list(map(_shown, chunks)))
 
 
@@ -80,7 +92,9 @@ def locate(files: list[FileSummary], name: Path) -> Path:
             raise InputError(f"{name} could be {places[0]} or {places[1]}: give the whole path")
         if places:
             return places[0]
-    raise InputError(f"the store has no {name}: `statecache ls` lists its files")
+    alike = [file.origin.path for file in files if file.origin.path.endswith(f"/{name}")]
+    remedy = f"did you mean {alike[0]}?" if len(alike) == 1 else "`statecache ls` lists its files"
+    raise InputError(f"the store has no {name}: {remedy}")
 
 
 def files_under(files: list[FileSummary], place: Path) -> list[FileSummary]:

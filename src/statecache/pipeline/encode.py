@@ -1,6 +1,7 @@
 """`encode`: text first, then vectors, then states, so that `query` works early and after Ctrl-C."""
 
 import math
+import os
 import shlex
 import time
 from collections.abc import Sequence
@@ -127,12 +128,18 @@ def encode(
     if sync.out_of_reach:
         paths_named = shlex.join(map(str, sync.out_of_reach))
         raise InputError(
-            f"missing, emptied or not to be listed: {paths_named}. The documents were kept: bring "
+            f"{', '.join(map(_how_absent, sync.out_of_reach))}. The documents were kept: bring "
             f"it back, or forget it with `statecache rm {paths_named} "
             f"--store {shlex.quote(str(store.folder))}`",
             result,
         )
     return result
+
+
+def _how_absent(path: Path) -> str:
+    if not os.path.exists(path):
+        return f"{path} is missing"
+    return f"{path} {'is empty' if os.access(path, os.R_OK | os.X_OK) else 'cannot be listed'}"
 
 
 def _catch_up(setup: Setup, budget: Budget, reporter: Reporter, options: Options) -> Work:

@@ -84,7 +84,7 @@ class Surveyor:
     def survey(self, reporter: Reporter) -> Survey:
         config, tokens = self._reader.model.config, 0
         moments = Moments(config)
-        with reporter.task("calibrating", len(self._describing), "chunks") as advance:
+        with reporter.task("calibrating, 1 of 3", len(self._describing), "chunks") as advance:
             for text, state in self._read(self._describing):
                 assert state.recurrent
                 moments.add(state.recurrent)
@@ -93,7 +93,7 @@ class Surveyor:
         mean = moments.mean()
         parts = list(_parts(mean.log_decay * np.float32(len(self._describing) / tokens)))
         probing = self._probing[: max(LEAST_PROBES, MOST_PASSES // len(parts))]
-        with reporter.task("weighing heads", len(probing), "chunks") as advance:
+        with reporter.task("calibrating, 2 of 3", len(probing), "chunks") as advance:
             losses = np.sum(
                 [self._losses(probe, parts, mean, advance) for probe in self._probes(probing)], 0
             )
@@ -109,7 +109,7 @@ class Surveyor:
         settings = self._reader.settings
         trial = Calibration(survey, allot(survey, settings.codec_tolerance, settings.codec_size))
         lost = whole = 0.0
-        with reporter.task("checking the codec", len(self._checking), "chunks") as advance:
+        with reporter.task("calibrating, 3 of 3", len(self._checking), "chunks") as advance:
             for probe in self._probes(self._checking):
                 lost += probe.loss(cast(Coded, pack(State(probe.state), trial)).unpack())
                 whole += probe.loss(_copy(mean))

@@ -8,7 +8,7 @@ from statecache.pipeline.answer import Found, Source
 from statecache.pipeline.setup import Setup
 from statecache.progress import Reporter, counted
 from statecache.retrieve.hybrid import Hit, best_chunks
-from statecache.store.ids import texts_under
+from statecache.store.ids import texts_under, why_unmatched
 
 WEAK_COSINE = 0.2
 
@@ -72,5 +72,5 @@ class Searcher:
     def _why_no_hits(self) -> str:
         glob = self._settings.path
         if glob is not None and not len(texts_under(self._store.catalog, glob)):
-            return f"no document matches --path {glob}: paths are relative to the encoded folder"
+            return f"no document matches --path {glob}: {why_unmatched(self._store.catalog, glob)}"
         return "no chunk matches the question: try other words, or encode more text"

@@ -30,6 +30,7 @@ class Status(msgspec.Struct):
     chunk_tokens: int
     sources: list[str]
     rules: dict[str, Rules]  # of each source that has any
+    forgotten: list[str]  # what `rm` has taken out of them
     documents: int
     chunks: int
     states: int
@@ -46,6 +47,7 @@ def status(folder: Path, reporter: Reporter) -> Status:
         makeup = store.makeup()
         with store.transaction():
             sources, files = store.sources.all(), store.chunks.documents_by_origin()
+            forgotten = [str(s.path / it) for s in sources for it in store.sources.forgotten(s)]
             standing = store.sources.standing_rules()
             chunks, states = store.counted_chunks(), store.shards.count()
             usage, limit = store.shards.usage(), store.state_limit()
@@ -64,6 +66,7 @@ def status(folder: Path, reporter: Reporter) -> Status:
             chunk_tokens=makeup.chunk_tokens,
             sources=[str(source.path) for source in sources],
             rules={str(path): it for path, it in rules.items() if it.says_anything()},
+            forgotten=forgotten,
             documents=sum(count for _, count in files),
             chunks=chunks.total,
             states=states,

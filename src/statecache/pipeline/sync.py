@@ -1,6 +1,7 @@
 """Bring the catalog's text up to date with the sources. No model work happens here."""
 
 import os
+from collections import Counter
 from pathlib import Path
 
 import msgspec
@@ -18,6 +19,8 @@ from statecache.progress import Advance, Reporter
 from statecache.store.documents import File
 from statecache.store.sources import Folder, Source
 
+SUFFIXES_NAMED = 5
+
 
 class Failure(msgspec.Struct):
     path: str
@@ -33,6 +36,7 @@ class Sync:
         self.counts = DocumentCounts()
         self.failures: list[Failure] = []
         self.out_of_reach: list[Path] = []  # sources and folders whose documents were kept
+        self._unread_suffixes = Counter[str]()  # in the folders that have changed
         self._intake = Intake(setup, budget, self.counts)
 
     def run(self) -> None:
@@ -44,6 +48,10 @@ class Sync:
                 self._sync_source(source, scope.rules(source), skipped, advance)
             for source in () if self._budget.ran_out else merged:
                 self.counts.removed += self._sources.remove(source)  # the folder around it has all
+        if commonest := self._unread_suffixes.most_common(SUFFIXES_NAMED):
+            named = ", ".join(f"{count:,} {suffix}" for suffix, count in commonest)
+            rest = " and others" * (len(self._unread_suffixes) > SUFFIXES_NAMED)
+            self._reporter.note(f"skipped kinds of file that are not read: {named}{rest}")
 
     def _sync_source(
         self, source: Source, rules: Rules, skipped: list[str], advance: Advance
@@ -99,6 +107,8 @@ class Sync:
                 )
             else:
                 self.counts.ignored += 1
+                if not kind:
+                    self._unread_suffixes[Path(path).suffix.lower()] += 1
                 fingerprint = "" if kind else fingerprint  # it may be out of sight only for now
             self._store.catalog.commit_if_due()
             advance(1)

@@ -88,6 +88,7 @@ def make_app(cache: StateCache, workers: Workers, token: str, is_local: bool) ->
 
 async def _failed(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        message = f"there is no {request.method} {request.url.path}: see docs/serving.md"
+        routes = (f"{min(route.methods)} {route.path}" for route in request.app.routes)
+        message = f"there is no {request.method} {request.url.path}: use {', '.join(routes)}"
         error = Refusal(error.status_code, "no_route", message)
     return error_response(error)

@@ -74,7 +74,7 @@ async def read_asked(request: Request, own: tuple[str, ...], settings: tuple[str
     if len(fields.chunks) > MOST["k"]:
         raise UsageError(f"a server takes at most {MOST['k']} chunks: name fewer")
     fields.defaults = within_limits(fields.defaults, settings)
-    return Asked(fields, within_limits(body, settings))
+    return Asked(fields, within_limits(body, (*own, *settings)))
 
 
 def within_limits(options: dict[str, Any], allowed: tuple[str, ...]) -> dict[str, Any]:

@@ -50,12 +50,15 @@ def has_store(folder: Path) -> bool:
 
 def require_store(folder: Path) -> None:
     if not has_store(folder):
-        raise NoStoreError(f"no store at {folder}: run `statecache encode PATH`, or give --store")
+        remedy = "run `statecache encode PATH`, or give --store"
+        if (folder / DEFAULT_NAME).is_dir():
+            remedy = f"did you mean {folder / DEFAULT_NAME}?"
+        raise NoStoreError(f"no store at {folder}: {remedy}")
 
 
 def require_store_or_room(folder: Path) -> None:
     if not _is_free(folder) and not has_store(folder):
-        raise InputError(f"{folder} is in use and is not a store: name a new folder")
+        raise InputError(f"{folder} is not empty, and is not a store: name a new folder")
 
 
 @contextmanager

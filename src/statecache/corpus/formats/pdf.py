@@ -61,6 +61,8 @@ def _open(stream: BinaryIO) -> pypdfium2.PdfDocument:
             raise Unreadable(LOCKED) from error
         if error.err_code == raw.FPDF_ERR_SECURITY:
             raise Unreadable("it is locked by DRM or a certificate; get an open copy") from error
+        if error.err_code == raw.FPDF_ERR_FORMAT:
+            raise Unreadable("it is damaged, or is not PDF; replace or move it") from error
         raise
 
 
