@@ -1,0 +1,87 @@
+"""Write format-N.tar.xz: a tiny store of each family and codec, and what each answered.
+
+    PYTHONPATH=tests python tests/store/frozen/freeze.py
+
+Run it once, when a format is released. Never write one again: later code must open it as it is.
+"""
+
+import json
+import shutil
+import tarfile
+from pathlib import Path
+from random import Random
+
+import numpy as np
+from support import (
+    TINY,
+    Cli,
+    family,
+    json_lines,
+    sentences,
+    write_chat,
+    write_embedder,
+    write_files,
+    write_model,
+)
+
+from statecache.model.weigher import KEY_WIDTH, Router, Weigher, write_weigher
+from statecache.store.catalog import FORMAT
+
+FOLDER = Path("/tmp/statecache-frozen")  # the catalogs remember where their sources lay
+QUESTION = "When does the ferry leave for 東京?"
+EXACTLY = ["--precision", "fp32", "--decode", "free", "--max-tokens", "4", "--on-miss", "fail"]
+OWN_SETTINGS = 'prefix = "Notes:"\nchunk_tokens = 64\ngamma = 0.4\nunmix = 0.05\nbeam = 6\n'
+# Each store's model and codec, its rows, and the other ways in which it is asked.
+STORES = {
+    "mamba2": (TINY, "auto", 260, [["--weighting", "router"], ["--retriever", "dense"]]),
+    "granite": (family("granite"), "int8", 3, []),
+    "llama": (family("llama"), "fp16", 3, []),
+    "mamba1": (family("mamba"), "fp32", 3, []),
+}
+
+
+def write_models(folder, name, config):
+    model = write_model(folder / "model", config, bos=True)
+    if name == "mamba2":
+        keys = np.random.default_rng(0).standard_normal((2, KEY_WIDTH, config.d_model))
+        write_weigher(model, Weigher(Router(*keys, 5.0), keys[0, 0]))
+        write_files(model, {"statecache.toml": OWN_SETTINGS})
+    if name == "granite":
+        write_chat(model)
+    return model, write_embedder(folder / "embedder", model)
+
+
+def freeze(name, config, codec, rows, variants):
+    (folder := FOLDER / name).mkdir(parents=True)
+    model, embedder = write_models(folder, name, config)
+    texts = enumerate(sentences(rows, Random(0), words=8))
+    files = {
+        "rows.jsonl": json_lines(*({"id": at, "text": text, "year": 1871} for at, text in texts)),
+        "ferry/times.md": "The ferry leaves for 東京 at nine.\n",
+        "forgotten.txt": "This was taken out.\n",
+        "excluded.log": "This was never read.\n",
+    }
+    cli = Cli(folder, model, embedder=embedder)
+    cli.encode(files, "--codec", codec, "--exclude", "*.log")
+    cli("rm", "docs/forgotten.txt")
+    cli("encode", "-", "--name", "piped.txt", stdin="The ferry was piped in.\n")
+    cli("snapshot", "store", "--with-models")
+    asked = [["query", QUESTION, "--trace", *EXACTLY, *variant] for variant in ([], *variants)]
+    recorded = [
+        (arguments, cli.json(*arguments, "--store", "store"))
+        for arguments in (["status"], ["ls"], *asked)
+    ]
+    (folder / "recorded.json").write_text(json.dumps(recorded))
+
+
+def anonymous(member):
+    return member.replace(uid=0, gid=0, uname="", gname="", deep=False)
+
+
+if __name__ == "__main__":
+    with tarfile.open(Path(__file__).with_name(f"format-{FORMAT}.tar.xz"), "x:xz") as archive:
+        for name, made_of in STORES.items():
+            freeze(name, *made_of)
+            for kept in ("store", "docs", "recorded.json"):
+                archive.add(FOLDER / name / kept, f"{name}/{kept}", filter=anonymous)
+    shutil.rmtree(FOLDER)
