@@ -3,6 +3,7 @@ import shutil
 import sqlite3
 from contextlib import closing
 
+import onnx
 import pytest
 from support import Cli, json_lines, write_embedder, write_files
 
@@ -135,6 +136,16 @@ def test_an_embedder_pools_as_its_folder_says(cli, pooling, best):
     cli.encode({"first.txt": "7 sails far", "last.txt": "far off; 9", "most.txt": "(7 and 9)"})
     [found] = cli.json("search", "7 and 9", "--retriever", "dense", "-k", "1")["sources"]
     assert (found["path"], found["score"]) == (best, pytest.approx(20))
+
+
+def test_an_embedder_is_known_by_the_weights_beside_its_graph_too(cli):
+    for seed, name in enumerate(("ours", "other")):
+        path = write_embedder(cli.folder / name, cli.model, seed) / "model.onnx"
+        onnx.save(onnx.load(path), path, save_as_external_data=True, location="model.onnx_data")
+    cli.embedder = "ours"
+    cli.encode({"a.txt": "The ferry leaves."})
+    assert cli.paths("ferry", "--retriever", "dense") == ["a.txt"]
+    cli.fails("search", "ferry", "--embedder", "other", exit=6)
 
 
 def test_onnxruntime_is_imported_with_its_telemetry_off(stocked):

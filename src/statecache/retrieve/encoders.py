@@ -27,10 +27,10 @@ POOLING_FILE = "1_Pooling/config.json"  # of sentence-transformers
 
 def find_encoder(name: str, role: str) -> Pinned:
     """Locate a folder or `HUB_ID[@REVISION]`, downloading it if need be, without loading it."""
-    folder, pinned = hub.locate(name, ["*.json", ONNX_FILES[0]], role)
+    folder, pinned = hub.locate(name, ["*.json", *_with_data(ONNX_FILES[0])], role)
     if not any((folder / file).exists() for file in ONNX_FILES):
-        hub.locate(pinned, [ONNX_FILES[1], TORCH_FILE], role)
-    files = [weights_file(folder, role), folder / "tokenizer.json"]
+        hub.locate(pinned, [*_with_data(ONNX_FILES[1]), TORCH_FILE], role)
+    files = [*_weights_files(folder, role), folder / "tokenizer.json"]
     files += filter(Path.is_file, [folder / POOLING_FILE])
     identity = cached_digest(files, lambda: digest(*map(file_digest, files)))
     return Pinned(pinned, str(folder), identity)
@@ -47,9 +47,18 @@ def weights_file(folder: Path, role: str) -> Path:
 
 def files_of(folder: Path, role: str) -> dict[str, Path]:
     """All that a copy needs, by its name there."""
-    weights = weights_file(folder, role)
-    paths = [weights, *weights.parent.glob(f"{weights.name}?data"), *folder.glob("**/*.json")]
+    paths = [*_weights_files(folder, role), *folder.glob("**/*.json")]
     return {str(path.relative_to(folder)): path for path in paths}
+
+
+def _weights_files(folder: Path, role: str) -> list[Path]:
+    weights = weights_file(folder, role)
+    return [path for glob in _with_data(weights.name) for path in sorted(weights.parent.glob(glob))]
+
+
+def _with_data(name: str) -> tuple[str, str]:
+    """As globs. A large ONNX graph keeps its weights in files beside it."""
+    return name, f"{name}?data*"
 
 
 def load_tokenizer(folder: Path) -> tokenizers.Tokenizer:

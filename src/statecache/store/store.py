@@ -109,7 +109,8 @@ class Store:
             return msgspec.convert(self.catalog.fact("makeup"), Makeup)
         except msgspec.ValidationError as error:
             raise IncompatibleError(
-                f"{self.folder} has a form that statecache cannot read ({error}): {START_AFRESH}"
+                f"{self.folder} has a form that this statecache cannot read ({error}): "
+                f"upgrade statecache, or else {START_AFRESH}"
             ) from error
 
     def create(self, makeup: Makeup, originals: Originals) -> None:

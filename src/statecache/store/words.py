@@ -13,7 +13,10 @@ _UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\u
 
 def searchable(text: str) -> str:
     """`text` as it is indexed. Removal repeats this, so it is part of the store's format."""
-    return _UNSPACED.sub(_characters_and_pairs, unicodedata.normalize("NFKC", text))
+    if text.isascii():
+        return text
+    # By the one version of Unicode that every Python has.
+    return _UNSPACED.sub(_characters_and_pairs, unicodedata.ucd_3_2_0.normalize("NFKC", text))
 
 
 def _characters_and_pairs(run: re.Match[str]) -> str:
