@@ -11,6 +11,7 @@ from support import (
     TINY,
     edit_config,
     edit_tensors,
+    family,
     log_softmax,
     parts_of,
     random_state,
@@ -21,6 +22,7 @@ from support import (
 )
 
 from statecache.codec.packing import pack, unpack
+from statecache.compose.mixing import compose
 from statecache.config import Settings
 from statecache.engine.plan import open_engine
 from statecache.model.folder import find_model
@@ -141,13 +143,25 @@ def test_a_reading_holds_the_state_and_the_last_residual(tiny_model, backend):
         np.testing.assert_allclose(head @ normed, logits, atol=1e-3)
 
 
-def test_a_new_codec_needs_nothing_of_an_engine(tmp_path, backend, monkeypatch):
-    def halved(part, values, threads):
-        return {part: values / 2, f"{part}_scale": np.float32([2])}
+@pytest.mark.parametrize(
+    ("dtype", "axes"), [("f2", None), ("f2", -2), ("i1", -2), ("i1", (-2, -1)), ("f4", -2)], ids=str
+)
+def test_a_new_codec_needs_nothing_of_an_engine(tmp_path, backend, monkeypatch, dtype, axes):
+    def novel(part, values, threads):
+        if axes is None:
+            return {part: values.astype(dtype)}
+        scale = np.abs(values).max(axes, keepdims=True, initial=1e-9) / np.float32(127)
+        return {part: (values / scale).round().astype(dtype), f"{part}_scale": scale}
 
-    monkeypatch.setitem(sys.modules, "statecache.codec.fixed.halved", SimpleNamespace(pack=halved))
-    engine, tokens = engine_for(write_model(tmp_path, TINY), backend), random_tokens(9)
-    [reading] = engine.encode([tokens], zero_state(TINY), "halved")
-    [state] = engine.read([tokens], [zero_state(TINY)])
-    np.testing.assert_equal(reading.packed, pack(state, "halved"))
-    assert_same_state(unpack(reading.packed), state)
+    def logits_after(chunks):
+        return engine.stream(compose("picaso-r", chunks, np.float32([1, 3]), None)).feed([5, 6])
+
+    monkeypatch.setitem(sys.modules, "statecache.codec.fixed.novel", SimpleNamespace(pack=novel))
+    config, chunks = family("granite"), [random_tokens(9), random_tokens(5, seed=1)]
+    engine = engine_for(write_model(tmp_path, config), backend)
+    packed = [reading.packed for reading in engine.encode(chunks, zero_state(config), "novel")]
+    assert {it[part].dtype for it in packed for part in ("ssm", "conv", "keys")} == {
+        np.dtype(dtype)
+    }
+    exact = [pack(unpack(it), "fp32") for it in packed]
+    np.testing.assert_allclose(logits_after(packed), logits_after(exact), atol=1e-4)

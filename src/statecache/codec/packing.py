@@ -99,12 +99,14 @@ def unpack_part(packed: Packed, part: str) -> Floats:
 def weighted_sum(part: str, weights: Floats, states: Sequence[Packed], threads: int = 1) -> Floats:
     """Σ_k weights[k]·part_k, for `ssm` by layer and decay, or for `conv` by layer."""
     values = [state[part] for state in states]
-    is_by_matrix = part == "conv" or weights.shape[1:] == values[0].shape[:2]
-    if is_by_matrix and all(each.dtype == np.int8 for each in values):
-        return kernels.mix(weights, values, [state[f"{part}_scale"] for state in states], threads)
-    if is_by_matrix and all(each.dtype == np.float16 for each in values):
-        scales = np.stack([state[f"{part}_scale"][..., 0, 0] for state in states])
-        factors = (weights * scales).reshape(len(states), -1)
+    scales = [np.asarray(state.get(f"{part}_scale", 1)) for state in states]
+    (*matrices, _, columns), kinds = values[0].shape, {each.dtype.name for each in values}
+    is_by_matrix = part == "conv" or [*weights.shape[1:]] == matrices
+    is_by_column = part == "ssm" and scales[0].shape == (*matrices, 1, columns)
+    if is_by_matrix and kinds == {"int8"} and is_by_column:
+        return kernels.mix(weights, values, scales, threads)
+    if is_by_matrix and kinds == {"float16"} and scales[0].shape == (*matrices, 1, 1):
+        factors = (weights * np.stack(scales)[..., 0, 0]).reshape(len(states), -1)
         rows = [each.reshape(factors.shape[1], -1) for each in values]
         return kernels.mix_halves(factors, rows, threads).reshape(values[0].shape)
     total = np.zeros(values[0].shape, np.float32)

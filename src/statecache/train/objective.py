@@ -12,9 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from statecache.compose.methods import method_named
 from statecache.compose.mixing import check_method
 from statecache.compose.relevance import from_logits
-from statecache.config import Settings
+from statecache.config import TEXT_METHODS, Settings
 from statecache.engine.nn.memory import Memory
 from statecache.engine.nn.model import LanguageModel
 from statecache.errors import UsageError
@@ -151,10 +152,10 @@ def check_objective(recipe: Recipe, settings: Settings, config: Config) -> None:
     if recipe.objective == "concat":
         return
     check_method(config, settings)
-    if settings.compose == "mean-kv":
-        raise UsageError('settings.compose = "mean-kv" is only a control: train with another')
     method, weighting, weighers = settings.compose, settings.weighting, recipe.weighers
-    if method in ("concat", "piconcat-r", "none"):
+    if method_named(method).needs_host and method != "max":  # which alone has a twin in torch
+        raise UsageError(f'settings.compose = "{method}" is only a control: train with another')
+    if method in TEXT_METHODS:
         raise UsageError(f'settings.compose = "{method}" has no states: use objective = "concat"')
     if weighting not in ("uniform", "retriever", *weighers.kinds):
         raise UsageError(f'settings.weighting = "{weighting}" must be among weighers.kinds: add it')

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from statecache.compose.methods import method_named
 from statecache.config import (
     NO_EMBEDDER,
     NO_RERANKER,
@@ -141,7 +142,7 @@ def _variant(kind: type[Task], values: dict[str, Any]) -> Variant:
 def _without_idle(settings: Values) -> Values:
     """Rows that differ only in what their method ignores become equal, and are run once."""
     neutral: dict[str, Any] = {}
-    if settings.get("compose") in (*TEXT_METHODS, "max"):
+    if "compose" in settings and not method_named(settings["compose"]).weights:
         neutral["weighting"] = "uniform"
     if settings.get("compose") in TEXT_METHODS:
         neutral |= {"normalise": False, "reread": 0}

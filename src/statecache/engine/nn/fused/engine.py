@@ -65,7 +65,11 @@ class FusedEngine(TorchEngine):
         return summaries, packed | {"is_finite": packing.are_finite(packed)}
 
     def _add_ssms(self, total: Tensor, weights: Tensor, states: Sequence[Tensors]) -> None:
-        are_int8 = all(state["ssm"].dtype == torch.int8 for state in states)
+        by_column = total[..., :1, :].shape
+        are_int8 = all(
+            it["ssm"].dtype == torch.int8 and it.get("ssm_scale", total).shape == by_column
+            for it in states
+        )
         (state_kernels if are_int8 else packing).add_ssms(total, weights, states)
 
     def _run(
