@@ -6,9 +6,13 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from support import contents
+from support import contents, substance
 
+from statecache.config import Choices
+from statecache.pipeline.setup import Setup
 from statecache.store.catalog import FORMAT
+from statecache.store.faiss_files import MappedIndex, windows_of
+from statecache.store.store import Store
 
 STORES = ("mamba2", "granite", "llama", "mamba1")
 
@@ -56,10 +60,26 @@ def test_it_takes_new_text_and_encodes_none_of_the_old_again(cli, recorded):
     chunks = cli.json("encode", "docs", "--exclude", "*.log", exit=1)["chunks"]
     assert (chunks["encoded"], chunks["pending"]) == (1, 0)
     cli("rm", status["sources"][0])
+    assert cli.paths("final", "--retriever", "bm25") == ["long.md"]
     cli("gc")
     cli("check", "--deep")
     assert cli.json("status")["states"] == status["states"] + 1
     assert cli.paths("puffins on the cliffs", "--retriever", "bm25")[0] == "forgotten.txt"
+
+
+def test_its_keys_words_and_indexes_are_what_would_be_made_now(cli, recorded):
+    with Store.reading(cli.store, pytest.fail) as store:
+        reader = Setup(store, Choices()).reader
+        for text, *measured in store.catalog.rows("SELECT text, tokens, state_key FROM texts"):
+            assert [*reader.measure(text)] == measured
+        [file] = store.indexes.listed()
+        index = MappedIndex(store.indexes.map(file))
+        windows, ids = windows_of(next(store.vectors.pages(file.ids)), store.vectors.dimensions())
+        assert all(id in index.search(it, 50, None) for it, id in zip(windows, ids, strict=True))
+    held = substance(cli.store)["words"]
+    with Store.writing(cli.store, pytest.fail) as store, store.transaction():
+        store.words.rebuild()
+    assert substance(cli.store)["words"] == held
 
 
 def by_path(listed):

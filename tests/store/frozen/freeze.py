@@ -31,6 +31,11 @@ FOLDER = Path("/tmp/statecache-frozen")  # the catalogs remember where their sou
 QUESTION = "When does the ferry leave for 東京?"
 EXACTLY = ["--precision", "fp32", "--decode", "free", "--max-tokens", "4", "--on-miss", "fail"]
 OWN_SETTINGS = 'prefix = "Notes:"\nchunk_tokens = 64\ngamma = 0.4\nunmix = 0.05\nbeam = 6\n'
+WITH_SMALL_IVF = """
+from statecache.store import faiss_files
+faiss_files.EXACT_TEXTS = 100
+import statecache.__main__
+"""
 # Each store's model and codec, its rows, and the other ways in which it is asked.
 STORES = {
     "mamba2": (TINY, "auto", 260, [["--weighting", "router"], ["--retriever", "dense"]]),
@@ -58,11 +63,12 @@ def freeze(name, config, codec, rows, variants):
     files = {
         "rows.jsonl": json_lines(*({"id": at, "text": text, "year": 1871} for at, text in texts)),
         "ferry/times.md": "The ferry leaves for 東京 at nine.\n",
+        "long.md": "# \ufb01nal \uff21 caf\u00e9\n\n" + ".\n\n".join(sentences(5, Random(1), 30)),
         "forgotten.txt": "This was taken out.\n",
         "excluded.log": "This was never read.\n",
     }
     cli = Cli(folder, model, embedder=embedder)
-    cli.encode(files, "--codec", codec, "--exclude", "*.log")
+    cli.encode(files, "--codec", codec, "--exclude", "*.log", python=("-c", WITH_SMALL_IVF))
     cli("rm", "docs/forgotten.txt")
     cli("encode", "-", "--name", "piped.txt", stdin="The ferry was piped in.\n")
     cli("snapshot", "store", "--with-models")
