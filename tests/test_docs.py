@@ -5,8 +5,10 @@ import runpy
 import shlex
 
 import pytest
+import typer
 from support import REPOSITORY, json_lines, write_files
 
+from statecache.cli import build_app
 from statecache.cli.examples import EXAMPLES
 from statecache.config import SETTING_NAMES
 from statecache.measure.sample import SAMPLE_CORPUS
@@ -15,7 +17,9 @@ PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 BOILER = "The boiler is serviced every October."
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/commands.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/commands.md", "docs/codec.md", "docs/scale.md"]
+)
 def test_the_commands_on_a_page_run(cli, minilm, page):
     questions = json_lines({"question": "When is the boiler serviced?"})
     notes = {"notes/history.md": (SAMPLE_CORPUS / "history.md").read_text()}
@@ -27,6 +31,17 @@ def test_the_commands_on_a_page_run(cli, minilm, page):
     assert commands
     for command in commands:
         assert cli(*shlex.split(command.replace("~/", ""))).stdout or "-o" in command
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_command_that_is_too_long_to_run_here_has_options_and_files_that_exist(page):
+    blocks = "".join(re.findall(r"```(?:sh|console)(.*?)```", page.read_text(), re.S))
+    commands = typer.main.get_command(build_app()).commands
+    for line in re.findall(r"^(?:\$ )?statecache (.*)", blocks.replace("\\\n", ""), re.M):
+        name, *words = (word.strip("[]") for word in shlex.split(line, comments=True))
+        flags = {flag for option in commands[name].params for flag in option.opts}
+        assert {word for word in words if re.match(r"--?\w", word)} <= flags
+        assert all((REPOSITORY / word).exists() for word in words if word.startswith("configs/"))
 
 
 def test_the_examples_in_the_help_run(cli, minilm):

@@ -75,7 +75,8 @@ def main() -> NoReturn:
                 print_json(described | msgspec.to_builtins(failure.details or {}))
         exit_code = failure.exit_code
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try to flush it again
-    collector.freeze()  # spares the collections that Python makes as it ends
+    if "triton" not in sys.modules:  # which would report its objects as leaked
+        collector.freeze()  # spares the collections that Python makes as it ends
     sys.exit(int(exit_code))
 
 
@@ -102,7 +103,8 @@ def _with_remedy(mistake: str) -> str:
     """For what the parser refuses."""
     first, *rest = sys.argv[1:] or [""]
     if "extra argument" in mistake and first in ("query", "search", "choose"):
-        return "the question must be one argument: put it in quotes"
+        extra = mistake.partition("(s) ")[2]
+        return f"too many arguments {extra}: put the question, and any other text, in quotes"
     if first.startswith("-") and (command := next(filter(COMMANDS.get, rest), None)):
         return f"options come after the command: write `statecache {command} {first} ...`"
     return mistake if mistake.endswith("?") else f"{mistake}; see --help"

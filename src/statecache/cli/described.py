@@ -5,7 +5,7 @@ An entry is the name of its value, if that is not a switch or one of a few words
 
 GROUPS: dict[str, dict[str, tuple[str | None, str]]] = {
     "What a store is made of": {
-        "model": ("NAME", "builtin, HUB_ID[@REVISION], or a folder."),
+        "model": ("NAME", "HUB_ID[@REVISION] or a folder; by default the store's, else builtin."),
         "embedder": ("NAME", "A Hub id or a folder; none is BM25 alone, and needs no download."),
         "chunk_tokens": ("N", "The most tokens in a chunk; 128 for the builtin model."),
         "codec": (None, "How states are stored; auto calibrates itself."),

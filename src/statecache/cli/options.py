@@ -39,11 +39,8 @@ _PLACES = {
 }
 # For the parser, by the name of the value. Values are then checked with the other settings'.
 _KINDS = {"N": int, "SHARE": float, "P": float, "T": float, "DIR": Path, "FILE": Path}
-# The help shows these defaults. Others depend on the model or the machine, or are none.
-_PLAIN_DEFAULTS = (
-    *("model", "embedder", "codec", "codec_tolerance", "text_field"),
-    *("k", "retriever", "candidates", "compose", "weighting", "on_miss"),
-)
+# The help shows these defaults. Others depend on the store, the model or the machine, or are none.
+_PLAIN_DEFAULTS = ("k", "retriever", "candidates", "compose", "weighting", "on_miss")
 _SWITCHES = {
     "json": (["--json"], "Print one JSON object."),
     "quiet": (["-q", "--quiet"], "Print only the result and warnings."),
@@ -184,3 +181,4 @@ def _tame_libraries(threads: int) -> None:
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # numpy multiplies nothing large, and its pool spins
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # unset, it warns after a fork
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # hub.py reports for itself

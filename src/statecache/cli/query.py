@@ -48,7 +48,8 @@ def query(
     if (question is None) == (batch is None):
         raise UsageError("give either a question or --batch FILE")
     if question == "-":
-        question = sys.stdin.read(2 * MAX_QUESTION_CHARS).removesuffix("\n")  # enough to refuse
+        piped = sys.stdin.buffer.read(8 * MAX_QUESTION_CHARS)  # enough to be refused
+        question = piped.decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
     all_sound = True
     with ExitStack() as stack:
         if output:

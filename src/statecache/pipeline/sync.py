@@ -107,8 +107,9 @@ class Sync:
                 )
             else:
                 self.counts.ignored += 1
-                if not kind:
-                    self._unread_suffixes[Path(path).suffix.lower()] += 1
+                if not kind and "~$" not in path:  # Word's marks are of no kind
+                    suffixes = Path(path.lower()).suffixes[-2 if path.endswith(".gz") else -1 :]
+                    self._unread_suffixes["".join(suffixes)] += 1
                 fingerprint = "" if kind else fingerprint  # it may be out of sight only for now
             self._store.catalog.commit_if_due()
             advance(1)

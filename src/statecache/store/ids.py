@@ -31,13 +31,7 @@ def why_unmatched(catalog: Catalog, path_glob: str) -> str:
     """For one that no file's path matches: what may have been meant."""
     bare = path_glob.removeprefix("./").rstrip("/")
     below = bare.partition("/")[2]  # as the shell has it, with the encoded folder's own name
-    for meant in (
-        bare,
-        f"{bare}/*",
-        f"*/{bare}",
-        f"*/{bare}/*",
-        *(below, f"{below}/*") * bool(below),
-    ):
-        if len(texts_under(catalog, meant)):
+    for meant in (bare, f"{bare}/*", f"*/{bare}", f"*/{bare}/*", below, f"{below}/*"):
+        if meant.strip("*/") and len(texts_under(catalog, meant)):
             return f"did you mean '{meant}'?"
     return "paths are relative to the encoded folder, and `statecache ls` lists them"
