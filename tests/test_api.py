@@ -135,12 +135,13 @@ def test_threads_share_passes_and_get_the_very_answers_of_one(cli, open_store, m
     assert max(sizes) == len(questions)
 
 
-@pytest.mark.parametrize(("room", "checked"), [("1M", 2), ("1k", 4)])
-def test_states_are_kept_within_their_room(open_store, monkeypatch, room, checked):
+@pytest.mark.parametrize(("room", "checked"), [("1M", 4), ("1k", 8)])
+def test_states_are_kept_from_their_second_use_within_their_room(open_store, monkeypatch, room, checked):
     keys, is_sound = [], Stored.is_sound
     monkeypatch.setattr(Stored, "is_sound", lambda it: (keys.append(it.key), is_sound(it))[1])
     cache = open_store(keep_states=room)
-    assert timeless(cache.query("ferry?")) == timeless(cache.query("ferry?"))
+    first, *later = (timeless(cache.query("ferry?")) for _ in range(4))
+    assert later == 3 * [first]
     assert len(keys) == checked
 
 

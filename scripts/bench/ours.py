@@ -59,7 +59,7 @@ class Statecache:
         return [Asked(first_token_ms(ran.stdout, k), 1000 * ran.seconds) for ran in runs]
 
     def _later_first_tokens_ms(self) -> list[float]:
-        """Each question still maps, checks and mixes its states anew."""
+        """Each question mixes its states anew."""
         rows = "".join(json.dumps({"question": question}) + "\n" for question in sample_questions())
         _, *later = run(*self._query(CHUNKS), "--batch", "-", stdin=rows).stdout.splitlines()
         return [first_token_ms(line, CHUNKS) for line in later]

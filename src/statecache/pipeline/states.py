@@ -23,6 +23,7 @@ from statecache.store.shards import PREFIX_KEY
 from statecache.store.store import Store
 
 REPAIR = "check the store's permissions, or run `statecache repair`"
+REMEMBERED_USES = 4096
 
 _NO_SUMMARY = np.empty(0, np.float32)  # a stored state's is in the catalog
 
@@ -44,7 +45,7 @@ class States:
         """With `keeps_stored` it keeps the store's too, which then need no disk and no checksum."""
         self._store, self._reader, self._reporter = store, reader, reporter
         self._kept = LRUCache[str, Reading](reader.settings.keep_states, _size_of)
-        self._keeps_stored = keeps_stored
+        self._keeps_stored, self._used = keeps_stored, LRUCache[str, bool](REMEMBERED_USES)
         self._prefix: State | None = None
         self._checkers = ThreadPoolExecutor(reader.settings.threads)
         self._calibrated: Calibrated | None = None
@@ -90,7 +91,9 @@ class States:
         found = {key: it for key, it in (found | stored).items() if self._is_current(it)}
         read = self._read([chunk for chunk in chunks if chunk.state_key not in found], tally)
         for key, packed in stored.items() if self._keeps_stored else ():
-            self._keep(key, Reading(_copied(packed), _NO_SUMMARY))
+            if self._used.get(key):  # a copy takes longer than a use, and most are used once
+                self._keep(key, Reading(_copied(packed), _NO_SUMMARY))
+            self._used[key] = True
         return [found.get(chunk.state_key) or read[chunk.state_key].packed for chunk in chunks]
 
     def summaries(self, chunks: Sequence[Chunk], tally: Tally) -> Floats:
