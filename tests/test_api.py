@@ -136,7 +136,7 @@ def test_threads_share_passes_and_get_the_very_answers_of_one(cli, open_store, m
 
 
 @pytest.mark.parametrize(("room", "checked"), [("1M", 4), ("1k", 8)])
-def test_states_are_kept_from_their_second_use_within_their_room(open_store, monkeypatch, room, checked):
+def test_states_used_twice_are_kept_within_their_room(open_store, monkeypatch, room, checked):
     keys, is_sound = [], Stored.is_sound
     monkeypatch.setattr(Stored, "is_sound", lambda it: (keys.append(it.key), is_sound(it))[1])
     cache = open_store(keep_states=room)
