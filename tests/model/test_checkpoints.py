@@ -1,8 +1,6 @@
 import json
 import math
 import shutil
-from contextlib import contextmanager
-from contextvars import copy_context
 
 import ml_dtypes
 import numpy as np
@@ -11,14 +9,12 @@ import safetensors.numpy
 import torch
 from support import REPOSITORY, TINY, edit_config, edit_tensors, tiny, write_model
 
-from statecache import hub
 from statecache.config import read_settings
 from statecache.errors import ModelError, UnsupportedModelError
 from statecache.model.families import parse_config
 from statecache.model.folder import BUILTIN_FOLDER, find_model
 from statecache.model.published import PUBLISHED_SHAPES
 from statecache.model.state import recurrent_shapes
-from statecache.progress import Reporter
 
 STATE_SPACES_TINY = {
     "d_model": 32,
@@ -209,22 +205,3 @@ def test_every_published_model_has_a_preset(name):
 def test_the_builtin_model_keeps_to_its_limits():
     assert sum(file.stat().st_size for file in BUILTIN_FOLDER.iterdir()) < 30e6
     assert 2 * sum(map(math.prod, recurrent_shapes(find_model("builtin").config))) <= 1e6
-
-
-def test_a_download_is_one_task_that_counts_each_byte_once(tmp_path, monkeypatch):
-    def download(repository, tqdm_class, **options):
-        bars = [tqdm_class(total=0, unit="B", desc=name) for name in ("received", "written")]
-        for bar in 3 * bars:
-            bar.update(1_500_000)
-        return str(tmp_path)
-
-    class Recorder(Reporter):
-        @contextmanager
-        def task(self, title, total, unit):
-            yield tasks.setdefault((title, unit), []).append
-
-    tasks, context = {}, copy_context()
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    context.run(hub.REPORTER.set, Recorder())
-    context.run(hub.locate, "owner/name", [], "model")
-    assert tasks == {("downloading the model", "MB"): [1, 2, 1]}

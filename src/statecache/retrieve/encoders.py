@@ -1,5 +1,6 @@
 """What embedders and rerankers share: their files, and running them through onnxruntime."""
 
+import itertools
 import os
 import platform
 from collections.abc import Callable, Iterator
@@ -23,17 +24,41 @@ Run = Callable[[tokenizers.Encoding], Floats]
 ONNX_FILES = ("onnx/model.onnx", "model.onnx")
 TORCH_FILE = "model.safetensors"
 POOLING_FILE = "1_Pooling/config.json"  # of sentence-transformers
+TORCH_SETTINGS = (
+    "config.json",
+    "config_sentence_transformers.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+)
 
 
 def find_encoder(name: str, role: str) -> Pinned:
     """Locate a folder or `HUB_ID[@REVISION]`, downloading it if need be, without loading it."""
-    folder, pinned = hub.locate(name, ["*.json", *_with_data(ONNX_FILES[0])], role)
-    if not any((folder / file).exists() for file in ONNX_FILES):
-        hub.locate(pinned, [*_with_data(ONNX_FILES[1]), TORCH_FILE], role)
+    folder, pinned = _fetch(name, role)
     files = [*_weights_files(folder, role), folder / "tokenizer.json"]
     files += filter(Path.is_file, [folder / POOLING_FILE])
     identity = cached_digest(files, lambda: digest(*map(file_digest, files)))
     return Pinned(pinned, str(folder), identity)
+
+
+def _fetch(name: str, role: str) -> tuple[Path, str]:
+    """Only the first kind of weights that the repository has."""
+    pinned = name
+    for weights in (*ONNX_FILES, TORCH_FILE):
+        data = [f"{weights}_data", f"{weights}.data"]
+        beside = TORCH_SETTINGS if weights == TORCH_FILE else data
+        folder, pinned = hub.locate(
+            pinned, ["tokenizer.json", POOLING_FILE, weights, *beside], role
+        )
+        if (folder / weights).is_file():
+            break
+    last, numbers = data[0], itertools.count(1)
+    while (folder / last).is_file():  # the data may go on in `_data_1`, `_data_2`, ...
+        last = f"{data[0]}_{next(numbers)}"
+        hub.locate(pinned, ["tokenizer.json", last], role)
+    return folder, pinned
 
 
 def weights_file(folder: Path, role: str) -> Path:
