@@ -4,7 +4,7 @@ from random import Random
 import pytest
 
 from statecache.config import Settings
-from statecache.corpus.chunker import chunk_spans, sentence_spans
+from statecache.corpus.chunker import cut, sentence_spans
 
 LIMIT = 64
 
@@ -14,7 +14,7 @@ def count(text):
 
 
 def chunks(text, limit=LIMIT, count=count, **options):
-    return [text[start:end] for start, end in chunk_spans(text, limit, count, **options)]
+    return [text[start:end] for start, end, *_ in cut(text, limit, count, **options)]
 
 
 def sentence(rng):
@@ -29,13 +29,13 @@ def paragraphs(rng, many, most_sentences):
     return [[sentence(rng) for _ in range(rng.randint(1, most_sentences))] for _ in range(many)]
 
 
-@pytest.mark.parametrize("prose", [True, False])
+@pytest.mark.parametrize("markup", ["markdown", "plain", "code"])
 @pytest.mark.parametrize("seed", range(20))
-def test_any_text_is_covered_by_chunks_within_the_limit(seed, prose):
+def test_any_text_is_covered_by_chunks_within_the_limit(seed, markup):
     rng = Random(seed)
     pieces = ["word", " ", " ", "\n", "\n\n", ". ", "# ", "- ", "漢字。", "x" * 300, ",", "\t"]
     text = "".join(rng.choices(pieces, k=rng.randint(0, 1500)))
-    found = chunks(text, prose=prose)
+    found = chunks(text, markup=markup)
     assert all(chunk == chunk.strip() != "" and count(chunk) <= LIMIT for chunk in found)
     assert "".join("".join(found).split()) == "".join(text.split())
 
@@ -49,17 +49,17 @@ def test_hard_wrapped_prose_is_cut_where_unwrapped_prose_is():
 
 
 def chunks_changed_by_edits(rng, joint, most_sentences, edits):
-    def cut(document):
+    def chunk_set(document):
         return set(chunks(joint.join(map(" ".join, document)), Settings().chunk_tokens))
 
     document = paragraphs(rng, 800 // (1 + most_sentences), most_sentences)
-    before = cut(document)
+    before = chunk_set(document)
     assert len(before) >= 25
     for _ in range(edits):
         edited = [list(paragraph) for paragraph in document]
         paragraph = rng.choice(edited)
         paragraph[rng.randrange(len(paragraph))] = sentence(rng)
-        yield len(cut(edited) - before)
+        yield len(chunk_set(edited) - before)
 
 
 @pytest.mark.parametrize("files", [10, pytest.param(100, marks=pytest.mark.slow)])
@@ -88,7 +88,7 @@ def test_a_heading_stays_with_its_text():
 def test_code_is_cut_between_definitions():
     body = "    first = 1\n\n    second = first + 1. \n    return second\n"
     code = "\n".join(f"def function_{n}():\n{body}" for n in range(30))
-    assert all(chunk.startswith("def ") for chunk in chunks(code, prose=False))
+    assert all(chunk.startswith("def ") for chunk in chunks(code, markup="code"))
 
 
 @pytest.mark.parametrize("unit", ["a", "ab ", ". ", "\n\n\nx"])

@@ -94,7 +94,7 @@ def test_html_keeps_its_structure_and_drops_scripts_and_navigation(tmp_path):
         "- One",
         "- Two",
         "After",
-        "a\n  b",
+        "```\na\n  b\n```",
         "| Day | Boat | Note |\n| Mon | | Late |",
     ]
     assert json.loads(document.metadata) == {"title": "The harbour"}

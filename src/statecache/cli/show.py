@@ -30,4 +30,7 @@ def _print_chunks(shown: "Shown") -> None:
     for chunk in shown.chunks:
         place = safe_name(shown.path) + position(chunk.line, chunk.page)
         facts = f"{chunk.id}  {counted(chunk.tokens, 'token')}{', no state' * (not chunk.cached)}"
-        say(f"{styled(place, bold=True)}  {styled(facts, dim=True)}\n{safe(chunk.text)}\n")
+        say(f"{styled(place, bold=True)}  {styled(facts, dim=True)}")
+        if chunk.heading:
+            say(styled(safe(chunk.heading), dim=True))
+        say(f"{safe(chunk.text)}\n")

@@ -1,13 +1,16 @@
 """What reading a file gives, and how much of it there may be."""
 
 import errno
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 MAX_FILE_BYTES = 2_000_000_000  # of the kinds that are mostly pictures, or read a row at a time
 MAX_TEXT_BYTES = 256_000_000  # of text or markup that is held in memory whole
 MAX_ROW_CHARS = 16_000_000
+
+Markup = Literal["markdown", "plain", "code"]  # plain text may underline its headings
 
 
 class Document(NamedTuple):
@@ -16,6 +19,12 @@ class Document(NamedTuple):
     row: int | None = None  # the line where it begins; None if it is the whole file
     metadata: str | None = None  # a JSON object
     paged: bool = False  # if so, `text` is its pages joined by form feeds
+
+    @property
+    def title(self) -> str | None:
+        fields = json.loads(self.metadata or "{}")
+        titles = (value for name, value in fields.items() if name.strip().lower() == "title")
+        return next((title for title in titles if isinstance(title, str)), None)
 
 
 class Problem(NamedTuple):

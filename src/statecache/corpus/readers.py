@@ -11,6 +11,7 @@ from statecache.corpus.contents import (
     MAX_FILE_BYTES,
     MAX_TEXT_BYTES,
     Contents,
+    Markup,
     Problem,
     Unreadable,
     require_within,
@@ -19,15 +20,15 @@ from statecache.corpus.contents import (
 
 class Kind(NamedTuple):
     reader: str  # a module of `formats`, imported with its library when first needed
-    prose: bool = True
+    markup: Markup = "plain"
     lines: bool = True  # whether line numbers in the text are those of the file
     max_bytes: int | None = MAX_TEXT_BYTES
     binary: bool = False
     gzipped: bool = False
 
 
-def _binary(reader: str) -> Kind:
-    return Kind(reader, lines=False, max_bytes=MAX_FILE_BYTES, binary=True)
+def _binary(reader: str, markup: Markup) -> Kind:
+    return Kind(reader, markup, lines=False, max_bytes=MAX_FILE_BYTES, binary=True)
 
 
 _PROSE = "txt text rst adoc asciidoc org tex wiki"
@@ -38,12 +39,12 @@ _CODE = """asm awk bash bat c cc cfg clj cmake conf cpp cs css cu cxx dart diff 
 # What people call a kind, its suffixes, and how it is read.
 _KINDS = (
     ("text", _PROSE, Kind("text")),
-    ("Markdown", "md markdown mdown mdx qmd rmd", Kind("markdown")),
-    ("source code", _CODE, Kind("text", prose=False)),
-    ("PDF", "pdf", _binary("pdf")),
-    ("DOCX", "docx", _binary("word")),
-    ("HTML", "html htm xhtml", Kind("webpage", lines=False)),
-    ("EPUB", "epub", _binary("epub")),
+    ("Markdown", "md markdown mdown mdx qmd rmd", Kind("markdown", "markdown")),
+    ("source code", _CODE, Kind("text", "code")),
+    ("PDF", "pdf", _binary("pdf", "plain")),
+    ("DOCX", "docx", _binary("word", "markdown")),
+    ("HTML", "html htm xhtml", Kind("webpage", "markdown", lines=False)),
+    ("EPUB", "epub", _binary("epub", "markdown")),
     ("CSV, TSV", "csv tsv", Kind("table")),
     ("JSON", "json", Kind("json_file")),
     ("JSON Lines", "jsonl ndjson", Kind("json_lines", max_bytes=None)),

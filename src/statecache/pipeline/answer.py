@@ -11,6 +11,7 @@ class Source(msgspec.Struct):
     path: str
     line: int | None
     page: int | None
+    heading: str | None
     metadata: dict[str, Any] | None
     score: float | None
     text: str
@@ -76,6 +77,7 @@ class Answer(msgspec.Struct, omit_defaults=True):
 
     question: str
     answer: str
+    declined: bool
     confidence: float | None
     quote: Quote | None
     compose: str

@@ -28,6 +28,7 @@ class ShownChunk(msgspec.Struct):
     id: str
     line: int | None
     page: int | None
+    heading: str | None
     metadata: dict[str, Any] | None
     tokens: int
     text: str
@@ -103,6 +104,4 @@ def files_under(files: list[FileSummary], place: Path) -> list[FileSummary]:
 
 
 def _shown(chunk: Chunk) -> ShownChunk:
-    return ShownChunk(
-        chunk.id, chunk.line, chunk.page, chunk.metadata, chunk.tokens, chunk.text, chunk.cached
-    )
+    return msgspec.convert(chunk._asdict(), ShownChunk)

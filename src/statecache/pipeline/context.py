@@ -58,7 +58,7 @@ class Context:
 
     def chunk_tokens(self, only: Sequence[int] | None = None) -> list[list[int]]:
         chosen = self._selected if only is None else [self._selected[at] for at in only]
-        texts = [each.hit.chunk.text for each in chosen if self._method != "none"]
+        texts = [each.hit.chunk.headed for each in chosen if self._method != "none"]
         return [self._reader.prompts.chunk(text) for text in texts]
 
     def open(self, only: Sequence[int] | None = None) -> tuple[Stream, list[int]]:

@@ -11,7 +11,8 @@ from statecache.corpus.readers import Kind, read_file
 from statecache.files import digest, file_digest, outwait_tick, signature
 from statecache.pipeline.budget import Budget
 from statecache.pipeline.setup import Setup
-from statecache.store.documents import File
+from statecache.store.documents import File, Place
+from statecache.store.words import labels_of
 
 PROBLEMS_NAMED = 3  # for each file; the rest are counted
 CHUNK_ID_CHARS = 16
@@ -90,31 +91,29 @@ class Intake:
             return
         self._counts.added += former is None
         self._counts.changed += former is not None
-        for piece, line_offset, page in self._cut(document, target.kind):
-            text_digest = digest(piece)
+        for headed, place in self._cut(document, target.kind):
+            text_digest = digest(headed)
             text_id = self._documents.text_id(text_digest)
             if text_id is None:
-                tokens, key = self._setup.reader.measure(piece)
-                text_id = self._documents.add_text(text_digest, tokens, key, piece)
+                tokens, key = self._setup.reader.measure(headed)
+                labels = labels_of([place.heading], [target.path])
+                text_id = self._documents.add_text(text_digest, tokens, key, headed, labels)
             name = digest(str(target.root), target.path, document.key, text_digest)
-            self._documents.add_chunk(
-                name[:CHUNK_ID_CHARS], document_id, text_id, line_offset, page
-            )
+            self._documents.add_chunk(name[:CHUNK_ID_CHARS], document_id, text_id, place)
         self._budget.note_work()
 
-    def _cut(self, document: Document, kind: Kind) -> Iterator[tuple[str, int, int | None]]:
-        """Each chunk, with the lines before it and its page. None crosses a page's end."""
-        from statecache.corpus.chunker import chunk_spans  # needs numpy; an idle run does not
+    def _cut(self, document: Document, kind: Kind) -> Iterator[tuple[str, Place]]:
+        """Each chunk as the model reads it, and its place. None crosses a page's end."""
+        from statecache.corpus.chunker import cut  # needs numpy; an idle run does not
 
-        reader = self._setup.reader
+        reader, title = self._setup.reader, document.title
         limit = reader.settings.chunk_tokens - len(reader.prompts.separator)
+        count_tokens = reader.model.tokenizer.count
         pages = enumerate(document.text.split("\f"), 1) if document.paged else ()
         for page, text in pages or [(None, document.text)]:
             lines = counted_to = 0
-            for start, end in chunk_spans(
-                text, limit, reader.model.tokenizer.count, prose=kind.prose
-            ):
+            for start, end, heading, lead in cut(text, limit, count_tokens, kind.markup, title):
                 if document.row is None:
                     lines += text.count("\n", counted_to, start)
                     counted_to = start
-                yield text[start:end], lines, page
+                yield lead + text[start:end], Place(lines, page, heading, len(lead))

@@ -118,6 +118,7 @@ class Answerer:
         return Answer(
             question=question,
             answer=reply.text,
+            declined=not reply.text,
             confidence=reply.confidence,
             quote=reply.quote,
             compose=self.settings.compose,

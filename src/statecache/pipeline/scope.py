@@ -112,7 +112,7 @@ def contents_of(source: Path, rules: Rules, *, prose_only: bool = False) -> Cont
         for name in listing.paths():
             try:
                 kind = kind_of(name)
-                if kind and (kind.prose or not prose_only) and (root / name).is_file():
+                if kind and (kind.markup != "code" or not prose_only) and (root / name).is_file():
                     yield from (
                         _placed(it, name) for it in read_file(root / name, kind, text_field)
                     )

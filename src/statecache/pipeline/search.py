@@ -21,6 +21,7 @@ def describe(hit: Hit) -> Source:
         path=origin.path,
         line=chunk.line,
         page=chunk.page,
+        heading=chunk.heading,
         metadata=chunk.metadata,
         score=hit.score,
         text=chunk.text,

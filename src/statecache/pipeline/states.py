@@ -152,7 +152,7 @@ class States:
                     f"{counted(pending, 'chunk')} had no state yet and had to be read: "
                     "run `statecache encode`"
                 )
-            wanted = ((chunk.state_key, self._reader.prompts.chunk(chunk.text)) for chunk in unread)
+            wanted = ((it.state_key, self._reader.prompts.chunk(it.headed)) for it in unread)
             for key, tokens, reading in self._reader.read_chunks(wanted, self.prefix(tally)):
                 readings[key] = reading
                 self._keep(key, reading)

@@ -31,7 +31,7 @@ class Reranker:
 
     def rerank(self, question: str, hits: Sequence[Hit]) -> list[Hit]:
         """Best first, with the model's logit as the score."""
-        pairs = (self._tokenizer.encode(question, hit.chunk.text) for hit in hits)
+        pairs = (self._tokenizer.encode(question, hit.chunk.headed) for hit in hits)
         scores = (self._run(pair).item() for pair in pairs)
         return best_first(hit._replace(score=s) for hit, s in zip(hits, scores, strict=True))
 

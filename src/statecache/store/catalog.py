@@ -19,7 +19,7 @@ from statecache.errors import (
 )
 from statecache.files import bytes_digest
 
-FORMAT = 1
+FORMAT = 2
 APPLICATION_ID = int.from_bytes(b"stca")
 COMMIT_EVERY_S = 2.0
 PATIENCE_S = 60.0

@@ -47,14 +47,21 @@ class Chunk(NamedTuple):
     id: str
     line: int | None
     page: int | None
-    text: str
-    tokens: int  # with the separator
+    heading: str | None
+    text: str  # the document's own
+    lead: str  # a line with as much of the heading as `text` lacks, or nothing
+    tokens: int  # of `headed`, with the separator
     text_digest: str
     state_key: str
     cached: bool
     capped: bool  # the size limit leaves its state out
     metadata: dict[str, Any] | None
     origin: Origin
+
+    @property
+    def headed(self) -> str:
+        """What the models read."""
+        return self.lead + self.text
 
 
 class FileSummary(NamedTuple):
@@ -117,20 +124,20 @@ class Chunks:
 
     def _places(self, condition: str, value: object, limit: int = -1) -> list[tuple[Any, ...]]:
         sql = f"""
-            SELECT name, line + line_offset, page, text_id, metadata, {_ORIGIN}
+            SELECT name, line + line_offset, page, heading, lead_chars, text_id, metadata, {_ORIGIN}
             FROM {_PLACES} JOIN sources ON sources.id = source_id WHERE {condition}
             ORDER BY root, files.path, line + line_offset, chunks.rowid LIMIT ?"""
-        return [(*row[:5], self._origin(*row[5:])) for row in self._catalog.rows(sql, value, limit)]
+        return [(*row[:7], self._origin(*row[7:])) for row in self._catalog.rows(sql, value, limit)]
 
     def _chunk(self, place: tuple[Any, ...]) -> Chunk:
-        name, line, page, text_id, metadata, origin = place
+        name, line, page, heading, lead_chars, text_id, metadata, origin = place
         sql = """
             SELECT text, tokens, digest, state_key, has_state, is_capped AND NOT has_state
             FROM texts JOIN needs ON id = text_id WHERE id = ?"""
         [(text, tokens, digest, key, cached, capped)] = self._catalog.rows(sql, text_id)
-        fields = json.loads(metadata or "null")
         return Chunk(
-            name, line, page, text, tokens, digest, key, bool(cached), bool(capped), fields, origin
+            *(name, line, page, heading, text[lead_chars:], text[:lead_chars], tokens, digest, key),
+            *(bool(cached), bool(capped), json.loads(metadata or "null"), origin),
         )
 
     def _origin(self, root: bytes, path: bytes, *as_read: str | None) -> Origin:

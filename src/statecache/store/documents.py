@@ -19,6 +19,15 @@ class File(NamedTuple):
     reading: int
 
 
+class Place(NamedTuple):
+    """Of a chunk in its document."""
+
+    line_offset: int
+    page: int | None
+    heading: str | None
+    lead_chars: int
+
+
 class Documents:
     def __init__(self, catalog: Catalog, words: Words) -> None:
         self._catalog, self._words = catalog, words
@@ -91,17 +100,17 @@ class Documents:
         text_id: int | None = self._catalog.value("SELECT id FROM texts WHERE digest = ?", digest)
         return text_id
 
-    def add_text(self, digest: str, tokens: int, state_key: str, text: str) -> int:
-        sql = "INSERT INTO texts VALUES (NULL, ?, ?, ?, ?) RETURNING id"
-        text_id: int = self._catalog.value(sql, digest, tokens, state_key, text)
-        self._words.add(text_id, text)
+    def add_text(self, digest: str, tokens: int, state_key: str, text: str, labels: str) -> int:
+        sql = "INSERT INTO texts VALUES (NULL, ?, ?, ?, ?, ?) RETURNING id"
+        text_id: int = self._catalog.value(sql, digest, tokens, state_key, text, labels)
+        self._words.add(text_id, text, labels)
         return text_id
 
-    def add_chunk(
-        self, name: str, document_id: int, text_id: int, line_offset: int, page: int | None
-    ) -> None:
-        sql = "INSERT INTO chunks SELECT ?1, id, file_id, ?3, ?4, ?5 FROM documents WHERE id = ?2"
-        self._catalog.execute(sql, name, document_id, text_id, line_offset, page)
+    def add_chunk(self, name: str, document_id: int, text_id: int, place: Place) -> None:
+        sql = """
+            INSERT INTO chunks
+            SELECT ?1, id, file_id, ?3, ?4, ?5, ?6, ?7 FROM documents WHERE id = ?2"""
+        self._catalog.execute(sql, name, document_id, text_id, *place)
 
     def cut_again(self) -> None:
         """Have the next run read every file, and cut every document anew."""
@@ -121,6 +130,6 @@ class Documents:
         """Left until all sources are read, so that text which has only moved keeps its state."""
         sql = "SELECT text_id FROM needs WHERE modified ISNULL AND NOT chunks"
         for text_id in self._catalog.column(sql):
-            text = self._catalog.value("DELETE FROM texts WHERE id = ? RETURNING text", text_id)
-            self._words.remove(text_id, text)
+            sql = "DELETE FROM texts WHERE id = ? RETURNING text, labels"
+            self._words.remove(text_id, *self._catalog.rows(sql, text_id)[0])
             self._catalog.commit_if_due()

@@ -60,7 +60,8 @@ CREATE TABLE texts (
     digest TEXT NOT NULL UNIQUE,
     tokens INTEGER NOT NULL,
     state_key TEXT NOT NULL,
-    text TEXT NOT NULL
+    text TEXT NOT NULL,  -- as the models read it, led by its heading
+    labels TEXT NOT NULL DEFAULT ''  -- its headings and file names, as `words` has them
 );
 CREATE INDEX texts_by_state ON texts (state_key, tokens);
 
@@ -71,14 +72,18 @@ CREATE TABLE chunks (
     file_id INTEGER NOT NULL,  -- its document's, repeated so that a filter by path reads one index
     text_id INTEGER NOT NULL REFERENCES texts,
     line_offset INTEGER NOT NULL,
-    page INTEGER
+    page INTEGER,
+    heading TEXT,
+    lead_chars INTEGER NOT NULL DEFAULT 0  -- of its text, those that are not the document's own
 );
 CREATE INDEX chunks_by_name ON chunks (name);
 CREATE INDEX chunks_by_document ON chunks (document_id);
 CREATE INDEX chunks_by_file ON chunks (file_id, text_id);
 CREATE INDEX chunks_by_text ON chunks (text_id);
 
-CREATE VIRTUAL TABLE words USING fts5 (terms, content = '', tokenize = 'porter unicode61');
+CREATE VIRTUAL TABLE words USING fts5 (
+    terms, labels, content = '', tokenize = "porter unicode61 categories 'L* N* Co Mc Mn'"
+);
 
 CREATE TABLE vectors (
     text_id INTEGER PRIMARY KEY REFERENCES texts ON DELETE CASCADE,

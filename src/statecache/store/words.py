@@ -2,6 +2,8 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
+from pathlib import PurePosixPath
 
 from statecache.store.catalog import Catalog
 
@@ -24,22 +26,28 @@ def _characters_and_pairs(run: re.Match[str]) -> str:
     return f" {' '.join((*run[0], *pairs))} "
 
 
+def labels_of(headings: Iterable[str | None], paths: Iterable[str]) -> str:
+    names = (PurePosixPath(path.removesuffix(".gz")).stem for path in paths)
+    labels = "\n".join([*filter(None, headings), *names])
+    return labels.encode(errors="replace").decode()
+
+
 class Words:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
 
-    def add(self, text_id: int, text: str) -> None:
-        sql = "INSERT INTO words (rowid, terms) VALUES (?, ?)"
-        self._catalog.execute(sql, text_id, searchable(text))
+    def add(self, text_id: int, text: str, labels: str) -> None:
+        sql = "INSERT INTO words (rowid, terms, labels) VALUES (?, ?, ?)"
+        self._catalog.execute(sql, text_id, searchable(text), searchable(labels))
 
-    def remove(self, text_id: int, text: str) -> None:
-        sql = "INSERT INTO words (words, rowid, terms) VALUES ('delete', ?, ?)"
-        self._catalog.execute(sql, text_id, searchable(text))
+    def remove(self, text_id: int, text: str, labels: str) -> None:
+        sql = "INSERT INTO words (words, rowid, terms, labels) VALUES ('delete', ?, ?, ?)"
+        self._catalog.execute(sql, text_id, searchable(text), searchable(labels))
 
     def rebuild(self) -> None:
         self._catalog.execute("INSERT INTO words (words) VALUES ('delete-all')")
-        for text_id, text in self._catalog.execute("SELECT id, text FROM texts"):
-            self.add(text_id, text)
+        for row in self._catalog.execute("SELECT id, text, labels FROM texts"):
+            self.add(*row)
 
     def compact(self) -> None:
         """Removed texts take room until the index's segments are merged."""

@@ -1,4 +1,4 @@
-"""HTML, with headings, lists and tables marked as in Markdown, where the chunker knows them."""
+"""HTML, with headings, lists, code and tables marked as in Markdown, which the chunker knows."""
 
 import json
 import re
@@ -22,6 +22,7 @@ _NOT_DISPLAYED = re.compile(r"display\s*:\s*none", re.IGNORECASE)
 _BLOCKS = set(_BLOCK_TAGS.split())
 _NEWLINES = dict.fromkeys(_BLOCKS, 2) | dict.fromkeys(("li", "dt", "dd", "tr"), 1)
 _MARKS = {f"h{level}": "#" * level + " " for level in range(1, 7)} | {"li": "- "}
+_NOTES = {"note", "tip", "important", "caution", "warning"}
 _LAYOUT = {"table", "pre", "h1", "h2", "h3"}  # a row that holds these is no row of data
 _NESTING = re.compile(r"<(/?)(?:article|blockquote|center|div|dl|ol|section|ul)\b", re.IGNORECASE)
 _SELF_CLOSED = re.compile(r"<(?!br\b)([a-z][\w:-]*+)([^<>]*+)(?<=/)>")
@@ -94,7 +95,7 @@ class _Writer:
         self._newlines, self._space, self._mark = 0, False, ""
         self._preformatted = 0  # how many <pre> are open
         self._row: int | None = None  # the row of data that is open; it stays on one line
-        self._row_start = 0
+        self._row_start = self._code_start = 0
 
     def enter(self, element: LexborNode) -> None:
         tag = element.tag or ""
@@ -106,7 +107,9 @@ class _Writer:
             self._newlines = min(2, self._newlines + 1)
         elif tag in _NEWLINES or tag in ("td", "th"):
             self._break(tag)
-            self._mark = _MARKS.get(tag, self._mark)
+            self._mark = _MARKS.get(tag, self._mark) if not _is_caption(element) else ""
+            if tag == "pre" and self._preformatted == 1:
+                self._code_start, self._mark = len(self.pieces), ""
             if tag == "tr" and _is_data(element):
                 self._row, self._row_start, self._mark = element.mem_id, len(self.pieces), ""
 
@@ -122,6 +125,8 @@ class _Writer:
         elif tag in _NEWLINES:
             self._break(tag)
             self._mark = "" if tag in _MARKS else self._mark
+            if tag == "pre" and not self._preformatted:
+                self._fence()
 
     def write(self, text: str) -> None:
         words = text if self._preformatted else " ".join(text.split())
@@ -132,8 +137,21 @@ class _Writer:
             self._newlines, self._space, self._mark = 0, False, ""
         self._space |= text[-1:].isspace() and not self._preformatted
 
+    def _fence(self) -> None:
+        code = "".join(self.pieces[self._code_start :]).lstrip("\n").rstrip()
+        del self.pieces[self._code_start :]
+        if code:
+            fence = "`" * max(3, 1 + max(map(len, re.findall("`+", code)), default=0))
+            self.pieces.append("\n\n" * bool(self.pieces) + f"{fence}\n{code}\n{fence}")
+
     def _break(self, tag: str) -> None:
         self._newlines = max(self._newlines, _NEWLINES.get(tag, 2))
+
+
+def _is_caption(element: LexborNode) -> bool:
+    """DocBook heads a note as it does a section, but the text after the note is not under it."""
+    is_heading = _MARKS.get(element.tag or "", "").startswith("#")
+    return is_heading and bool(element.parent and element.parent.attributes.get("class") in _NOTES)
 
 
 def _is_data(row: LexborNode) -> bool:
