@@ -11,6 +11,8 @@ from support import contents, json_lines, write_files
 
 from statecache.measure.evaluation.results import Calibration
 from statecache.measure.tasks import TASKS
+from statecache.measure.tasks.own import Own
+from statecache.measure.tasks.task import Draw
 
 # With span decoding, a paragraph of one word forces the answer: right, half right, not found.
 PARAGRAPHS = [
@@ -87,10 +89,100 @@ def test_own_questions_are_put_to_the_users_store_which_stays_as_it_was(cli):
     before = contents(cli.store)
     [row] = cli.json("eval", "own", "--data", "own.json", "--store", cli.store)["rows"]
     assert scores(row) == pytest.approx(((200 + 200 / 3) / 3, 200 / 3, 100 / 3))
+    assert row["scores"]["right"]["mean"] == pytest.approx(200 / 3)
     assert row["encoded_tokens_per_s"] is None
     assert row["state_bytes"] == cli.json("status")["bytes"]["states"]
     assert contents(cli.store) == before
     assert "would replace" in cli.fails("eval", "own", "--data", "own.json", "-o", ".", exit=2)
+
+
+def test_own_questions_are_right_wrong_or_declined(cli):
+    cli.encode({f"{text}.txt": text for text in ("Ferry", "Puffin", "No", "Nobody")})
+    passages = [{"file": "Ferry.txt", "text": "Ferry"}, {"file": "Puffin.txt", "text": "Puffin"}]
+    earlier = [{"question": "Who?", "answer": "Nobody"}]
+    rows = [  # a question retrieves the chunk of its word, and that is its answer
+        ("ferry?", "fact", {"must": [["boat", "`FERRY`"]], "file": "a", "evidence": "Ferry"}),
+        ("ferry?", "fact", {"must": [["ferry"], ["puffin"]], "passages": passages}),
+        ("basalt?", "fact", {"must": [["ferry"]], "passages": passages[:1], "history": earlier}),
+        ("no?", "yes-no", {"must": [["no"]], "answer": "no", "evidence": "No"}),
+        ("nobody?", "yes-no", {"must": [["no"]], "evidence": "Nobody"}),
+        ("puffin?", "unanswerable", {"must": [], "file": None, "evidence": None}),
+        ("basalt?", None, {"answer": None}),
+        ("basalt?", None, {"answers": []}),
+    ]
+    lines = json_lines(*({"question": q, "kind": kind, **rest} for q, kind, rest in rows))
+    write_files(cli.folder, {"own.jsonl": lines})
+    command = ("eval", "own", "--data", "own.jsonl", "--set", "min_confidence=0,1")
+    result = cli(*command, "-o", "out")
+    assert result.stderr.count("1 follow-up will be asked alone") == 1
+    assert max(map(len, result.stdout.splitlines())) <= 80
+    words = [line.split() for line in result.stdout.splitlines()]
+    assert ["yes-no", "0.0", "2", "50.0", "50.0", "0.0"] in [line[:6] for line in words]
+
+    row, strict = json.loads((cli.folder / "out/own.json").read_text())["rows"]
+    means = [{name: it["mean"] for name, it in each["scores"].items()} for each in (row, strict)]
+    assert means == [
+        pytest.approx(
+            {"right": 40, "wrong": 37.5, "declined": 20, "declined_unanswerable": 200 / 3}
+        ),
+        {"right": 0, "wrong": 0, "declined": 100, "declined_unanswerable": 100},
+    ]
+    assert (row["unanswerable"], row["recall"], row["recall_at_5"]) == (3, 60, 60)
+    assert row["kinds"]["fact"]["scores"] == pytest.approx(
+        dict.fromkeys(("right", "wrong", "declined"), 100 / 3)
+    )
+    assert (strict["difference"]["mean"], strict["calibration"]) == (-40, None)
+    given = [it for it in read_csv(cli.folder / "out/own-examples.csv") if it["given"]]
+    expected = Calibration.of([float(it["confidence"]) for it in given], [100, 0, 100, 0, 0])
+    assert row["calibration"]["error"] == pytest.approx(expected.error)
+
+
+def test_the_first_five_sources_are_the_best_five_in_any_order(cli):
+    cli.encode({f"{n}.txt": "Ferry" + " sails" * n + f" to pier {n}." for n in range(7)})
+    rows = ({"question": "ferry?", "answer": "x", "evidence": f"to\npier {n}"} for n in (0, 1, 6))
+    write_files(cli.folder, {"own.jsonl": json_lines(*rows)})
+    options = ("-k7", "--max-tokens=1", "--weighting=uniform", "--set=order=best-last,best-first")
+    for row in cli.json("eval", "own", "--data", "own.jsonl", *options)["rows"]:
+        assert (row["recall"], row["recall_at_5"]) == pytest.approx((100, 200 / 3))
+
+
+@pytest.mark.parametrize(
+    ("row", "reply", "is_right"),
+    [
+        ({"must": [["run `make all`"], ["root"]]}, "As **root**, run\n  make all.", True),
+        ({"must": [["ferry"]]}, "word " * 79 + "ferry", True),
+        ({"must": [["ferry"]]}, "word " * 80 + "ferry", False),
+        ({"must": [["no"]], "kind": "yes-no"}, "No. Authors may not merge.", True),
+        ({"must": [["no"]], "kind": "yes-no"}, "No-one knows.", False),
+        ({"answer": "no"}, "Yes. There is no limit.", False),
+        ({"answer": 1871}, "Built in 1871.", True),
+        ({"answer": 1871}, "18715", False),
+    ],
+)
+def test_what_makes_a_reply_right(tmp_path, row, reply, is_right):
+    write_files(tmp_path, {"own.jsonl": json_lines({"question": "?", **row})})
+    [example] = Own().load(tmp_path / "own.jsonl", Draw(0, None)).examples
+    assert Own().is_right(example, reply) == is_right
+
+
+def test_a_published_task_always_answers_unless_the_user_says_otherwise(cli, toy_data):
+    model = shutil.copytree(cli.model, cli.folder / "shy")
+    write_files(model, {"statecache.toml": "min_confidence = 1.0"})
+    command = (
+        "eval",
+        "squad",
+        "--data",
+        toy_data,
+        "--model",
+        model,
+        "--embedder=none",
+        "--limit=2",
+    )
+    assert cli.json(*command)["rows"][0]["scores"]["declined"]["mean"] == 0
+    cli.env = {"STATECACHE_MIN_CONFIDENCE": "1"}
+    [row] = cli.json(*command)["rows"]
+    assert (row["scores"]["declined"]["mean"], row["scores"]["f1"]["mean"]) == (100, 0)
+    assert row["calibration"] is None
 
 
 def test_eval_names_what_is_wrong_with_its_data(cli):

@@ -81,7 +81,7 @@ def test_ms_marco_keeps_answered_questions_with_their_passages(toy):
 
 
 def test_wikitext_halves_passages_and_drops_headings(toy):
-    examples, corpus = toy("wikitext")
+    examples, corpus, _ = toy("wikitext")
     assert (len(examples), len(corpus)) == (6, 12)
     assert examples[0].question == "Ship 0 left the bay at dawn with tea"
     assert examples[0].answers == [", and ship 0 came home at dusk with salt"]

@@ -12,7 +12,7 @@ from statecache.measure.tasks import TASKS
 from statecache.progress import counted, human_bytes
 
 if TYPE_CHECKING:
-    from statecache.measure.evaluation.results import Estimate, Evaluation
+    from statecache.measure.evaluation.results import Estimate, Evaluation, OfKind
 
 Columns = dict[str, list[str]]  # cells by heading
 
@@ -21,6 +21,7 @@ MOST_SETTINGS_WIDTH = 44  # beyond that, they are listed once and the rows are n
 _HEADINGS = {
     "f1": "F1",
     "exact_match": "exact",
+    "declined_unanswerable": "rightly declined",
     "log_perplexity": "log-perplexity",
     "random_order": "random order",
     "majority_vote": "majority vote",
@@ -122,13 +123,22 @@ def _print_evaluation(table: "Evaluation") -> None:
 
     names = table.varied or ["compose"]
     settings = {name: [str(row.settings[name]) for row in rows] for name in names}
-    quality = {_HEADINGS.get(n, n): [spread(r.scores[n]) for r in rows] for n in rows[0].scores}
+    is_judged = "wrong" in rows[0].scores
+    quality = {
+        _HEADINGS.get(name, name): [spread(row.scores[name]) for row in rows]
+        for name in rows[0].scores
+        if is_judged or name != "declined" or any(row.scores[name].mean for row in rows)
+    }
     quality["vs first"] = column("difference", lambda estimate: spread(estimate, "+"))
-    for heading, field in (("chance", "chance"), ("recall", "recall"), ("gold", "gold_weight")):
+    shares = {"chance": "chance", "recall": "recall", "first five": "recall_at_5"}
+    if not is_judged and all(row.recall == row.recall_at_5 for row in rows):
+        del shares["first five"]
+    for heading, field in (shares | {"gold": "gold_weight"}).items():
         quality[heading] = column(field, "{:.1f}".format)
+    surer = f"{'right' if is_judged else 'F1'} of the surer half"
     trust = {
         "calibration error": column("calibration", lambda found: f"{found.error:.3f}"),
-        "F1 of the surer half": column("calibration", lambda found: f"{found.confident_half:.1f}"),
+        surer: column("calibration", lambda found: f"{found.confident_half:.1f}"),
     }
     cost = {
         "read": column("tokens_read", "{:,.0f}".format),
@@ -140,12 +150,35 @@ def _print_evaluation(table: "Evaluation") -> None:
     }
     sizes = " or ".join(dict.fromkeys(counted(row.examples, "example") for row in rows))
     say(f"{table.task}: {sizes}; ± is half of a 95% bootstrap interval")
+    if is_judged:
+        answerable = rows[0].examples - rows[0].unanswerable
+        say(f"right and declined are of the {answerable:,} with an answer, wrong is of all,")
+        say(f"and rightly declined is of the {rows[0].unanswerable:,} with none")
     if _width(settings) > MOST_SETTINGS_WIDTH:
         numbers = {"row": [str(number) for number in range(1, len(rows) + 1)]}
         _print_columns(numbers, settings)
         settings = numbers
     for columns in (quality, trust, cost):
         _print_columns(settings, columns)
+    _print_kinds(settings, [row.kinds or {} for row in rows])
+
+
+def _print_kinds(settings: Columns, kinds_by_row: "list[dict[str, OfKind]]") -> None:
+    from statecache.measure.evaluation.results import VERDICTS
+
+    lines = [(at, *item) for at, kinds in enumerate(kinds_by_row) for item in kinds.items()]
+    keys = {"kind": [name for _, name, _ in lines]}
+    if len(kinds_by_row) > 1:
+        keys |= {name: [cells[at] for at, _, _ in lines] for name, cells in settings.items()}
+    kinds = [kind for _, _, kind in lines]
+    shares = {
+        _HEADINGS.get(name, name): [kind.scores.get(name) for kind in kinds] for name in VERDICTS
+    }
+    shares["first five"] = [kind.recall_at_5 for kind in kinds]
+    columns = {"n": [f"{kind.examples:,}" for kind in kinds]}
+    for heading, values in shares.items():
+        columns[heading] = ["" if value is None else f"{value:.1f}" for value in values]
+    _print_columns(keys, columns)
 
 
 def _print_columns(keys: Columns, columns: Columns) -> None:

@@ -19,6 +19,7 @@ from statecache.measure.evaluation.results import Outcome
 from statecache.measure.evaluation.stores import MeteredStates, Shelf
 from statecache.measure.metrics import contains, exact_match, f1
 from statecache.measure.tasks.task import ChoiceTask, Example, RetrievalTask
+from statecache.pipeline.answer import Answer
 from statecache.pipeline.attribute import attribute_answer
 from statecache.pipeline.choose import Chooser, SetPrompts
 from statecache.pipeline.context import Context
@@ -27,6 +28,8 @@ from statecache.pipeline.select import Selected
 from statecache.pipeline.setup import Setup
 from statecache.pipeline.states import Tally
 from statecache.progress import SILENT
+
+FIRST_SOURCES = 5
 
 
 class _Marks(NamedTuple):
@@ -67,7 +70,8 @@ class Examiner:
 
     def examine(self, example: Example) -> Outcome:
         started, encoding_s = time.perf_counter(), self._states.seconds
-        sit = self._generate if self._task.scoring == "answer" else self._weigh_likelihoods
+        is_answered = self._task.scoring in ("answer", "verdict")
+        sit = self._generate if is_answered else self._weigh_likelihoods
         marks, selected, tokens_read, compose_ms = sit(example)
         latency_s = time.perf_counter() - started - (self._states.seconds - encoding_s)
         if not all(map(math.isfinite, marks.scores.values())):
@@ -76,13 +80,21 @@ class Examiner:
         gold = [each.relevance for each in selected if self._task.is_gold(example, each.hit.chunk)]
         has_recall = example.gold and isinstance(self._task, RetrievalTask)
         has_weight = example.gold and self._reader.settings.compose not in TEXT_METHODS
+        ranked = sorted(selected, key=lambda each: (each.relevance, each.hit.score), reverse=True)
+
+        def recall(count: int) -> float | None:
+            chunks = [each.hit.chunk for each in ranked[:count]]
+            return 100.0 * self._task.is_found(example, chunks) if has_recall else None
+
         return Outcome(
             question=example.question,
-            wanted=example.answers[0],
+            kind=example.kind,
+            wanted=next(iter(example.answers), " AND ".join(map(" OR ".join, example.must))),
             given=marks.given,
             scores=marks.scores,
             chance=marks.chance,
-            recall=100.0 * bool(gold) if has_recall else None,
+            recall=recall(len(ranked)),
+            recall_at_5=recall(FIRST_SOURCES),
             gold_weight=100.0 * sum(gold) if has_weight else None,
             chunks=len(selected),
             tokens_read=tokens_read,
@@ -119,12 +131,21 @@ class Examiner:
             return selected
 
         answer = self._answerer.answer(example.question, select=select)
-        metrics = f1, exact_match, contains
-        scores = {
-            metric.__name__: 100 * metric(answer.answer, example.answers) for metric in metrics
-        }
-        marks = _Marks(scores, answer.answer, confidence=answer.confidence)
+        marks = _Marks(self._scores(example, answer), answer.answer, confidence=answer.confidence)
         return _Sitting(marks, selected, answer.tokens.read, answer.timing_ms.compose)
+
+    def _scores(self, example: Example, answer: Answer) -> dict[str, float]:
+        """Only those that apply to this example, which is what each mean is then taken over."""
+        answered = not answer.declined
+        if not example.is_answerable:
+            return {"wrong": 100.0 * answered, "declined_unanswerable": 100.0 * answer.declined}
+        scores = {}
+        if self._task.scoring == "verdict":
+            right = answered and self._task.is_right(example, answer.answer)
+            scores = {"right": 100.0 * right, "wrong": 100.0 * (answered and not right)}
+        for metric in (f1, exact_match, contains) if example.answers else ():
+            scores[metric.__name__] = 100.0 * answered * metric(answer.answer, example.answers)
+        return scores | {"declined": 100.0 * answer.declined}
 
     def _weigh_likelihoods(self, example: Example) -> _Sitting:
         selected = self._select(example, tally := Tally())

@@ -59,6 +59,8 @@ def _cells(record: dict[str, Any]) -> Iterator[tuple[str, object]]:
             yield from _cells(value)
         elif name == "calibration":
             yield from ((f"{name}_{part}", figure) for part, figure in (value or {}).items())
+        elif name == "kinds":  # too deep for one line; the examples' file has each one's kind
+            continue
         elif isinstance(value, dict):
             yield from zip((name, f"{name}_low", f"{name}_high"), value.values(), strict=True)
         else:

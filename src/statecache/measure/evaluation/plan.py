@@ -77,7 +77,8 @@ def make_plan(task_or_file: str, flags: Values, standing: Values) -> Plan:
         for values in _combinations(grid):
             if (variant := _variant(kind, values)) not in variants:
                 variants.append(variant)
-    standing = standing if kind.asks_users_store else {**standing, **_OF_SCRATCH}
+    if not kind.asks_users_store:  # published scores are of models that always answer
+        standing = {"min_confidence": 0.0, **standing, **_OF_SCRATCH}
     plan = Plan(name, task, variants, standing)
     _refuse_idle(plan, flags)
     return plan

@@ -8,6 +8,7 @@ import numpy as np
 
 RESAMPLES, AT_ONCE = 2000, 100
 BINS = 10
+VERDICTS = ("right", "wrong", "declined", "declined_unanswerable")  # the scores of `own`
 
 
 class Estimate(msgspec.Struct):
@@ -26,18 +27,27 @@ class Estimate(msgspec.Struct):
 
 
 class Calibration(msgspec.Struct):
-    """How well the answers' confidence foretells their F1."""
+    """How well the answers' confidence foretells their score: F1, or right and wrong."""
 
     error: float  # the expected calibration error, from 0 to 1, over ten bins of equal width
-    confident_half: float  # the F1 of the more confident half
+    confident_half: float  # the score of the more confident half
 
     @classmethod
-    def of(cls, confidences: Sequence[float], f1s: Sequence[float]) -> "Calibration":
-        foretold, scored = np.array(confidences), np.array(f1s)
+    def of(cls, confidences: Sequence[float], scores: Sequence[float]) -> "Calibration":
+        foretold, scored = np.array(confidences), np.array(scores)
         bins = np.minimum(foretold * BINS, BINS - 1).astype(int)
         gaps = np.bincount(bins, foretold - scored / 100)
         surer = np.argsort(-foretold, kind="stable")[: (len(scored) + 1) // 2]
         return cls(float(np.abs(gaps).sum() / len(scored)), float(scored[surer].mean()))
+
+
+class OfKind(msgspec.Struct):
+    """The means over the examples of one kind."""
+
+    examples: int
+    scores: dict[str, float]
+    recall: float | None
+    recall_at_5: float | None
 
 
 class Row(msgspec.Struct):
@@ -45,10 +55,12 @@ class Row(msgspec.Struct):
 
     settings: dict[str, Any]  # with the task's parameters
     examples: int
-    scores: dict[str, Estimate]  # the main one first
+    unanswerable: int  # of those
+    scores: dict[str, Estimate]  # the main one first; each over the examples that have it
     difference: Estimate | None  # of the main score from the first row's, example by example
     chance: float | None
     recall: float | None  # of a gold chunk among those retrieved
+    recall_at_5: float | None  # among the best five of them
     gold_weight: float | None  # the gold chunks' share of the relevance
     chunks: float
     tokens_read: float
@@ -58,7 +70,8 @@ class Row(msgspec.Struct):
     bytes_per_state: int
     state_bytes: int  # that the states of the whole store take, or would
     index_bytes: int
-    calibration: Calibration | None
+    calibration: Calibration | None  # of the answers that were given
+    kinds: dict[str, OfKind] | None
 
 
 class Evaluation(msgspec.Struct):
@@ -73,11 +86,13 @@ class Outcome(msgspec.Struct):
     """Of one example in one row."""
 
     question: str
+    kind: str | None
     wanted: str
     given: str | None
     scores: dict[str, float]
     chance: float | None
     recall: float | None
+    recall_at_5: float | None
     gold_weight: float | None
     chunks: int
     tokens_read: int
@@ -87,7 +102,12 @@ class Outcome(msgspec.Struct):
 
     @property
     def main_score(self) -> float:
-        return next(iter(self.scores.values()))
+        """An answer to an unanswerable question earns nothing."""
+        return 0.0 if "declined_unanswerable" in self.scores else next(iter(self.scores.values()))
+
+    @property
+    def is_declined(self) -> bool:
+        return bool(self.scores.get("declined") or self.scores.get("declined_unanswerable"))
 
 
 def label(row: Row, names: Sequence[str]) -> str:

@@ -15,7 +15,15 @@ from statecache.engine.plan import plan_engine
 from statecache.errors import InputError
 from statecache.measure.evaluation.examiner import Examiner
 from statecache.measure.evaluation.plan import OF_RETRIEVAL, Plan, Variant
-from statecache.measure.evaluation.results import Calibration, Estimate, Evaluation, Outcome, Row
+from statecache.measure.evaluation.results import (
+    VERDICTS,
+    Calibration,
+    Estimate,
+    Evaluation,
+    OfKind,
+    Outcome,
+    Row,
+)
 from statecache.measure.evaluation.stores import MeteredStates, Shelf, scratch_shelf, users_shelf
 from statecache.measure.tasks.task import Draw, Exam, RetrievalTask, Task
 from statecache.pipeline.select import Selector
@@ -28,6 +36,8 @@ _SHARED = (
     *("model", "embedder", *OF_CODEC, *OF_READING),
     *("threads", "device", "backend", "precision"),
 )
+_MEANS = ("chance", "recall", "recall_at_5", "gold_weight")
+_COSTS = ("chunks", "tokens_read", "compose_ms", "latency_ms")
 
 
 class _Measured(NamedTuple):
@@ -78,6 +88,8 @@ class Runner:
         exam = task.load(self.data, Draw(self.seed, self.limit))
         if not exam.examples:
             raise InputError(f"{self.data} holds no example for {self.plan.task}: check --data")
+        if exam.note:
+            self.reporter.note(exam.note)
         return exam
 
     def _measure(self, shelf: Shelf, exams: dict[int, Exam]) -> Iterator[tuple[int, _Measured]]:
@@ -144,34 +156,62 @@ def _settings(variant: Variant, setup: Setup) -> dict[str, Any]:
 
 def _summarise(measured: _Measured, first: _Measured) -> Row:
     outcomes = measured.outcomes
-
-    def mean(name: str) -> Any:
-        known = [value for each in outcomes if (value := getattr(each, name)) is not None]
-        return fmean(known) if known else None
-
+    scores = _scores(outcomes)
+    main = next(iter(scores))
     difference = None
     if measured is not first and _questions(measured) == _questions(first):
-        pairs = zip(outcomes, first.outcomes, strict=True)
-        difference = Estimate.of([ours.main_score - theirs.main_score for ours, theirs in pairs])
-    calibration = None
-    if "f1" in outcomes[0].scores:
-        confidences = [each.confidence or 0.0 for each in outcomes]
-        calibration = Calibration.of(confidences, [each.main_score for each in outcomes])
-    means = ("chance", "recall", "gold_weight", "chunks", "tokens_read", "compose_ms", "latency_ms")
+        pairs = zip(scores[main], _scores(first.outcomes)[main], strict=True)
+        difference = Estimate.of([ours - theirs for ours, theirs in pairs])
     return Row(
         settings=measured.settings,
         examples=len(outcomes),
-        scores={
-            name: Estimate.of([o.scores[name] for o in outcomes]) for name in outcomes[0].scores
-        },
+        unanswerable=len(scores.get("declined_unanswerable", ())),
+        scores={name: Estimate.of(values) for name, values in scores.items()},
         difference=difference,
         encoded_tokens_per_s=measured.encoded_tokens_per_s,
         bytes_per_state=measured.bytes_per_state,
         state_bytes=measured.state_bytes,
         index_bytes=measured.index_bytes,
-        calibration=calibration,
-        **{name: mean(name) for name in means},
+        calibration=_calibration(outcomes),
+        kinds=_by_kind(outcomes) or None,
+        **{name: _mean(outcomes, name) for name in (*_MEANS, *_COSTS)},
     )
+
+
+def _scores(outcomes: Sequence[Outcome]) -> dict[str, list[float]]:
+    """Each score's values, over the examples that have it. The main one is first."""
+    names = dict.fromkeys(name for each in outcomes for name in each.scores)
+    if "wrong" in names:
+        names = dict.fromkeys(name for name in VERDICTS if name in names) | names
+    return {name: [o.scores[name] for o in outcomes if name in o.scores] for name in names}
+
+
+def _mean(outcomes: Sequence[Outcome], field: str) -> Any:
+    known = [value for each in outcomes if (value := getattr(each, field)) is not None]
+    return fmean(known) if known else None
+
+
+def _calibration(outcomes: Sequence[Outcome]) -> Calibration | None:
+    """A declined question has no answer to judge."""
+    judged = [(o.confidence, o.main_score) for o in outcomes if not o.is_declined]
+    pairs = [(confidence, score) for confidence, score in judged if confidence is not None]
+    return Calibration.of(*zip(*pairs, strict=True)) if pairs else None
+
+
+def _by_kind(outcomes: Sequence[Outcome]) -> dict[str, OfKind]:
+    groups = defaultdict(list)
+    for each in outcomes:
+        if each.kind:
+            groups[each.kind].append(each)
+    return {
+        kind: OfKind(
+            len(group),
+            {name: fmean(values) for name, values in _scores(group).items()},
+            _mean(group, "recall"),
+            _mean(group, "recall_at_5"),
+        )
+        for kind, group in sorted(groups.items())
+    }
 
 
 def _questions(measured: _Measured) -> list[str]:

@@ -2,7 +2,7 @@
 
 # Name: the module and class that define it, and what it measures.
 TASKS = {
-    "own": ("own:Own", "your questions and answers, against your own store"),
+    "own": ("own:Own", "right, wrong and declined, on your questions and store"),
     "squad": ("squad:Squad", "answers, with retrieval over all paragraphs"),
     "wikitext": ("wikitext:WikiText", "log-perplexity, by the number of chunks retrieved"),
     "msmarco": ("msmarco:MsMarco", "log-perplexity of an answer, given its passages"),

@@ -30,7 +30,7 @@ class Conflict(Task):
     defaults = WEIGHTED_SOUPING
 
     def load(self, data: Path, draw: Draw) -> Exam:
-        examples, corpus = read_gold_passages(find_squad(data), self.words)
+        examples, corpus, _ = read_gold_passages(find_squad(data), self.words)
         numeric = (
             example
             for example in examples

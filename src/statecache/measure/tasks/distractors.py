@@ -26,7 +26,7 @@ class Distractors(Task):
     defaults = WEIGHTED_SOUPING | {"distractors": [0, 1, 3, 7, 31, 127]}
 
     def load(self, data: Path, draw: Draw) -> Exam:
-        examples, corpus = read_gold_passages(self.file(data), self.words)
+        examples, corpus, _ = read_gold_passages(self.file(data), self.words)
 
         def pooled(example: Example) -> Example:
             count = self.distractors

@@ -19,6 +19,7 @@ Item = TypeVar("Item")
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 
+Scoring = Literal["answer", "verdict", "perplexity", "choice", "attribution"]
 Defaults = dict[str, Any]  # of settings and parameters; a list makes rows
 
 WHOLE: Defaults = {"chunk_tokens": 8192}  # a document is one chunk
@@ -52,11 +53,19 @@ class Example(NamedTuple):
     hidden: Sequence[str] = ()  # from retrieval
     options: Sequence[Option] = ()
     right: int = 0  # among the options
+    must: Sequence[Sequence[str]] = ()  # in place of answers: a phrase from each of these lists
+    evidence: Sequence[str] = ()  # how each passage that the answer needs begins, normalised
+    kind: str | None = None
+
+    @property
+    def is_answerable(self) -> bool:
+        return bool(self.answers or self.must)
 
 
 class Exam(NamedTuple):
     examples: Sequence[Example]
     corpus: Sequence[str] = ()  # to retrieve from, or to give BM25 its statistics
+    note: str | None = None  # for the user, about the data
 
 
 class Draw(Random):
@@ -89,7 +98,7 @@ class Draw(Random):
 class Task(msgspec.Struct, kw_only=True):
     """The fields of a task are its parameters, which `--set` reaches like any setting."""
 
-    scoring: ClassVar[Literal["answer", "perplexity", "choice", "attribution"]] = "answer"
+    scoring: ClassVar[Scoring] = "answer"
     defaults: ClassVar[Defaults] = {}
     asks_users_store: ClassVar[bool] = False  # rather than a temporary one, of its own documents
 
@@ -98,6 +107,13 @@ class Task(msgspec.Struct, kw_only=True):
 
     def is_gold(self, example: Example, chunk: Chunk) -> bool:
         return any(chunk.text in document for document in example.gold)
+
+    def is_found(self, example: Example, chunks: Sequence[Chunk]) -> bool:
+        return any(self.is_gold(example, chunk) for chunk in chunks)
+
+    def is_right(self, example: Example, reply: str) -> bool:
+        """For the scoring `verdict`, of an example that has an answer."""
+        raise NotImplementedError
 
 
 class RetrievalTask(Task):
