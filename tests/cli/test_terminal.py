@@ -29,16 +29,21 @@ def on_a_terminal(cli, *arguments, columns=0, exit=0):
     return shown.decode().replace("\r\n", "\n")
 
 
-def test_an_answer_comes_with_its_sentence_its_sources_and_the_tokens_spared(cli):
-    cli.encode({"a.txt": "\n\nThe ferry leaves at dawn.", "b.txt": "The ferry is red."})
+def test_an_answer_comes_with_its_passage_its_place_and_the_tokens_from_cache(cli):
+    cli.encode(
+        {"a.md": "# Boats\n\nThe ferry leaves at dawn.", "b.md": "# Paint\n\nThe ferry is red."}
+    )
     question = ("query", "When does the ferry leave?", "--max-tokens", "2")
     answer, shown = cli.json(*question), cli(*question).stdout
-    quoted = answer["sources"][answer["quote"]["source"]]["text"]
-    assert shown.startswith(f'{answer["answer"]}\n  "{quoted}"\n\n')
-    assert f"{answer['sources'][0]['weight']:4.0%}  a.txt:3" in shown
-    [marked] = re.findall(r"(\w\.txt):\d  <- quoted\n", shown)
-    assert marked == answer["sources"][answer["quote"]["source"]]["path"]
-    assert f"spared {answer['tokens']['reused']};" in shown
+    quoted = answer["sources"].pop(answer["quote"]["source"])
+    [other] = answer["sources"]
+    assert shown.startswith(
+        f"{answer['answer']}\n\n  From {quoted['path']}:1  {quoted['heading']}\n"
+    )
+    assert f"    {quoted['text'].splitlines()[-1]}\n" in shown
+    assert f"Other passages:\n    {other['path']}:1  {other['heading']}\n" in shown
+    assert f"; {answer['tokens']['reused']} tokens from cache;" in shown
+    assert "%" not in shown
     assert cli(*question, "-q").stdout == answer["answer"] + "\n"
 
 
@@ -47,7 +52,7 @@ def test_a_terminal_shows_the_whole_passage_with_the_answer_marked(cli):
     question = ("query", "ferry?", "--max-tokens", "1")
     shown = on_a_terminal(cli, *question)
     assert f"\x1b[4m{cli.json(*question)['answer']}\x1b[0m" in shown
-    assert '"The ferry leaves. It is red. It sinks."' in re.sub(r"\x1b\[\d+m", "", shown)
+    assert "    The ferry leaves. It is red. It sinks.\n" in re.sub(r"\x1b\[\d+m", "", shown)
     assert "The confidence is low" in shown
 
 
@@ -56,11 +61,13 @@ def test_below_the_least_confidence_there_is_no_answer_but_there_are_sources(cli
     plain = cli.json("query", "ferry?")
     strict = ("query", "ferry?", "--min-confidence", "0.5")
     withheld = cli.json(*strict)
-    assert (withheld["answer"], withheld["quote"]) == ("", None)
+    assert (withheld["answer"], withheld["quote"], withheld["declined"]) == ("", None, True)
     assert (withheld["sources"], withheld["confidence"]) == (plain["sources"], plain["confidence"])
-    shown = on_a_terminal(cli, *strict)
-    assert shown.startswith("\x1b[1m\x1b[0m\n")
-    assert all(part in shown for part in ("found no answer", "leaves at dawn.", "a.txt:1"))
+    for shown in (re.sub(r"\x1b\[\d+m", "", on_a_terminal(cli, *strict)), cli(*strict).stdout):
+        assert shown.startswith("The documents do not seem to answer this. The closest passages:")
+        assert all(part in shown for part in ("leaves at dawn.", "a.txt:1", "--min-confidence 0.5"))
+    quiet = cli(*strict, "-q")
+    assert (quiet.stdout, "do not seem to answer this" in quiet.stderr) == ("\n", True)
     cli.env = {"STATECACHE_CONFIDENCE_BIAS": "100", "STATECACHE_CONFIDENCE_SLOPE": "0.1"}
     assert cli.json(*strict)["answer"] == plain["answer"] != ""
 

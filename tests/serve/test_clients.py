@@ -70,6 +70,21 @@ def test_a_clients_usual_ceiling_is_accepted_and_it_learns_why_nothing_was_found
     assert "no document matches" in completion.warnings[0]
 
 
+def test_a_declined_completion_says_so_in_words_streamed_or_not(client):
+    request = {"model": "x", "messages": MESSAGES, "max_tokens": 1}
+    assert not client.chat.completions.create(**request).declined
+    request["extra_body"] = {"min_confidence": 1}
+    whole = client.chat.completions.create(**request)
+    [choice], best = whole.choices, whole.sources[0]
+    assert (whole.declined, whole.quote, choice.finish_reason) == (True, None, "stop")
+    assert choice.message.content.startswith("The documents do not seem to answer this.")
+    assert f"\n- {best['path']}" in choice.message.content
+    assert "heading" in best
+    *chunks, last = client.chat.completions.create(**request, stream=True)
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == choice.message.content
+    assert last.declined
+
+
 def test_mcp_offers_search_and_query(server):
     command = ["-m", "statecache", "mcp", "--store", str(server.cli.store), "--max-tokens", "3"]
 
@@ -81,9 +96,10 @@ def test_mcp_offers_search_and_query(server):
                 await client.call_tool("search", {"question": QUESTION, "path": "ferry*"}),
                 await client.call_tool("query", {"question": QUESTION, "k": 2}),
                 await client.call_tool("query", {"question": " "}),
+                await client.call_tool("query", {"question": QUESTION, "path": "absent"}),
             )
 
-    tools, found, answer, empty = asyncio.run(ask())
+    tools, found, answer, empty, declined = asyncio.run(ask())
     assert [(tool.name, tool.annotations.read_only_hint) for tool in tools] == [
         ("search", True),
         ("query", True),
@@ -91,6 +107,9 @@ def test_mcp_offers_search_and_query(server):
     assert found.structured_content == server("/search", {"question": QUESTION, "path": "ferry*"})
     expected = server("/query", {"question": QUESTION, "k": 2, "max_tokens": 3})
     assert answer.structured_content["answer"] == expected["answer"]
+    assert "message" not in answer.structured_content
+    assert declined.structured_content["declined"]
+    assert "do not seem to answer this" in declined.content[0].text
     assert empty.is_error
     assert "question is empty" in empty.content[0].text
 

@@ -66,8 +66,10 @@ def query(
         elif call.json or trace:
             print_json(ask(question))
         else:
-            printer = AnswerPrinter(settings, call.reporter, passage=sys.stdout.isatty())
-            answer = ask(question, on_text=printer.grow if sys.stdout.isatty() else None)
+            printer = AnswerPrinter(settings, call.reporter)
+            # An answer that may yet be declined comes whole, and can then be fitted to the screen.
+            grows = sys.stdout.isatty() and not settings.min_confidence
+            answer = ask(question, on_text=printer.grow if grows else None)
             printer.finish(answer, alone=call.quiet)
     if not all_sound:
         raise typer.Exit(Exit.SOME_INPUT_BAD)

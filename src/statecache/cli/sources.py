@@ -1,10 +1,12 @@
 """Sources and answers, as a person reads them."""
 
+import re
 import shutil
-import textwrap
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from statecache.cli.layout import FENCE, laid_out, unwrapped
 from statecache.cli.terminal import (
     from_here,
     one_line,
@@ -17,13 +19,16 @@ from statecache.cli.terminal import (
 )
 from statecache.config import Settings
 from statecache.progress import Reporter, counted
+from statecache.serve.protocol import CLOSEST, DECLINED
 
 if TYPE_CHECKING:
-    from statecache.pipeline.answer import Answer, Found, Source, WeighedSource
+    from statecache.pipeline.answer import Answer, Found, Quote, Source, WeighedSource
 
-SENTENCE_CHARS, PASSAGE_CHARS = 200, 800  # on either side of the answer
-PASSAGE_LINES = 16
+PREVIEW_LINES = 4
+CONTEXT_LINES = 8  # of its passage, on either side of the answer
+SHORT_WORDS = 12  # a longer answer is not printed again in its passage
 LOW_CONFIDENCE = 0.3
+INDENT = "    "
 _OPEN, _CLOSE = "\x02", "\x03"  # mark the answer through wrapping; safe text has neither
 
 
@@ -31,61 +36,96 @@ def print_found(found: "Found", reporter: Reporter) -> None:
     for source, place in zip(found.sources, _places(found.sources), strict=True):
         facts = f"score {source.score:.2f}, id {source.id}"
         say(f"{styled(place, bold=True)}  {styled(facts, dim=True)}")
-        say(_wrapped(one_line(source.text), max_lines=3))
+        _print_lines(_preview(source))
     _note_stale(found.sources, reporter)
 
 
 class AnswerPrinter:
     """Prints an answer as it grows, if it is told of that, and then what it rests on."""
 
-    def __init__(self, settings: Settings, reporter: Reporter, *, passage: bool = False) -> None:
-        """With `passage`, the whole chunk is shown: a "how" question's reply may lie there."""
-        self._settings, self._reporter, self._passage = settings, reporter, passage
-        self._is_quotation = settings.decode == "span"  # whose line breaks only wrap the file
+    def __init__(self, settings: Settings, reporter: Reporter) -> None:
+        self._settings, self._reporter = settings, reporter
+        self._is_quotation = settings.decode != "free"
         self._grown = self._shown = ""
 
     def grow(self, piece: str) -> None:
         self._grown += piece
-        self._show(self._grown)
+        # Only its passage will tell whether a quotation's line break is more than wrapping.
+        text = self._grown.partition("\n")[0].rstrip() if self._is_quotation else self._grown
+        self._show(_shown(text))
 
     def _show(self, text: str) -> None:
-        text = one_line(text) if self._is_quotation else safe(text)
         if text.startswith(self._shown):
             say(styled(text.removeprefix(self._shown), bold=True), end="")
             self._shown = text
 
     def finish(self, answer: "Answer", *, alone: bool) -> None:
-        self._show(answer.answer)
-        say()
-        confidence, least = answer.confidence, self._settings.min_confidence
-        if confidence is not None and confidence < least:
-            self._reporter.warn(f"found no answer with a confidence of {least:g} or more")
-        if alone or confidence is None or not answer.sources:
+        if alone and answer.declined:
+            say()
+            self._reporter.warn(DECLINED[0].lower() + DECLINED[1:-1])
             return
-        if answer.quote:
-            say(_quotation(answer, self._passage))
-        elif self._passage:
-            best = f"The best match: {one_line(answer.sources[0].text)}"
-            say(f"\n{_wrapped(best, PASSAGE_LINES)}")
-        say()
-        quoted = answer.quote.source if answer.quote and len(answer.sources) > 1 else None
-        for at, place in enumerate(_places(answer.sources)):
-            source, mark = answer.sources[at], styled("  <- quoted", dim=True) * (at == quoted)
-            weight = "" if source.weight is None else f"{source.weight:4.0%}  "
-            say(f"  {weight}{_attribution(source)}{place}{mark}")
-        if answer.sources[0].attribution:
-            say(styled("  (what each adds to the answer's log-probability)", dim=True))
-        tokens = answer.tokens
-        facts = f"read {counted(tokens.read, 'token')}, spared {tokens.reused:,}; "
-        facts += f"first token in {answer.timing_ms.first_token:,.0f} ms"
-        if self._is_quotation or least:  # any one sentence is unlikely, right or wrong
-            facts += f"; confidence {confidence:.2f}"
-        say(styled(f"\n{facts}", dim=True))
-        if self._is_quotation and least <= confidence < LOW_CONFIDENCE:
-            self._reporter.note("The confidence is low: trust the sources more than the answer.")
-        elif not self._is_quotation and tokens.generated == self._settings.max_tokens:
-            self._reporter.note("The answer was cut short: raise --max-tokens for the rest.")
+        if answer.declined:
+            say(styled(DECLINED, bold=True) + " The closest passages:" * bool(answer.sources))
+            _print_closest(answer.sources)
+        else:
+            self._print_answer(answer, fitted=sys.stdout.isatty() and not alone)
+        if alone or not answer.sources:
+            return
+        if not answer.declined:
+            _print_grounds(answer)
+        self._print_facts(answer)
         _note_stale(answer.sources, self._reporter)
+
+    def _print_answer(self, answer: "Answer", fitted: bool) -> None:
+        text = _shown(_in_its_lines(answer) if self._is_quotation else answer.answer)
+        if fitted and not self._shown and "\n" not in text and not _is_in_code(answer):
+            text = "\n".join(laid_out(text, _width()))
+        self._show(text)
+        say()
+
+    def _print_facts(self, answer: "Answer") -> None:
+        tokens, confidence, least = answer.tokens, answer.confidence, self._settings.min_confidence
+        facts = [f"read {counted(tokens.read, 'token')}"]
+        facts.append(f"{counted(tokens.reused, 'token')} from cache")
+        if answer.timing_ms.first_token is not None and not answer.declined:
+            facts.append(f"first token in {answer.timing_ms.first_token:,.0f} ms")
+        # Any one freely written sentence is unlikely, right or wrong.
+        if confidence is not None and (self._is_quotation or least):
+            below = f", below --min-confidence {least:g}" * (confidence < least)
+            facts.append(f"confidence {confidence:.2f}{below}")
+        say(styled(f"\n{'; '.join(facts)}", dim=True))
+        if answer.declined:
+            return
+        if self._is_quotation and confidence is not None and confidence < LOW_CONFIDENCE:
+            self._reporter.note("The confidence is low: trust the sources more than the answer.")
+        if tokens.generated >= self._settings.max_tokens:
+            self._reporter.note("The answer was cut short: raise --max-tokens for the rest.")
+
+
+def _print_closest(sources: Sequence["Source"]) -> None:
+    for source, place in zip(sources[:CLOSEST], _places(sources), strict=False):
+        say(f"\n  {place}")
+        _print_lines(_preview(source))
+
+
+def _print_grounds(answer: "Answer") -> None:
+    """The answer's passage, and where else to look. A weight would read as a certainty."""
+    sources, places = answer.sources, _places(answer.sources)
+    if quote := answer.quote:
+        say(f"\n  From {places[quote.source]}")
+        _print_lines(_passage(sources[quote.source], quote))
+    else:
+        say(f"\n  The answer is no quotation. The closest passage is {places[0]}")
+        _print_lines(_preview(sources[0], 2 * CONTEXT_LINES))
+    if sources[0].attribution:
+        say(styled("\n  What each source adds to the answer's log-probability:", dim=True))
+        _print_lines([_attribution(it) + place for it, place in zip(sources, places, strict=True)])
+        return
+    del places[quote.source if quote else 0]
+    if places:
+        more = f" ({CLOSEST} of {len(places)})" * (len(places) > CLOSEST)
+        say(styled(f"\n  Other passages{more}:", dim=True))
+        _print_lines(places[:CLOSEST])
 
 
 def _attribution(source: "WeighedSource") -> str:
@@ -100,6 +140,7 @@ def _places(sources: Sequence["Source"]) -> list[str]:
         (safe_name(source.path) if one_root else from_here(source.root, source.path))
         + position(source.line, source.page)
         + (f" ({staleness(source.root, source.path)})" if source.stale else "")
+        + (f"  {one_line(source.heading)}" if source.heading else "")
         for source in sources
     ]
 
@@ -109,26 +150,67 @@ def _note_stale(sources: Sequence["Source"], reporter: Reporter) -> None:
         reporter.note("The store is behind its files: run `statecache encode`.")
 
 
-def _quotation(answer: "Answer", in_passage: bool) -> str:
-    assert answer.quote
-    quote, text = answer.quote, answer.sources[answer.quote.source].text
-    first, last = (0, len(text)) if in_passage else (quote.sentence_start, quote.sentence_end)
-    most = PASSAGE_CHARS if in_passage else SENTENCE_CHARS
-    before, after = text[first : quote.start], text[quote.end : last]
-    before = before if len(before) <= most else "..." + before[-most:]
-    after = after if len(after) <= most else after[:most] + "..."
-    marked = f'"{one_line(before)}{_OPEN}{one_line(answer.answer)}{_CLOSE}{one_line(after)}"'
-    start, _, end = styled(_OPEN, bold=True, underline=True).partition(_OPEN)
-    return _wrapped(marked).replace(_OPEN, start).replace(_CLOSE, end)
+def _in_its_lines(answer: "Answer") -> str:
+    """Without the breaks that only wrap the file, or the indentation of the block it is from."""
+    if not (quote := answer.quote):
+        return answer.answer
+    text = answer.sources[quote.source].text
+    if not answer.answer.endswith(quoted := text[quote.start : quote.end]):
+        return answer.answer
+    first, *rest = unwrapped(text)[quote.start : quote.end].split("\n")
+    lines = [text[text.rfind("\n", 0, quote.start) + 1 :], *filter(str.strip, rest)]
+    margin = min(len(line) - len(line.lstrip(" \t")) for line in lines)
+    verdict = answer.answer.removesuffix(quoted)  # a yes or a no
+    return verdict + "\n".join([first, *(line[margin:] for line in rest)])
 
 
-def _wrapped(text: str, max_lines: int | None = None) -> str:
-    width = max(20, min(100, shutil.get_terminal_size().columns))
-    return textwrap.fill(
-        text,
-        width,
-        initial_indent="  ",
-        subsequent_indent="  ",
-        max_lines=max_lines,
-        placeholder=" ...",
-    )
+def _is_in_code(answer: "Answer") -> bool:
+    quote = answer.quote
+    return bool(quote and answer.sources[quote.source].text.count("```", 0, quote.start) % 2)
+
+
+def _passage(source: "Source", quote: "Quote") -> list[str]:
+    """With the answer underlined, or named if it is long. Nothing if there is no more to it."""
+    text = source.text
+    before, quoted, after = text[: quote.start], text[quote.start : quote.end], text[quote.end :]
+    is_long = len(quoted.split()) > SHORT_WORDS or "\n" in unwrapped(text)[quote.start : quote.end]
+    # A long answer's full stop stays, since prose is known by it.
+    inner = "[the answer above]" + "." * quoted.endswith(".") if is_long else _shown(quoted)
+    marked = f"{_shown(before)}{_OPEN}{inner}{_CLOSE}{_shown(after)}"
+    lines = _body(marked, source.heading)
+    first, last = (next(n for n, it in enumerate(lines) if mark in it) for mark in (_OPEN, _CLOSE))
+    start, stop = max(0, first - CONTEXT_LINES), last + 1 + CONTEXT_LINES
+    shown = "\n".join(["..."] * (start > 0) + lines[start:stop] + ["..."] * (stop < len(lines)))
+    if is_long and not re.search(r"\w", re.sub(rf"(?s){_OPEN}.*{_CLOSE}|```\w*", "", shown)):
+        return []
+    on, _, off = styled(_OPEN, bold=True, underline=True).partition(_OPEN)
+    return shown.replace(_OPEN, on).replace(_CLOSE, off).split("\n")
+
+
+def _preview(source: "Source", most: int = PREVIEW_LINES) -> list[str]:
+    body = _body(_shown(source.text), source.heading)
+    lines = [line for line in body if line and not FENCE.match(line)]
+    room = 2 * _width()  # a row of a table, or a text with no sentences, may be one long line
+    clipped = [line if len(line) <= room else line[:room] + " ..." for line in lines[:most]]
+    return clipped + ["..."] * (len(lines) > most)
+
+
+def _body(text: str, heading: str | None) -> list[str]:
+    """Its lines, but for the headings at its top, which stand beside its place already."""
+    lines = laid_out(text.strip("\n"), _width() - len(INDENT), marks=_OPEN + _CLOSE)
+    titles = {"", *_shown(heading or "").split(" > ")}
+    is_repeated = (line.strip("#=- ") in titles for line in lines)
+    return lines[next((at for at, repeated in enumerate(is_repeated) if not repeated), 0) :]
+
+
+def _shown(text: str) -> str:
+    return safe(text.replace("\r\n", "\n"))
+
+
+def _print_lines(lines: Sequence[str]) -> None:
+    for line in lines:
+        say(line and INDENT + line)
+
+
+def _width() -> int:
+    return max(20, min(100, shutil.get_terminal_size().columns))

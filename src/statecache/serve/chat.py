@@ -15,7 +15,7 @@ from statecache.api import StateCache
 from statecache.errors import UsageError
 from statecache.pipeline.answer import Answer
 from statecache.pipeline.question import check_question
-from statecache.serve.protocol import MOST, REQUEST_SETTINGS
+from statecache.serve.protocol import CLOSEST, DECLINED, MOST, REQUEST_SETTINGS
 from statecache.serve.requests import converted, read_object, within_limits
 from statecache.serve.responses import as_json, described, json_response
 from statecache.serve.warnings import Warnings
@@ -70,14 +70,17 @@ class Chat:
 
         def ask(cancel: threading.Event, give: Callable[[str], None] | None = None) -> _Finished:
             answer = cache.query(body.question, on_text=give, cancel=cancel)
-            is_cut = answer.tokens.generated >= cache.load().max_tokens
-            extras = {"confidence": answer.confidence, "sources": answer.sources}
+            if answer.declined and give:
+                give(_content(answer))
+            is_cut = not answer.declined and answer.tokens.generated >= cache.load().max_tokens
+            ours = ("declined", "confidence", "quote", "sources")
+            extras = {name: getattr(answer, name) for name in ours}
             return answer, "length" if is_cut else "stop", extras | {"warnings": warnings.messages}
 
         if body.stream:
             return await self._stream(request, ask, head, bool(body.stream_options.include_usage))
         answer, reason, extras = await self._workers.run(request, ask)
-        message = {"role": "assistant", "content": answer.answer}
+        message = {"role": "assistant", "content": _content(answer)}
         choices = [{"index": 0, "message": message, "finish_reason": reason}]
         whole = {"object": "chat.completion", "choices": choices, "usage": _usage(answer)}
         return json_response(head | whole | extras)
@@ -152,6 +155,17 @@ def _options(fields: dict[str, Any]) -> dict[str, Any]:
             raise UsageError("there can be only one stop sequence: give one")
         options |= {"stop": stops[0]} if options.pop("stop") else {}
     return within_limits(options, REQUEST_SETTINGS)
+
+
+def _content(answer: Answer) -> str:
+    """Most clients show nothing else, and an empty message would look like a fault."""
+    if not answer.declined:
+        return answer.answer
+    places = dict.fromkeys(
+        f"\n- {source.path}" + (f": {source.heading}" if source.heading else "")
+        for source in answer.sources[:CLOSEST]
+    )
+    return DECLINED + " The closest passages are in:\n" * bool(places) + "".join(places)
 
 
 def _usage(answer: Answer) -> dict[str, object]:

@@ -26,3 +26,7 @@ STATUSES: dict[type[errors.StatecacheError], int] = {
     errors.UnsupportedModelError: 500,
     errors.StatecacheError: 500,
 }
+
+# What a person or a model is told of a declined question, and how many of its sources are named.
+DECLINED = "The documents do not seem to answer this."
+CLOSEST = 3

@@ -14,7 +14,7 @@ from pydantic import Field
 from statecache import __version__
 from statecache.api import StateCache
 from statecache.errors import StatecacheError
-from statecache.serve.protocol import MOST
+from statecache.serve.protocol import DECLINED, MOST
 from statecache.serve.warnings import Warnings
 
 Question = Annotated[str, Field(description="A question in plain words.")]
@@ -35,15 +35,17 @@ def make_tools(cache: StateCache) -> MCPServer:
     async def query(question: Question, k: Count = None, path: Glob = None) -> dict[str, Any]:
         """Answer a question from the user's documents, with a confidence and the passages used.
 
-        A small local model answers, so check the answer against the passages.
+        A small local model answers, so check the answer against the passages. If the documents do
+        not seem to answer it, `declined` is true and `sources` are only the closest passages.
         """
         cancel = threading.Event()
         try:
-            return await _result_of(
+            result = await _result_of(
                 cache, lambda it: it.query(question, k=k, path=path, cancel=cancel)
             )
         finally:
             cancel.set()
+        return {"message": DECLINED} | result if result["declined"] else result
 
     return server
 
