@@ -6,6 +6,7 @@ import shutil
 import pytest
 from support import write_model
 
+from statecache.config import BUILTIN, Settings
 from statecache.measure.recall import recall_by_words
 from statecache.store.store import Store
 
@@ -61,13 +62,18 @@ def test_doctor_passes_a_sound_model_and_fails_a_missing_or_broken_one(cli):
     assert failed == ["model"]
 
 
-def test_the_demo_answers_live_with_or_without_its_embedder(cli):
+def test_the_demo_says_so_when_it_has_to_do_without_downloads(cli):
     cli.env = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(cli.folder / "none")}
+    cli.env["STATECACHE_MIN_CONFIDENCE"] = "0"
     result = cli("demo", "--json")
     assert "goes on with BM25" in result.stderr
+    is_downloaded = Settings().model != BUILTIN
+    assert ("goes on with the much weaker builtin model" in result.stderr) == is_downloaded
     answers = json.loads(result.stdout)["answers"]
     assert all(answer["tokens"]["reused"] > answer["tokens"]["read"] for answer in answers)
-    expected = ["95 minutes", "Island Science Trust", "14,000", "Tasmania", "August"]
-    assert sum(text in a["answer"] for text, a in zip(expected, answers, strict=True)) >= 4
+    fact, how_to, no, _ = (answer["sources"][0]["text"] for answer in answers)
+    assert ("7410" in fact, "--only" in how_to, "may not use the lathe" in no) == (True,) * 3
+    assert all(answer["answer"] for answer in answers)
     assert list(cli.folder.iterdir()) == []
     assert cli("demo", "--model", cli.model, "-q").stdout != cli("demo", "-q").stdout
+    assert "--model builtin" in cli.fails("demo", "--model", "lab/absent", exit=1)

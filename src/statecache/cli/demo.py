@@ -6,29 +6,30 @@ from statecache.cli.encode import print_encoded
 from statecache.cli.options import ENCODING, ENGINE, Call, command
 from statecache.cli.sources import AnswerPrinter
 from statecache.cli.terminal import print_json, say, styled
-from statecache.config import BUILTIN, NO_EMBEDDER
+from statecache.config import BUILTIN, NO_EMBEDDER, Choices
 from statecache.errors import DownloadError
+from statecache.progress import Reporter
+
+DOCUMENTS = Path(__file__).parents[1] / "assets" / "demo"
+# A fact, a how-to, a "no", and one that the documents do not answer.
+QUESTIONS = (
+    "Which port does the dashboard use?",
+    "How do I restore a single file?",
+    "Can I use the lathe when I am alone in the workshop?",
+    "How much does it cost to park at the workshop?",
+)
 
 
 @command(*ENCODING, *ENGINE)
 def demo(call: Call) -> None:
-    """Encode a sample corpus, and answer questions about it."""
-    from statecache.measure.sample import SAMPLE_CORPUS, sample_questions
+    """Encode sample documents, and answer questions about them."""
     from statecache.pipeline.encode import encode
-    from statecache.retrieve.embedder import find_embedder
 
-    choices, reporter = call.choices, call.reporter
-    if "embedder" not in choices:
-        try:
-            find_embedder(choices.resolve().embedder)
-        except DownloadError:
-            reporter.warn("the embedder could not be downloaded, so the demo goes on with BM25")
-            choices = choices.with_flags(embedder=NO_EMBEDDER)
-
+    choices, reporter = _with_what_can_be_had(call.choices, call.reporter), call.reporter
     with tempfile.TemporaryDirectory(prefix="statecache-demo-") as folder:
-        encoded = encode(Path(folder), [SAMPLE_CORPUS], choices, reporter)
+        encoded = encode(Path(folder), [DOCUMENTS], choices, reporter)
         with replace(call, store=Path(folder), choices=choices).open(many=False) as cache:
-            settings, answers = cache.load(), [*map(cache.query, sample_questions())]
+            settings, answers = cache.load(), [*map(cache.query, QUESTIONS)]
 
     if call.json:
         print_json({"encode": encoded, "answers": answers})
@@ -40,5 +41,26 @@ def demo(call: Call) -> None:
         AnswerPrinter(settings, reporter).finish(answer, alone=call.quiet)
     if choices.resolve().model == BUILTIN:
         reporter.note(
-            "The builtin model is small. These questions suit it, and it gets many others wrong."
+            "These answers are the builtin model's. It is small, quotes only a few words, and is "
+            "often wrong."
         )
+
+
+def _with_what_can_be_had(choices: Choices, reporter: Reporter) -> Choices:
+    """Only a default is replaced: a model that the user has named must work, or fail."""
+    from statecache.model.folder import find_model
+    from statecache.retrieve.embedder import find_embedder
+
+    for name, find, fallback, instead in (
+        ("model", find_model, BUILTIN, "the much weaker builtin model"),
+        ("embedder", find_embedder, NO_EMBEDDER, "BM25"),
+    ):
+        if name not in choices:
+            try:
+                find(getattr(choices.resolve(), name))
+            except DownloadError:
+                reporter.warn(
+                    f"the {name} could not be downloaded, so the demo goes on with {instead}"
+                )
+                choices = choices.with_flags(**{name: fallback})
+    return choices
