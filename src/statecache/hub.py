@@ -42,8 +42,9 @@ def locate(
 ) -> tuple[Path, str]:
     """The folder for `name`, a path or `HUB_ID[@REVISION]`, and a name that pins it.
 
-    From the Hub, only those of `files` that exist are fetched. One that has a digest in `sha256`
-    must exist, and its download must match. `what` is the flag's name.
+    From the Hub, those of `files` that exist are fetched. At least one must exist, unless the
+    commit is cached already. One that has a digest in `sha256` must exist, and its download must
+    match. `what` is the flag's name.
     """
     folder = Path(name).expanduser()
     if folder.is_dir():
