@@ -32,7 +32,7 @@ class Growing:
     def add(self, count, windows=None):
         with self.store.transaction():
             texts = (self.rng.bytes(8).hex() for _ in range(count))
-            ids = [self.store.documents.add_text(text, 1, text, text) for text in texts]
+            ids = [self.store.documents.add_text(text, 1, text, text, "") for text in texts]
         new = {id: self.vectors(1 + id % 2) if windows is None else windows for id in ids}
         self.windows |= new
         self.store.vectors.commit({id: it.tobytes() for id, it in new.items()}, DIMENSIONS)
@@ -142,7 +142,7 @@ def test_words_are_scored_as_fts5_scores_them(growing, monkeypatch):
     with store.transaction():
         texts = [sentences(1, rng, rng.randrange(5, 200))[0] for _ in range(150)]
         for text in {*texts, *sentences(3000, rng, 20), "東京タワー", "Ferries ferried"}:
-            store.documents.add_text(text, 1, text, text)
+            store.documents.add_text(text, 1, text, text, "ferry times" * (len(text) % 50 == 0))
     questions = [*sentences(20, rng, 6), "the", "東京", "ferry ferries", "zzz", "?"]
 
     def best(among):

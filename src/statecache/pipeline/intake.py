@@ -12,7 +12,7 @@ from statecache.files import digest, file_digest, outwait_tick, signature
 from statecache.pipeline.budget import Budget
 from statecache.pipeline.setup import Setup
 from statecache.store.documents import File, Place
-from statecache.store.words import labels_of
+from statecache.store.words import label_of
 
 PROBLEMS_NAMED = 3  # for each file; the rest are counted
 CHUNK_ID_CHARS = 16
@@ -96,7 +96,7 @@ class Intake:
             text_id = self._documents.text_id(text_digest)
             if text_id is None:
                 tokens, key = self._setup.reader.measure(headed)
-                labels = labels_of([place.heading], [target.path])
+                labels = label_of(target.path)
                 text_id = self._documents.add_text(text_digest, tokens, key, headed, labels)
             name = digest(str(target.root), target.path, document.key, text_digest)
             self._documents.add_chunk(name[:CHUNK_ID_CHARS], document_id, text_id, place)

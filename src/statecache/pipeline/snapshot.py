@@ -25,7 +25,8 @@ def snapshot(
         if target.resolve().is_relative_to(store.folder):
             raise UsageError(f"{target} is in the store itself: name a folder outside it")
         models = _models(Setup(store, choices)) if with_models else {}
-        with Store.writing(target, reporter.warn, choices.resolve().wait) as copy:
+        # The target's catalog is about to be replaced, or else is to be left alone.
+        with Store.writing(target, reporter.warn, choices.resolve().wait, migrating=False) as copy:
             write_snapshot(store, copy, models)
             with copy.transaction():
                 chunks = copy.counted_chunks().total

@@ -62,7 +62,7 @@ def announce(store: Store, pending: Pending, reporter: Reporter) -> None:
 
 
 def drop_unwanted(store: Store) -> None:
-    store.documents.remove_unused_texts()
+    store.documents.settle_texts()
     store.needs.keep_newest(store.state_limit(), store.state_size())
     store.shards.unlist_empty()
 

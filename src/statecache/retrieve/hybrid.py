@@ -9,10 +9,12 @@ from statecache.arrays import Floats
 from statecache.store.bm25 import Bm25
 from statecache.store.chunks import Chunk
 from statecache.store.ids import Ids, texts_under
+from statecache.store.names import texts_naming
 from statecache.store.store import Store
 
 COSINE_WEIGHT = 20.0  # puts a cosine on BM25's scale; the sum beats fusing the two rankings
 CANDIDATES = 40  # that each retriever proposes beyond k
+NAME_LEAD = 1.0  # of the best text that holds an exact name, over all that lack it, at the least
 
 
 class Hit(NamedTuple):
@@ -41,13 +43,18 @@ def best_chunks(
         wanted = texts_under(store.catalog, path_glob)
     limit, by_words = k + CANDIDATES, Bm25(store.catalog, words or "")
     bm25 = by_words.best(limit, wanted)
+    named = texts_naming(store.catalog, words or "", wanted)
+    has_every_match = len(bm25) < limit
+    if named and not has_every_match:
+        bm25 |= by_words.best(limit, _as_ids(set(named) - bm25.keys()))
     cosines = {}
     if vector is not None:
         near = store.nearest.best(vector, limit, wanted)
         cosines = store.nearest.cosines(vector, {*near, *bm25})
-        if len(bm25) == limit:  # else it has every match
+        if not has_every_match:
             bm25 |= by_words.best(limit, _as_ids(set(near) - bm25.keys()))
     scores |= {id: bm25.get(id, 0) + COSINE_WEIGHT * cosines.get(id, 0) for id in bm25 | cosines}
+    _put_first(scores, scores.keys() & named)
 
     hits: list[Hit] = []
     for text_id in sorted(scores, key=scores.__getitem__, reverse=True):
@@ -56,6 +63,13 @@ def best_chunks(
         if chunk := store.chunks.by_text(text_id, path_glob):
             hits.append(Hit(chunk, scores[text_id], cosines.get(text_id)))
     return best_first(hits)[:k]
+
+
+def _put_first(scores: dict[int, float], favoured: set[int]) -> None:
+    """Raise their scores together, just until the best of them leads."""
+    if favoured and (others := scores.keys() - favoured):
+        best, rival = (max(scores[id] for id in ids) for ids in (favoured, others))
+        scores |= {id: scores[id] + max(0, rival + NAME_LEAD - best) for id in favoured}
 
 
 def _as_ids(text_ids: Iterable[int]) -> Ids:

@@ -7,17 +7,18 @@ ones are counted in a sample, and the same formula is applied to the candidates 
 
 import json
 import math
-import re
 import sqlite3
+import unicodedata
 from collections.abc import Iterator
 from contextlib import closing
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import groupby
 
 import numpy as np
 
 from statecache.store.catalog import Catalog
 from statecache.store.ids import Ids, select_ids
-from statecache.store.words import searchable
+from statecache.store.words import indexed_text, searchable
 
 EXACT_TEXTS = 50_000
 CANDIDATES = 200  # beyond those that are asked for
@@ -28,7 +29,8 @@ WINDOWS, WINDOW_IDS = 16, 1024
 K1, B, LEAST_IDF = 1.2, 0.75, 1e-6  # as in FTS5
 
 # Common in questions but rare in documents, so BM25 would take them for telling words.
-_ASKING = frozenset("what which who whom whose when where why how do does did".split())  # noqa: SIM905
+_ASKING_WORDS = "what which who whom whose when where why how do does did i me my we our you your"
+_ASKING = frozenset(_ASKING_WORDS.split())
 _HAVING = "FROM words WHERE words MATCH ?"
 
 
@@ -37,7 +39,8 @@ class Bm25:
 
     def __init__(self, catalog: Catalog, question: str) -> None:
         self._catalog = catalog
-        words = list(dict.fromkeys(re.findall(r"[^\W_]+", searchable(question).lower())))
+        self._searchable = partial(searchable, folded=catalog.format > 1)
+        words = list(dict.fromkeys(_words(self._searchable(question).lower())))
         # Quoted, no word is an operator.
         self._terms = [f'"{word}"' for word in [w for w in words if w not in _ASKING] or words]
         totals = catalog.value("SELECT block FROM words_data WHERE id = 1")  # FTS5's own record
@@ -116,9 +119,12 @@ class Bm25:
 
     def _scores(self, text_ids: Ids) -> dict[int, float]:
         """The texts are indexed again in memory, beside the terms, whose ids are negative."""
-        sql = "SELECT id, text FROM texts WHERE id IN (SELECT value FROM json_each(?))"
+        sql = f"""
+            SELECT id, {indexed_text(self._catalog)} FROM texts
+            WHERE id IN (SELECT value FROM json_each(?))"""
         texts = self._catalog.rows(sql, json.dumps(text_ids.tolist()))
-        rows = [*enumerate(self._terms, -len(self._terms)), *((i, searchable(t)) for i, t in texts)]
+        rows = [*enumerate(self._terms, -len(self._terms))]
+        rows += [(text_id, self._searchable(text)) for text_id, text in texts]
         with closing(sqlite3.connect(":memory:")) as memory:
             memory.execute(
                 self._catalog.value("SELECT sql FROM sqlite_master WHERE name = 'words'")
@@ -138,6 +144,12 @@ class Bm25:
             part = frequency * (K1 + 1) / (frequency + K1 * (1 - B + B * length))
             scores[text_id] = scores.get(text_id, 0) + self._idf(self._terms[at]) * part
         return scores
+
+
+def _words(text: str) -> list[str]:
+    """As the index has them: to a regular expression, the vowel signs of Hindi end a word."""
+    runs = groupby(text, lambda character: unicodedata.category(character)[0] in "LNM")
+    return ["".join(run) for is_word, run in runs if is_word]
 
 
 def _varints(data: bytes) -> Iterator[int]:

@@ -56,7 +56,6 @@ class Catalog:
                 timeout=WRITER_TURN_S if writer else PATIENCE_S,
             )
             self._stat = None if is_private else path.stat()
-            self.format: int = self.value("PRAGMA user_version")  # 0 until it is created
             is_ours = self.value("PRAGMA application_id") == APPLICATION_ID
             if not is_ours and self.value("SELECT count(*) FROM sqlite_master"):
                 raise InputError(f"{path} is another program's: give --store a new folder")
@@ -77,6 +76,12 @@ class Catalog:
         """An empty stand-in for the one at `path`. Work on it holds up no other process."""
         return closing(cls(path, writer=True, is_private=True))
 
+    @property
+    def format(self) -> int:
+        """0 until it is created. A migration or a new snapshot changes it under a reader."""
+        with self._explaining_errors():
+            return int(self.value("PRAGMA user_version"))
+
     def is_at(self, folder: Path) -> bool:
         """Whether the catalog there is still the very file that is open."""
         there = folder / self.path.name
@@ -95,14 +100,14 @@ class Catalog:
             self.execute(f"PRAGMA user_version = {FORMAT}")
             yield
             self._commit()
-        self.format = FORMAT
 
     def become(self, other: "Catalog") -> None:
         """Take the whole of `other`, in one commit."""
         with self._explaining_errors():
             self.execute("PRAGMA cache_spill = ON")  # or all of it would wait in memory
             other._connection.backup(self._connection)
-        self.format = other.format
+            if self._stat:  # it is not private
+                self.execute("PRAGMA cache_spill = OFF")
 
     @contextmanager
     def transaction(self) -> Iterator[None]:

@@ -123,8 +123,9 @@ class Chunks:
         return None
 
     def _places(self, condition: str, value: object, limit: int = -1) -> list[tuple[Any, ...]]:
+        heading = "heading, lead_chars" if self._catalog.format > 1 else "NULL, 0"
         sql = f"""
-            SELECT name, line + line_offset, page, heading, lead_chars, text_id, metadata, {_ORIGIN}
+            SELECT name, line + line_offset, page, {heading}, text_id, metadata, {_ORIGIN}
             FROM {_PLACES} JOIN sources ON sources.id = source_id WHERE {condition}
             ORDER BY root, files.path, line + line_offset, chunks.rowid LIMIT ?"""
         return [(*row[:7], self._origin(*row[7:])) for row in self._catalog.rows(sql, value, limit)]

@@ -117,6 +117,7 @@ class Documents:
         self._catalog.execute("UPDATE folders SET fingerprint = NULL")
         self._catalog.execute("UPDATE files SET signature = NULL, digest = NULL")
         self._catalog.execute("UPDATE documents SET digest = ''")
+        self._catalog.execute("DELETE FROM facts WHERE name = 'has_old_chunks'")
 
     def rekey(self, measure: Callable[[str], tuple[int, str]]) -> None:
         """Give every text the count of tokens and the state key that `measure` finds."""
@@ -126,10 +127,16 @@ class Documents:
             self._catalog.execute(sql, *measure(text), text_id)
             self._catalog.commit_if_due()
 
-    def remove_unused_texts(self) -> None:
-        """Left until all sources are read, so that text which has only moved keeps its state."""
-        sql = "SELECT text_id FROM needs WHERE modified ISNULL AND NOT chunks"
-        for text_id in self._catalog.column(sql):
+    def settle_texts(self) -> None:
+        """Of the texts whose places have changed, remove the unused and relabel the rest.
+
+        Left until all sources are read, so that text which has only moved keeps its state.
+        """
+        changed = "SELECT text_id FROM needs WHERE modified ISNULL AND {} ORDER BY text_id"
+        for text_id in self._catalog.column(changed.format("NOT chunks")):
             sql = "DELETE FROM texts WHERE id = ? RETURNING text, labels"
             self._words.remove(text_id, *self._catalog.rows(sql, text_id)[0])
+            self._catalog.commit_if_due()
+        for text_id in self._catalog.column(changed.format("chunks")):
+            self._words.relabel(text_id)
             self._catalog.commit_if_due()

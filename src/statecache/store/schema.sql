@@ -61,7 +61,7 @@ CREATE TABLE texts (
     tokens INTEGER NOT NULL,
     state_key TEXT NOT NULL,
     text TEXT NOT NULL,  -- as the models read it, led by its heading
-    labels TEXT NOT NULL DEFAULT ''  -- its headings and file names, as `words` has them
+    labels TEXT NOT NULL DEFAULT ''  -- the names of its files, which `words` has beside it
 );
 CREATE INDEX texts_by_state ON texts (state_key, tokens);
 
@@ -82,7 +82,7 @@ CREATE INDEX chunks_by_file ON chunks (file_id, text_id);
 CREATE INDEX chunks_by_text ON chunks (text_id);
 
 CREATE VIRTUAL TABLE words USING fts5 (
-    terms, labels, content = '', tokenize = "porter unicode61 categories 'L* N* Co Mc Mn'"
+    terms, content = '', tokenize = "porter unicode61 categories 'L* N* Co Mc Mn'"
 );
 
 CREATE TABLE vectors (

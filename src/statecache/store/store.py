@@ -14,12 +14,13 @@ from statecache.errors import IncompatibleError
 from statecache.files import atomic_write, make_folder
 from statecache.store import location
 from statecache.store.calibrations import Calibrations
-from statecache.store.catalog import START_AFRESH, Catalog
+from statecache.store.catalog import FORMAT, START_AFRESH, Catalog
 from statecache.store.chunks import Chunks
 from statecache.store.documents import Documents
 from statecache.store.indexes import Indexes
 from statecache.store.inventory import Inventory, Listed
 from statecache.store.makeup import Makeup, StateSize
+from statecache.store.migration import migrate
 from statecache.store.needs import Counts, Needs
 from statecache.store.shards import Shards
 from statecache.store.sources import Sources
@@ -61,7 +62,9 @@ class Store:
 
     @classmethod
     @contextmanager
-    def writing(cls, folder: Path, warn: Warn, wait_s: float = 0) -> Iterator["Store"]:
+    def writing(
+        cls, folder: Path, warn: Warn, wait_s: float = 0, *, migrating: bool = True
+    ) -> Iterator["Store"]:
         """The store may be new: its catalog's format is then 0."""
         folder = folder.resolve()
         location.require_store_or_room(folder)
@@ -72,6 +75,11 @@ class Store:
             store = cls(catalog, warn)
             if catalog.format:
                 store.makeup()  # refuses one that it cannot read, before anything is written
+            if migrating and migrate(catalog):
+                warn(
+                    f"{folder} now has format {FORMAT}. Unchanged files keep their chunks and "
+                    "states: `statecache encode --rebuild` cuts them at their sections"
+                )
             yield store
 
     @classmethod
@@ -83,6 +91,7 @@ class Store:
             if location.has_store(folder):
                 with cls.reading(folder, warn) as store:
                     copy.become(store.catalog)
+            migrate(copy)
             yield cls(copy, warn)
 
     @contextmanager
@@ -124,11 +133,13 @@ class Store:
     def rebuild(self, makeup: Makeup, originals: Originals) -> None:
         """Change the makeup, and drop in the same commit whatever no longer fits it."""
         old, (new, copies) = self.makeup(), self.copy_in(makeup, originals)
-        if new == old:
-            return
         with self.transaction():
+            has_old_chunks = self.catalog.fact("has_old_chunks")
+            if new == old and not has_old_chunks:
+                return
             self.set_makeup(new, copies)
-            if is_cut_anew := new.for_chunks != old.for_chunks:
+            is_cut_anew = new.for_chunks != old.for_chunks
+            if is_cut_anew or has_old_chunks:
                 self.documents.cut_again()
             if new.for_vectors != old.for_vectors:
                 self.vectors.clear()

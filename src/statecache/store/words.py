@@ -1,24 +1,44 @@
 """The full-text index, as the writer keeps it. bm25.py searches it."""
 
+import os
 import re
 import unicodedata
-from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import PurePosixPath
 
 from statecache.store.catalog import Catalog
 
 MERGED_PAGES = 500
+LABELLING_FILES = 16  # a text in more files than this is found by the names of the first
 
+_normalize = unicodedata.ucd_3_2_0.normalize  # the one version of Unicode that every Python has
 # Thai, kana, Han and Hangul: FTS5 would take a whole run of these for one word.
 _UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff]+")
+# What people leave out as they type. The marks of Indic scripts are vowels, and so are kept.
+_OPTIONAL = re.compile(
+    r"[\u0300-\u036f"  # accents
+    r"\u0591-\u05bd\u05bf\u05c1\u05c2\u05c4\u05c5\u05c7"  # Hebrew points
+    r"\u0610-\u061a\u0640\u064b-\u065f\u0670\u06d6-\u06ed"  # Arabic vowels, and the tatweel
+    r"\u00ad\u200c\u200d\u2060\ufe00-\ufe0f]"  # soft hyphens, joiners and variation selectors
+)
+# Letters that Unicode does not take apart. The last two are the alef wasla and the alef maksura.
+_PLAIN = dict(zip("\u0131đĐłŁøØ\u0671\u0649", "iddlloo\u0627\u064a", strict=True)) | {"ß": "ss"}
+_UNPLAIN = re.compile(f"[{''.join(_PLAIN)}]")
+_CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
+_NAMELESS = {"index", "_index", "readme", "__init__"}  # such a file goes by its folder's name too
 
 
-def searchable(text: str) -> str:
-    """`text` as it is indexed. Removal repeats this, so it is part of the store's format."""
+def searchable(text: str, *, folded: bool = True) -> str:
+    """`text` as it is indexed. Removal repeats this, so it is part of the store's format.
+
+    In format 1 it is not `folded`.
+    """
     if text.isascii():
         return text
-    # By the one version of Unicode that every Python has.
-    return _UNSPACED.sub(_characters_and_pairs, unicodedata.ucd_3_2_0.normalize("NFKC", text))
+    if folded:
+        text = _OPTIONAL.sub("", _normalize("NFKD", text))
+        text = _UNPLAIN.sub(lambda letter: _PLAIN[letter[0]], text)
+    return _UNSPACED.sub(_characters_and_pairs, _normalize("NFKC", text))
 
 
 def _characters_and_pairs(run: re.Match[str]) -> str:
@@ -26,10 +46,17 @@ def _characters_and_pairs(run: re.Match[str]) -> str:
     return f" {' '.join((*run[0], *pairs))} "
 
 
-def labels_of(headings: Iterable[str | None], paths: Iterable[str]) -> str:
-    names = (PurePosixPath(path.removesuffix(".gz")).stem for path in paths)
-    labels = "\n".join([*filter(None, headings), *names])
-    return labels.encode(errors="replace").decode()
+@lru_cache(maxsize=1024)
+def label_of(path: str) -> str:
+    """The words of a file's name, which its chunks are found by."""
+    file = PurePosixPath(path.removesuffix(".gz").encode(errors="replace").decode())
+    name = f"{file.parent.name}/{file.stem}" if file.stem.lower() in _NAMELESS else file.stem
+    return " ".join(dict.fromkeys([name, _CAMEL_HUMP.sub(" ", name)]))
+
+
+def indexed_text(catalog: Catalog) -> str:
+    """An expression for what the index has of a row of `texts`."""
+    return "text" if catalog.format == 1 else "text || char(10) || texts.labels"
 
 
 class Words:
@@ -37,17 +64,27 @@ class Words:
         self._catalog = catalog
 
     def add(self, text_id: int, text: str, labels: str) -> None:
-        sql = "INSERT INTO words (rowid, terms, labels) VALUES (?, ?, ?)"
-        self._catalog.execute(sql, text_id, searchable(text), searchable(labels))
+        sql = "INSERT INTO words (rowid, terms) VALUES (?, ?)"
+        self._catalog.execute(sql, text_id, searchable(f"{text}\n{labels}"))
 
     def remove(self, text_id: int, text: str, labels: str) -> None:
-        sql = "INSERT INTO words (words, rowid, terms, labels) VALUES ('delete', ?, ?, ?)"
-        self._catalog.execute(sql, text_id, searchable(text), searchable(labels))
+        sql = "INSERT INTO words (words, rowid, terms) VALUES ('delete', ?, ?)"
+        self._catalog.execute(sql, text_id, searchable(f"{text}\n{labels}"))
+
+    def relabel(self, text_id: int) -> None:
+        """After a change to the files that have the text."""
+        labels = self._labels(text_id)
+        sql = "SELECT text, labels FROM texts WHERE id = ? AND labels != ?"
+        for text, former in self._catalog.rows(sql, text_id, labels):
+            self.remove(text_id, text, former)
+            self._label_and_add(text_id, text, labels)
 
     def rebuild(self) -> None:
         self._catalog.execute("INSERT INTO words (words) VALUES ('delete-all')")
-        for row in self._catalog.execute("SELECT id, text, labels FROM texts"):
-            self.add(*row)
+        for text_id in self._catalog.column("SELECT id FROM texts ORDER BY id"):
+            # A damaged text must not stop a migration, which comes before any repair.
+            text = self._catalog.value("SELECT CAST(text AS BLOB) FROM texts WHERE id = ?", text_id)
+            self._label_and_add(text_id, text.decode(errors="replace"), self._labels(text_id))
 
     def compact(self) -> None:
         """Removed texts take room until the index's segments are merged."""
@@ -59,3 +96,14 @@ class Words:
                 return
             pages = MERGED_PAGES
             self._catalog.commit_if_due()
+
+    def _labels(self, text_id: int) -> str:
+        sql = """
+            SELECT DISTINCT path FROM chunks JOIN files ON files.id = file_id
+            WHERE text_id = ? ORDER BY path LIMIT ?"""
+        paths = self._catalog.column(sql, text_id, LABELLING_FILES)
+        return "\n".join(dict.fromkeys(label_of(os.fsdecode(path)) for path in paths))
+
+    def _label_and_add(self, text_id: int, text: str, labels: str) -> None:
+        self._catalog.execute("UPDATE texts SET labels = ? WHERE id = ?", labels, text_id)
+        self.add(text_id, text, labels)
