@@ -47,7 +47,7 @@ def distance_from_one_pass(cli, answer, with_chunks=True):
 def test_the_json_keeps_to_its_contract(stocked):
     answer = stocked.json("query", QUESTION)
     assert answer.keys() == {
-        *("question", "answer", "confidence", "quote", "compose", "backend"),
+        *("question", "answer", "declined", "confidence", "quote", "compose", "backend"),
         *("sources", "tokens", "timing_ms"),
     }
     assert answer["compose"] == "picaso-r"
@@ -64,7 +64,8 @@ def test_the_json_keeps_to_its_contract(stocked):
     weights, scores = [source.pop("weight") for source in sources], [s["score"] for s in found]
     assert sources == found
     assert found[0].keys() == {
-        *("id", "root", "path", "line", "page", "metadata", "score", "text", "cached", "stale")
+        *("id", "root", "path", "line", "page", "heading", "metadata", "score", "text"),
+        *("cached", "stale"),
     }
     assert scores == sorted(scores, reverse=True)
     assert weights[0] > weights[4] > 0
