@@ -22,7 +22,7 @@ from statecache.errors import UsageError
 SETTINGS_FILE = "statecache.toml"
 ENVIRONMENT_PREFIX = "STATECACHE_"
 
-BUILTIN = "builtin"
+BUILTIN, READER = PACKAGED_MODELS = "builtin", "reader"
 DEFAULT_TEXT_FIELD = "text"
 NO_EMBEDDER = NO_RERANKER = "none"
 
@@ -198,6 +198,14 @@ def own_settings(model_folder: Path) -> Values:
     return read_settings(path) if os.path.isfile(path) else {}
 
 
+def as_toml(settings: Values) -> bytes:
+    """JSON's strings, numbers and booleans are valid TOML."""
+    lines = (
+        f"{name} = {msgspec.json.encode(value).decode()}\n" for name, value in settings.items()
+    )
+    return "".join(lines).encode()
+
+
 def check_settings(values: Values, where: str) -> dict[str, Any]:
     return {name: _checked(name, value, f"{name} in {where}") for name, value in values.items()}
 
@@ -215,7 +223,7 @@ def _with_folders_beside(file: Path, values: dict[str, Any]) -> dict[str, Any]:
     """A folder that a settings file names is relative to that file, wherever the command runs."""
     for name in ("model", "embedder", "reranker"):
         value = values.get(name, BUILTIN)
-        if value not in (BUILTIN, NO_EMBEDDER) and os.path.isdir(file.parent / value):
+        if value not in (*PACKAGED_MODELS, NO_EMBEDDER) and os.path.isdir(file.parent / value):
             values[name] = str((file.parent / value).absolute())
     return values
 

@@ -5,7 +5,7 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -95,3 +95,18 @@ def as_paths(names: Iterable[str | os.PathLike[str]] | None) -> list[Path]:
     if "" in (names := [*(names or ())]):  # an unset shell variable, which Path would take for "."
         raise UsageError("a path is empty: name a file or a folder")
     return [Path(name) for name in names]
+
+
+def sha256(path: Path) -> str:
+    import hashlib  # which loads OpenSSL, and few commands need it
+
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def write_files(folder: Path, contents: Mapping[str, bytes]) -> None:
+    """Each whole or not at all, in their order."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in contents.items():
+        with atomic_write(folder / name) as file:
+            file.write(content)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import Cli, transformers_logprobs
 
-from statecache.model.folder import BUILTIN_FOLDER
+from statecache.model.folder import ASSETS
 
 BUILT = "When was the lighthouse built?"
 NOTES = {
@@ -76,5 +76,5 @@ def test_transformers_gives_its_log_probabilities(cli):
     trace = cli.json("query", BUILT, "--trace", "--precision=fp32")["trace"]
     tokens = trace["chunk_tokens"][0] + trace["prompt_tokens"]
     ids, logprobs = zip(*trace["first_logprobs"], strict=True)
-    expected = transformers_logprobs(BUILTIN_FOLDER, tokens)[-1, list(ids)]
+    expected = transformers_logprobs(ASSETS / "builtin", tokens)[-1, list(ids)]
     np.testing.assert_allclose(logprobs, expected, atol=1e-3)

@@ -109,10 +109,11 @@ def test_a_rebuild_equals_a_fresh_build_and_keeps_the_states_that_still_fit(cli,
 
 
 def test_builtin_means_the_stores_own_copy_until_a_rebuild(cli, monkeypatch):
-
-    monkeypatch.setattr(folder, "BUILTIN_FOLDER", cli.model)  # as an earlier release had it
+    (cli.folder / "builtin").symlink_to(cli.model)  # as an earlier release had it
+    monkeypatch.setattr(folder, "ASSETS", cli.folder)
     docs = write_files(cli.folder / "docs", {"a.txt": FERRY})
-    encode(cli.store, [docs], Choices({"embedder": "none", "device": "cpu"}), SILENT)
+    choices = Choices({"model": "builtin", "embedder": "none", "device": "cpu"})
+    encode(cli.store, [docs], choices, SILENT)
     [old] = (cli.store / "models").iterdir()
     assert cli.json("encode", "--model", "builtin")["tokens"] == 0
     assert cli.json("query", "ferry?")["sources"][0]["cached"]

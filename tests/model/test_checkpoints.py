@@ -12,7 +12,7 @@ from support import REPOSITORY, TINY, edit_config, edit_tensors, tiny, write_mod
 from statecache.config import read_settings
 from statecache.errors import ModelError, UnsupportedModelError
 from statecache.model.families import parse_config
-from statecache.model.folder import BUILTIN_FOLDER, find_model
+from statecache.model.folder import ASSETS, find_model
 from statecache.model.published import PUBLISHED_SHAPES
 from statecache.model.state import recurrent_shapes
 
@@ -203,5 +203,5 @@ def test_every_published_model_has_a_preset(name):
 
 
 def test_the_builtin_model_keeps_to_its_limits():
-    assert sum(file.stat().st_size for file in BUILTIN_FOLDER.iterdir()) < 30e6
+    assert sum(file.stat().st_size for file in (ASSETS / "builtin").iterdir()) < 30e6
     assert 2 * sum(map(math.prod, recurrent_shapes(find_model("builtin").config))) <= 1e6

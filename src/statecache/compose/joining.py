@@ -16,5 +16,10 @@ def join(prefix: Attended, chunks: Sequence[Packed], relevance: Floats) -> Atten
     presence = (relevance / relevance.max()).tolist()
     present = [(chunk, share) for chunk, share in zip(chunks, presence, strict=True) if share]
     runs = (run_in(chunk, math.log(share)) for chunk, share in present)
-    length = round(sum(share * run_in(chunk).tokens for chunk, share in present))
+    length = joined_length([run_in(chunk).tokens for chunk in chunks], relevance)
     return Attended((*prefix.runs, *runs), prefix.position + length)
+
+
+def joined_length(lengths: Sequence[int], relevance: Floats) -> int:
+    presence = (relevance / relevance.max()).tolist()
+    return round(sum(share * length for share, length in zip(presence, lengths, strict=True)))

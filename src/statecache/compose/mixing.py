@@ -66,9 +66,9 @@ def check_method(config: Config, settings: Settings, is_flag: bool = False) -> N
         reason = f"is for keys and values, and {model} has none"
     elif name == "piconcat-r" and config.attention:
         reason = f"averages whole states, which the attention layers of {model} do not allow"
-    elif is_flag and differs_in == "recurrent" and not config.recurrent:
+    elif is_flag and differs_in == "recurrent" and not config.has_states:
         reason = f"weighs recurrent states, and {model} has only keys and values"
-    elif settings.normalise and not config.recurrent:
+    elif settings.normalise and not config.has_states:
         raise UsageError(f"--normalise scales recurrent states, and {model} has none: leave it out")
     else:
         return

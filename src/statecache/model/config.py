@@ -7,6 +7,7 @@ from typing import Any
 from statecache.errors import UnsupportedModelError
 from statecache.model.layers import (
     AttentionLayer,
+    Hybrid,
     Mamba2Layer,
     RecurrentLayer,
     Shapes,
@@ -34,6 +35,7 @@ class Config:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # of all that a block adds
     logit_scale: float = 1.0
+    hybrid: Hybrid | None = None  # in a reader, whose layers all attend
 
     def __post_init__(self) -> None:
         require_sizes(self.d_model, self.layers, self.vocab_size, self.d_mlp or 1)
@@ -45,6 +47,11 @@ class Config:
     @property
     def recurrent_layers(self) -> int:
         return self.layers - len(self.attention_layers)
+
+    @property
+    def has_states(self) -> bool:
+        """Whether a chunk leaves recurrent states, in layers or in heads."""
+        return bool(self.recurrent or (self.hybrid and self.hybrid.state_heads))
 
     @property
     def has_mamba2(self) -> bool:

@@ -1,8 +1,8 @@
 """A model as a folder: finding it by name, opening it, and writing one."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,13 @@ from typing import Any
 from numpy.typing import NDArray
 
 from statecache import hub
-from statecache.config import BUILTIN, SETTINGS_FILE, Values, own_settings
+from statecache.config import PACKAGED_MODELS, SETTINGS_FILE, Values, as_toml, own_settings
 from statecache.errors import ModelError, UnsupportedModelError
-from statecache.files import atomic_write, digest
+from statecache.files import digest, write_files
 from statecache.model.chat import CHAT_FILES, CHAT_SETTINGS
 from statecache.model.config import Config
 from statecache.model.families import FAMILIES, parse_config
+from statecache.model.reader import READER_FILES, ReaderParameters, read_reader
 from statecache.model.tokenizer import TOKENIZER_FILE, Tokenizer
 from statecache.model.weigher import WEIGHER_FILE
 from statecache.model.weights import (
@@ -27,7 +28,7 @@ from statecache.model.weights import (
     weight_files,
 )
 
-BUILTIN_FOLDER = Path(__file__).parents[1] / "assets" / "builtin"
+ASSETS = Path(__file__).parents[1] / "assets"
 CONFIG_FILE = "config.json"
 CALIBRATION_FILE = "calibration.safetensors"
 OPTIONAL_FILES = (SETTINGS_FILE, WEIGHER_FILE, CALIBRATION_FILE, SHARD_INDEX, *CHAT_FILES)
@@ -37,40 +38,66 @@ NEOX_VOCAB_SIZE = 50277
 
 @dataclass(frozen=True)
 class Model:
-    name: str  # `builtin`, an absolute path, or HUB_ID@COMMIT
-    weights: Weights
+    name: str  # `builtin`, `reader`, an absolute path, or HUB_ID@COMMIT
+    weights: Weights  # of a reader, its base model's
     tokenizer: Tokenizer
     settings: Values  # from the model's own statecache.toml, and else from its chat template
+    reader: ReaderParameters | None = None
 
     @property
+    def folder(self) -> Path:
+        return (self.reader or self.weights).folder
+
+    @cached_property
     def config(self) -> Config:
-        return self.weights.config
+        return replace(self.weights.config, hybrid=self.reader.hybrid if self.reader else None)
 
     @cached_property
     def digest(self) -> str:
-        """The model's identity, wherever it lies."""
-        return digest(self.weights.digest, self.tokenizer.digest)
+        """Names all that shapes the model's states, wherever it lies."""
+        of_reader = [self.reader.memory_digest] if self.reader else []
+        return digest(self.weights.digest, self.tokenizer.digest, *of_reader)
 
-    def files(self) -> dict[str, Path]:
-        """All that a copy needs, by its name there."""
-        folder = self.weights.folder
-        names = (CONFIG_FILE, *OPTIONAL_FILES, *weight_files(folder))
-        found = {name: folder / name for name in names if (folder / name).is_file()}
-        return found | {TOKENIZER_FILE: self.tokenizer.path}
+    def files(self, *, with_base: bool = True) -> dict[str, Path]:
+        """All that a copy needs, by its name there. A reader can fetch its base by itself."""
+        base = self.weights.folder
+        names = (CONFIG_FILE, *OPTIONAL_FILES, *weight_files(base))
+        found = _present(base, names) | {TOKENIZER_FILE: self.tokenizer.path}
+        if not self.reader:
+            return found
+        return (found if with_base else {}) | _present(self.folder, (*READER_FILES, SETTINGS_FILE))
 
 
 def find_model(name: str) -> Model:
-    """Open `builtin`, a folder, or `HUB_ID[@REVISION]`, which is downloaded if need be."""
-    if name == BUILTIN:
-        return open_model(BUILTIN_FOLDER, name)
-    folder, pinned = hub.locate(name, [CONFIG_FILE, TOKENIZER_FILE, *OPTIONAL_FILES], "model")
-    _read_config(folder)  # refuse an unsupported model before its weights are fetched
-    hub.locate(pinned, [SINGLE_FILE], "model")
-    hub.locate(pinned, weight_files(folder), "model")
-    return open_model(folder, pinned)
+    """Open a model of the package, a folder, or `HUB_ID[@REVISION]`, downloading what it needs."""
+    if name in PACKAGED_MODELS:
+        return open_model(ASSETS / name, name)
+    folder, pinned = hub.locate(name, [CONFIG_FILE, READER_FILES[0]], "model")
+    if (folder / READER_FILES[0]).is_file():
+        return open_model(*hub.locate(pinned, [*READER_FILES, SETTINGS_FILE], "model"))
+    return open_model(*_fetch_checkpoint(pinned))
 
 
 def open_model(folder: Path, name: str) -> Model:
+    if not (reader := read_reader(folder)):
+        return _open_checkpoint(folder, name)
+    has_base = (folder / CONFIG_FILE).is_file()  # as in a snapshot
+    base = folder if has_base else _fetch_checkpoint(reader.base, reader.base_sha256)[0]
+    model = _open_checkpoint(base, name)
+    reader.require_fit(model.config)
+    return replace(model, settings=own_settings(folder), reader=reader)
+
+
+def _fetch_checkpoint(name: str, sha256: Mapping[str, str] = {}) -> tuple[Path, str]:
+    small = [CONFIG_FILE, TOKENIZER_FILE, *(sha256.keys() - {SINGLE_FILE} or OPTIONAL_FILES)]
+    folder, pinned = hub.locate(name, small, "model", sha256=sha256)
+    _read_config(folder)  # refuse an unsupported model before its weights are fetched
+    if not (folder / SHARD_INDEX).exists():
+        hub.locate(pinned, [SINGLE_FILE], "model", sha256=sha256)
+    return hub.locate(pinned, weight_files(folder), "model", sha256=sha256)
+
+
+def _open_checkpoint(folder: Path, name: str) -> Model:
     config = _read_config(folder)
     tokenizer = Tokenizer(_tokenizer_folder(folder, config) / TOKENIZER_FILE)
     if tokenizer.size > config.vocab_size:
@@ -84,6 +111,10 @@ def open_model(folder: Path, name: str) -> Model:
     return Model(name, Weights(config, folder), tokenizer, {**implied, **own})
 
 
+def _present(folder: Path, names: Iterable[str]) -> dict[str, Path]:
+    return {name: folder / name for name in names if (folder / name).is_file()}
+
+
 def write_model(
     folder: Path,
     config: Config,
@@ -95,18 +126,13 @@ def write_model(
     end = min(tokenizer.control_ids, default=None)
     described = {f"{use}_token_id": end for use in ("bos", "eos", "pad")}
     described |= {key: value for key, value in config.described.items() if "dtype" not in key}
-    # JSON's strings, numbers and booleans are valid TOML.
-    toml = "".join(f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in settings.items())
     contents = {
         SINGLE_FILE: serialise(as_stored(config, tensors)),
         **{path.name: path.read_bytes() for path in tokenizer.files},
-        SETTINGS_FILE: toml.encode(),
+        SETTINGS_FILE: as_toml(settings),
         CONFIG_FILE: json.dumps(described, indent=2).encode() + b"\n",  # last: it marks a model
     }
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, content in contents.items():
-        with atomic_write(folder / name) as file:
-            file.write(content)
+    write_files(folder, contents)
 
 
 def _read_config(folder: Path) -> Config:

@@ -134,4 +134,16 @@ class Rotary:
         return plain * (kept + (1 - kept) / self.factor)
 
 
+@dataclass(frozen=True)
+class Hybrid:
+    """What a reader keeps of a chunk: keys and values in a few heads, a Mamba-2 state in the rest.
+
+    Heads are key-value heads, numbered through all the layers.
+    """
+
+    kv_heads: tuple[int, ...]
+    state_heads: tuple[int, ...]
+    d_state: int
+
+
 RecurrentLayer = Mamba2Layer | Mamba1Layer

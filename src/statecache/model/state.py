@@ -37,7 +37,10 @@ class Run(NamedTuple):
     """What attention layers keep of some consecutive tokens. It never changes, so it is shared."""
 
     parts: Packed  # `keys`, already rotated, and `values`: (layers, kv_heads, tokens, head_dim)
-    bias: float = 0.0  # added to the score of each of its tokens
+    bias: float | Floats = 0.0  # added to its tokens' scores; or for each, (heads, tokens)
+    # If only some heads see it, their numbers through all the layers. Its shape is then
+    # (1, heads, tokens, head_dim).
+    heads: tuple[int, ...] | None = None
 
     @property
     def tokens(self) -> int:
@@ -63,6 +66,9 @@ class State(NamedTuple):
 
 
 def recurrent_shapes(config: Config) -> Recurrent[Shape]:
+    if (hybrid := config.hybrid) and config.attention:  # compose/head_states.py; no convolution
+        heads, rows = len(hybrid.state_heads), config.attention.head_dim + 1
+        return Recurrent((1, heads, rows, hybrid.d_state), (1, 0, 0), (1, heads))
     assert config.recurrent
     layers = config.recurrent_layers
     return Recurrent(*((layers, *shape) for shape in config.recurrent.memory_shapes))
@@ -72,13 +78,15 @@ def run_shape(config: Config, tokens: int) -> Shape:
     """Of the keys, and of the values."""
     attention = config.attention
     assert attention
+    if config.hybrid:
+        return 1, len(config.hybrid.kv_heads), tokens, attention.head_dim
     return len(config.attention_layers), attention.kv_heads, tokens, attention.head_dim
 
 
 def zero_state(config: Config, tokens: int = 0) -> State:
     """With `tokens`, as large as a state after reading so many."""
     state = State(None)
-    if config.recurrent:
+    if config.has_states:
         state = State(Recurrent(*(np.zeros(it, np.float32) for it in recurrent_shapes(config))))
     if config.attention and tokens:
         zeros = np.zeros(run_shape(config, tokens), np.float32)

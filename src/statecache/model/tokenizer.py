@@ -125,6 +125,11 @@ class Prompts:
     def question(self, text: str) -> list[int]:
         return self.tokenizer.encode_frame(self._template, text)
 
+    @cached_property
+    def cue(self) -> list[int]:
+        """What follows the question, and calls for the answer."""
+        return self.tokenizer.encode_frame(self._template.rpartition("{question}")[2])
+
     def answer(self, text: str) -> list[int]:
         """As it follows a question: after a space, unless the template ends in white space."""
         return self.tokenizer.encode(text if self._template[-1].isspace() else f" {text}")

@@ -5,7 +5,7 @@ import os
 from msgspec.structs import replace
 
 from statecache.codec.packing import pack
-from statecache.config import BUILTIN, NO_EMBEDDER, Choices, Settings
+from statecache.config import NO_EMBEDDER, PACKAGED_MODELS, Choices, Settings
 from statecache.engine.plan import plan_engine
 from statecache.errors import UsageError
 from statecache.model.config import Config
@@ -33,8 +33,10 @@ def new_makeup(choices: Choices) -> tuple[Makeup, Originals]:
 def rebuilt_makeup(store: Store, choices: Choices) -> tuple[Makeup, Originals]:
     """What is not chosen anew stays, but another model brings its own way of reading."""
     old = store.makeup()
-    if "model" in choices or old.model.name == BUILTIN:
+    if "model" in choices:
         model = find_model(choices.resolve().model)
+    elif old.model.name in PACKAGED_MODELS:
+        model = find_model(old.model.name)
     elif os.path.isdir(folder := store.folder / old.model.folder):
         model = open_model(folder, old.model.name)
     else:
@@ -45,7 +47,7 @@ def rebuilt_makeup(store: Store, choices: Choices) -> tuple[Makeup, Originals]:
     _refuse_idle_flags(choices, settings, model.config)
     embedder = _embedder(settings.embedder) if "embedder" in choices else old.embedder
     makeup, originals = _makeup(model, settings, embedder)
-    if model.weights.folder == store.folder / old.model.folder:
+    if model.folder == store.folder / old.model.folder:
         makeup = replace(makeup, model=replace(makeup.model, folder=old.model.folder))
     return makeup, originals
 
@@ -91,5 +93,5 @@ def _makeup(model: Model, settings: Settings, embedder: Pinned | None) -> tuple[
         token_bytes=token_bytes,
         **fixed,
     )
-    # The store keeps its own copy of the builtin model, which an upgrade would replace.
-    return makeup, {"model": model.files()} if model.name == BUILTIN else {}
+    # The store keeps its own copy of a model of the package, which an upgrade would replace.
+    return makeup, {"model": model.files(with_base=False)} if model.name in PACKAGED_MODELS else {}

@@ -41,7 +41,7 @@ class Selector:
         self._kind = "uniform" if is_pooled else self._settings.weighting
         if self._kind in LEARNED:
             model = self._reader.model
-            self._weigher = read_weigher(model.weights.folder, model.config.d_model)
+            self._weigher = read_weigher(model.folder, model.config.d_model)
             if getattr(self._weigher, self._kind) is None:
                 raise ModelError(
                     f"{model.name} has no {self._kind} weigher in {WEIGHER_FILE}: add one with "

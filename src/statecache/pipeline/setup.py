@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from statecache.config import BUILTIN, NO_EMBEDDER, Choices, Values, flag_name, own_settings
+from statecache.config import NO_EMBEDDER, PACKAGED_MODELS, Choices, Values, flag_name, own_settings
 from statecache.errors import DamagedStoreError, IncompatibleError, ModelError
 from statecache.files import folder_signature
 from statecache.store.makeup import OF_CODEC, OF_READING, Pinned
@@ -98,7 +98,7 @@ class Setup:
         # A store whose model has gone may still drop removed files, but is never called verified.
         if is_checked := will_read or "model" in self.choices or self._folder(model).is_dir():
             found = self.reader.model
-            model = model if model.is_copy or found.name == BUILTIN else pin(found)
+            model = model if model.is_copy or found.name in PACKAGED_MODELS else pin(found)
         if (located := self.embedder) and embedder and not embedder.is_copy:
             embedder = located
         self.makeup = msgspec.structs.replace(self.makeup, model=model, embedder=embedder)
@@ -140,7 +140,7 @@ class Setup:
         name: str = getattr(self.chosen, setting)
         own = pinned.name if pinned else NO_EMBEDDER
         is_own = name in (own, own.split("@")[0]) or (
-            name not in (BUILTIN, NO_EMBEDDER) and os.path.realpath(name) == own
+            name not in (*PACKAGED_MODELS, NO_EMBEDDER) and os.path.realpath(name) == own
         )
         return name if setting in self.choices and not is_own else None
 
@@ -162,4 +162,4 @@ class Setup:
 
 
 def pin(model: "Model") -> Pinned:
-    return Pinned(model.name, str(model.weights.folder), model.digest)
+    return Pinned(model.name, str(model.folder), model.digest)

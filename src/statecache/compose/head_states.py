@@ -1,0 +1,50 @@
+"""Mamba-2 states for attention heads that keep no keys and values.
+
+A head's own keys and values, as the frozen base computes them, drive Mamba-2's recurrence:
+
+    S ← exp(dt·A)·S + dt·x⊗B      x = [v / unit, 1],  B = softmax(k·W_B),  dt = softplus(v·w)
+
+So the state's last row, z, counts the tokens in each column. A query reads it with C = exp(q·W_C),
+and shares its normaliser with the head's attention to the prefix and the question:
+
+    y = (unit·S·C + Σ exp(q·k)·v) / (z·C + Σ exp(q·k))
+
+That is attention to d_state more tokens, with keys W_C, values unit·S/z and biases log z, so the
+attention kernels serve. The array API lets training differentiate the functions that `query` runs.
+"""
+
+from statecache.compose.weights import Array, namespace
+from statecache.model.reader import HeadMemory
+
+LEAST_COUNT = 1e-6  # a column with less is empty
+UNSEEN = -1e4  # the bias of such a column
+
+
+def chunk_state(memory: HeadMemory[Array], keys: Array, values: Array) -> tuple[Array, Array]:
+    """From a zero state and (heads, tokens, head_dim), to the state and the log of its decay."""
+    xp = namespace(keys)
+    scores = keys @ memory.W_B + memory.B_bias[:, None]
+    B = xp.exp(scores - xp.max(scores, axis=-1, keepdims=True))
+    B = B / xp.sum(B, axis=-1, keepdims=True)
+    x = values / memory.unit[:, None, None]
+    step = (x @ memory.w_dt[..., None])[..., 0] + memory.dt_bias[:, None]
+    dt = xp.logaddexp(step, xp.zeros_like(step))
+    so_far = xp.cumulative_sum(-xp.exp(memory.A_log)[:, None] * dt, axis=-1)
+    written = B * (dt * xp.exp(so_far[:, -1:] - so_far))[..., None]
+    z = xp.sum(written, axis=1, keepdims=True)
+    return xp.concat([x.mT @ written, z], axis=1), so_far[:, -1]
+
+
+def as_tokens(state: Array, unit: Array) -> tuple[Array, Array]:
+    """Values, (..., heads, d_state, head_dim), and biases, (..., heads, d_state)."""
+    xp, z = namespace(state), state[..., -1, :]
+    count = xp.clip(z, min=LEAST_COUNT)
+    values = state[..., :-1, :].mT * (unit[:, None] * (z > LEAST_COUNT) / count)[..., None]
+    return values, xp.where(z > LEAST_COUNT, xp.log(count), UNSEEN)
+
+
+def rotated(x: Array, angles: Array) -> Array:
+    """By rotary positions. `angles` are (..., head_dim / 2)."""
+    xp, half = namespace(x), x.shape[-1] // 2
+    cos, sin, first, second = xp.cos(angles), xp.sin(angles), x[..., :half], x[..., half:]
+    return xp.concat([first * cos - second * sin, second * cos + first * sin], axis=-1)
