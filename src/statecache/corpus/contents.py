@@ -13,6 +13,13 @@ MAX_ROW_CHARS = 16_000_000
 Markup = Literal["markdown", "plain", "code"]  # plain text may underline its headings
 
 
+class Options(NamedTuple):
+    """What the user has said about how to read a source."""
+
+    text_field: str = "text"
+    encoding: str | None = None  # of the files that are not Unicode
+
+
 class Document(NamedTuple):
     text: str
     key: str = ""  # tells the documents of one file apart, from one run to the next

@@ -12,6 +12,7 @@ from statecache.corpus.contents import (
     MAX_TEXT_BYTES,
     Contents,
     Markup,
+    Options,
     Problem,
     Unreadable,
     require_within,
@@ -68,18 +69,23 @@ def kind_of(path: str) -> Kind | None:
     return (_BY_GZIPPED_SUFFIX if name.endswith(".gz") else _BY_SUFFIX).get(suffix if stem else "")
 
 
-def read_file(path: Path, kind: Kind, text_field: str = "text") -> Contents:
-    """The documents of a file, none of them blank, and its problems. May raise OSError."""
+def read_file(
+    path: Path, kind: Kind, text_field: str = "text", encoding: str | None = None
+) -> Contents:
+    """The documents of a file, none of them blank, and its problems. May raise OSError.
+
+    `encoding` is the name of a Python codec, for text that is not Unicode.
+    """
     read = import_module(f"statecache.corpus.formats.{kind.reader}").read
     try:
         with open(path, "rb", opener=_open_without_waiting) as file:
-            for item in read(_checked(file, kind), text_field):
+            for item in read(_checked(file, kind), Options(text_field, encoding)):
                 if isinstance(item, Problem) or item.text.strip():
                     yield item
     except Unreadable as error:
         yield Problem(str(error))
     except UnicodeError as error:
-        yield Problem(f"it is not valid text ({error}); save it as UTF-8")
+        yield Problem(f"it is not valid text ({error}); save it as UTF-8, or give --encoding")
 
 
 def _open_without_waiting(path: str, flags: int) -> int:

@@ -2,12 +2,14 @@
 
 import io
 import json
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from statecache.corpus.contents import MAX_ROW_CHARS
 
 ROW_TOO_LONG = f"the row is over {MAX_ROW_CHARS:,} characters; split it"
+_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 class Row(NamedTuple):
@@ -16,16 +18,20 @@ class Row(NamedTuple):
     problem: str | None = None
 
 
-def read_rows(stream: io.BufferedReader, required: str) -> Iterator[Row]:
+def read_rows(
+    stream: io.BufferedReader, required: str, encoding: str | None = None
+) -> Iterator[Row]:
     """Each row that is not blank. A sound one is an object with a string under `required`."""
-    encoding = json.detect_encoding(stream.peek(4)[:4])
-    lines = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+    unicode = json.detect_encoding(stream.peek(4)[:4])
+    lines = io.TextIOWrapper(stream, unicode, errors="surrogateescape")
     for number, line in enumerate(iter(lambda: lines.readline(MAX_ROW_CHARS), ""), 1):
         if len(line) == MAX_ROW_CHARS and not line.endswith("\n"):
             while (rest := lines.readline(MAX_ROW_CHARS)) and not rest.endswith("\n"):
                 pass
             yield Row(number, {}, ROW_TOO_LONG)
         elif not line.isspace():
+            if encoding and _UNDECODED.search(line):
+                line = line.encode(errors="surrogateescape").decode(encoding, "surrogateescape")
             yield parse_row(number, line, required)
 
 
@@ -44,7 +50,7 @@ def parse_row(number: int, line: str, required: str) -> Row:
         fields = json.loads(line.removeprefix("\ufeff"), parse_constant=lambda _: None)
         json.dumps(fields, ensure_ascii=False, allow_nan=False).encode()
     except UnicodeEncodeError:
-        return Row(number, {}, "the row is not valid Unicode; save the file as UTF-8")
+        return Row(number, {}, "the row is not valid Unicode; save it as UTF-8, or give --encoding")
     except (ValueError, RecursionError) as error:
         reason = getattr(error, "msg", error)
         return Row(number, {}, f"the row is not valid JSON ({reason}); put one object on each line")

@@ -8,8 +8,15 @@ from urllib.parse import unquote
 from xml.etree.ElementTree import Element, fromstring
 from zipfile import ZipFile
 
-from statecache.corpus.contents import Contents, Document, Problem, Unreadable, naming_damage
-from statecache.corpus.formats.text import as_text
+from statecache.corpus.contents import (
+    Contents,
+    Document,
+    Options,
+    Problem,
+    Unreadable,
+    naming_damage,
+)
+from statecache.corpus.decoding import as_text
 from statecache.corpus.formats.webpage import parse, visible_text
 from statecache.corpus.unpack import open_zip, require_parsable
 
@@ -17,7 +24,7 @@ _ENCRYPTION = "META-INF/encryption.xml"
 _METADATA_TAGS = {"title": "title", "author": "creator"}
 
 
-def read(stream: BinaryIO, text_field: str) -> Contents:
+def read(stream: BinaryIO, options: Options) -> Contents:
     with naming_damage("EPUB"):
         archive = open_zip(stream)
         container = _xml(archive, "META-INF/container.xml")

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
-from statecache.corpus.contents import Contents, Document, Unreadable
+from statecache.corpus.contents import Contents, Document, Options, Unreadable
+from statecache.corpus.decoding import as_text
 from statecache.corpus.formats import json_lines
-from statecache.corpus.formats.text import as_text
 from statecache.corpus.rows import field_named, parse_row
 
 _BETWEEN_VALUES = re.compile(r"[\s,:]*")
@@ -17,8 +17,9 @@ _DECODER = json.JSONDecoder()
 Span = tuple[int, int]
 
 
-def read(stream: BinaryIO, text_field: str) -> Contents:
-    text = as_text(stream.read()).read()
+def read(stream: BinaryIO, options: Options) -> Contents:
+    text_field = options.text_field
+    text = as_text(stream.read(), options.encoding).read()
     start = len(text) - len(text.lstrip())
     if start == len(text):
         return
@@ -28,7 +29,7 @@ def read(stream: BinaryIO, text_field: str) -> Contents:
         raise Unreadable(f"it is not valid JSON ({error}); mend or exclude it") from error
 
     if text[end:].strip():  # pandas, Spark and mongoexport give JSON Lines this suffix
-        yield from json_lines.read(io.BufferedReader(io.BytesIO(text.encode())), text_field)
+        yield from json_lines.read(io.BufferedReader(io.BytesIO(text.encode())), options)
     elif _is_row(value, text_field):
         yield from _rows(text, [(start, end)], text_field)
     elif isinstance(value, list) and any(isinstance(item, dict) for item in value):

@@ -3,15 +3,16 @@
 import json
 from io import BufferedReader
 
-from statecache.corpus.contents import Contents, Document, Problem
+from statecache.corpus.contents import Contents, Document, Options, Problem
 from statecache.corpus.rows import Row, field_named, read_rows
 from statecache.files import digest
 
 FIELDS_NAMED = 8
 
 
-def read(stream: BufferedReader, text_field: str) -> Contents:
-    return (row_document(row, text_field) for row in read_rows(stream, text_field))
+def read(stream: BufferedReader, options: Options) -> Contents:
+    rows = read_rows(stream, options.text_field, options.encoding)
+    return (row_document(row, options.text_field) for row in rows)
 
 
 def row_document(row: Row, text_field: str) -> Document | Problem:

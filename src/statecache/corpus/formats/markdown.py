@@ -7,8 +7,8 @@ from typing import Any, BinaryIO
 
 import yaml
 
-from statecache.corpus.contents import Contents, Document
-from statecache.corpus.formats.text import as_text
+from statecache.corpus.contents import Contents, Document, Options
+from statecache.corpus.decoding import as_text
 
 MAX_FRONT_MATTER_CHARS = 100_000
 _FRONT_MATTER = re.compile(
@@ -17,8 +17,8 @@ _FRONT_MATTER = re.compile(
 )
 
 
-def read(stream: BinaryIO, text_field: str) -> Contents:
-    text = as_text(stream.read()).read()
+def read(stream: BinaryIO, options: Options) -> Contents:
+    text = as_text(stream.read(), options.encoding).read()
     front = _FRONT_MATTER.match(text, 0, MAX_FRONT_MATTER_CHARS)
     metadata = front and _metadata(front["fence"], front["fields"])
     if front and metadata and (body := text[front.end() :]).strip():

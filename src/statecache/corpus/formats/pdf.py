@@ -10,6 +10,7 @@ from statecache.corpus.contents import (
     MAX_TEXT_BYTES,
     Contents,
     Document,
+    Options,
     Problem,
     Unreadable,
     naming_damage,
@@ -23,7 +24,7 @@ _RUN_OCR = "add a text layer with OCR (ocrmypdf does that)"
 _CONTROL_CODES = dict.fromkeys([*range(9), *range(14, 32), 0xFFFE]) | dict.fromkeys(b"\v\f\r", "\n")
 
 
-def read(stream: BinaryIO, text_field: str) -> Contents:
+def read(stream: BinaryIO, options: Options) -> Contents:
     pages: list[str] = []
     scanned: list[int] = []
     damaged: list[int] = []

@@ -8,8 +8,15 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice, takewhile
 from typing import BinaryIO, NamedTuple, TextIO
 
-from statecache.corpus.contents import MAX_ROW_CHARS, Contents, Document, Problem, Unreadable
-from statecache.corpus.formats.text import as_text
+from statecache.corpus.contents import (
+    MAX_ROW_CHARS,
+    Contents,
+    Document,
+    Options,
+    Problem,
+    Unreadable,
+)
+from statecache.corpus.decoding import as_text
 from statecache.corpus.rows import ROW_TOO_LONG
 from statecache.files import digest
 
@@ -27,9 +34,9 @@ class _Row(NamedTuple):
     is_spaced: bool  # a space follows each separator, as in prose
 
 
-def read(stream: BinaryIO, text_field: str) -> Contents:
+def read(stream: BinaryIO, options: Options) -> Contents:
     csv.field_size_limit(2 * MAX_ROW_CHARS)  # so that our own limit is met first
-    text = as_text(stream.read())
+    text = as_text(stream.read(), options.encoding)
     if declared := _DECLARED_SEPARATOR.fullmatch(text.readline(10)):
         rows = _rows(text, declared[1], first_line=2)
     else:

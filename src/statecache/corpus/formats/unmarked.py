@@ -3,10 +3,11 @@
 from contextlib import suppress
 from typing import BinaryIO
 
-from statecache.corpus.contents import Contents
+from statecache.corpus.contents import Contents, Options
+from statecache.corpus.decoding import NotText
 from statecache.corpus.formats import text
 
 
-def read(stream: BinaryIO, text_field: str) -> Contents:
-    with suppress(text.NotText):
-        yield from text.read(stream, text_field)
+def read(stream: BinaryIO, options: Options) -> Contents:
+    with suppress(NotText):
+        yield from text.read(stream, options)

@@ -8,8 +8,8 @@ from typing import BinaryIO
 
 from selectolax.lexbor import LexborHTMLParser, LexborNode
 
-from statecache.corpus.contents import Contents, Document, Unreadable, naming_damage
-from statecache.corpus.formats.text import as_text
+from statecache.corpus.contents import Contents, Document, Options, Unreadable, naming_damage
+from statecache.corpus.decoding import as_text
 
 MAX_DEPTH = 20_000  # each tag costs the parser time in proportion to its depth
 
@@ -28,8 +28,8 @@ _NESTING = re.compile(r"<(/?)(?:article|blockquote|center|div|dl|ol|section|ul)\
 _SELF_CLOSED = re.compile(r"<(?!br\b)([a-z][\w:-]*+)([^<>]*+)(?<=/)>")
 
 
-def read(stream: BinaryIO, text_field: str) -> Contents:
-    markup = as_text(stream.read()).read()
+def read(stream: BinaryIO, options: Options) -> Contents:
+    markup = as_text(stream.read(), options.encoding).read()
     with naming_damage("HTML"):
         page = parse(markup, xhtml="http://www.w3.org/1999/xhtml" in markup[:2000])
         heading = page.css_first("head > title")

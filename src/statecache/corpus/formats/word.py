@@ -10,7 +10,14 @@ from docx.opc.constants import RELATIONSHIP_TYPE
 from docx.oxml import parse_xml
 from docx.oxml.ns import qn
 
-from statecache.corpus.contents import Contents, Document, Problem, Unreadable, naming_damage
+from statecache.corpus.contents import (
+    Contents,
+    Document,
+    Options,
+    Problem,
+    Unreadable,
+    naming_damage,
+)
 from statecache.corpus.unpack import open_zip, require_parsable
 
 Element = Any  # lxml's, which has no types
@@ -28,7 +35,7 @@ _STYLE, _NUMBERING = (f"{qn('w:pPr')}/{qn(tag)}" for tag in ("w:pStyle", "w:numP
 _AFTER_BODY = (RELATIONSHIP_TYPE.FOOTNOTES, RELATIONSHIP_TYPE.ENDNOTES, RELATIONSHIP_TYPE.FOOTER)
 
 
-def read(stream: BinaryIO, text_field: str) -> Contents:
+def read(stream: BinaryIO, options: Options) -> Contents:
     if stream.read(len(_OLE_SIGNATURE)) == _OLE_SIGNATURE:
         raise Unreadable("it is locked with a password, or is an old .doc; save it as plain DOCX")
     with naming_damage("DOCX"):

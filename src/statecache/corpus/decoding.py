@@ -1,0 +1,67 @@
+"""The one place where bytes become text."""
+
+import codecs
+import io
+import re
+
+import chardet
+from chardet.registry import lookup_encoding
+
+from statecache.corpus.contents import Unreadable
+
+COLOUR_CODE = r"\x1b\[[0-9;]*[mK]"
+
+_UNICODE = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be"
+# chardet garbles a file if it has many encodings to choose from and little to go by, so these are
+# offered only from so many bytes outside ASCII.
+_OFFERED_FROM = {
+    0: "cp1252 iso2022_jp",
+    3: "cp1250 cp1251 cp932 gb18030",
+    12: "cp1253 cp1254 cp1255 cp1256 cp1257 cp874 koi8-r euc_jp big5 cp949",
+}
+
+
+class NotText(Unreadable):
+    pass
+
+
+def as_text(data: bytes, encoding: str | None = None) -> io.TextIOWrapper:
+    """Whatever its line ends were. Unless `data` is Unicode, `encoding` says what it is."""
+    sample = re.sub(COLOUR_CODE.encode(), b"", data)  # or a log in colour would count as binary
+    found = chardet.detect(
+        sample,
+        max_bytes=len(sample) + 1,
+        include_encodings=_UNICODE.split() + _offered(sample, encoding),
+        no_match_encoding=None,
+        compat_names=False,
+    )
+    name = found["encoding"]
+    if name is None and found["confidence"]:
+        raise NotText("it is not text (binary, or thick with control codes); convert or move it")
+    if not (name and name.startswith(("ascii", "utf-16", "utf-32"))) and (line := _damage(data)):
+        if encoding and codecs.lookup(encoding).name.startswith("utf-8"):
+            return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "replace")
+        raise Unreadable(
+            f"it is UTF-8, but line {line} has a stray byte or half a character; mend it, or "
+            "read the rest with --encoding utf-8"
+        )
+    if not (name := name if name in _UNICODE.split() else encoding or name):
+        raise NotText("it is not text in a common encoding; name its own with --encoding")
+    return io.TextIOWrapper(io.BytesIO(data), name)
+
+
+def _offered(data: bytes, encoding: str | None) -> list[str]:
+    if encoding:
+        return [lookup_encoding(encoding) or "cp1252"]
+    evidence = len(data.translate(None, bytes(range(128))))
+    return " ".join(names for least, names in _OFFERED_FROM.items() if evidence >= least).split()
+
+
+def _damage(data: bytes) -> int | None:
+    """The first bad line of what is otherwise UTF-8. Any other reading garbles all its accents."""
+    text = data.decode(errors="surrogateescape")
+    stray = len(data) - len(text.encode(errors="ignore"))
+    sound = len(text) - len(text.encode("ascii", "ignore")) - stray
+    if not 0 < stray <= sound:
+        return None
+    return len(re.split("[\udc80-\udcff]", text, maxsplit=1)[0].split("\n"))
