@@ -19,9 +19,13 @@ from forking import Forker
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from statecache import kernels
+from statecache.compose import pointer
+from statecache.files import sha256
 from statecache.measure.sample import SAMPLE_CORPUS
 from statecache.model.families import parse_config
 from statecache.model.families.mamba2 import mamba2_config
+from statecache.model.folder import find_model
+from statecache.model.reader import Description, adapted_weights, write_reader
 from statecache.model.state import Attended, Recurrent, Run, State, recurrent_shapes, run_shape
 from statecache.model.synthetic import write_random_weights
 
@@ -65,6 +69,7 @@ CHAT_TEMPLATE = (
     "<s>{{ message.role }}\n{{ message.content }}<|endoftext|>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
 )
+READER_SETTINGS = {"prefix": "<s>Notes:", "stop": "", "chunk_tokens": 96, "max_tokens": 96}
 
 needs_kernels = pytest.mark.skipif(not kernels.instruction_set(), reason="C++ kernels not built")
 BACKENDS = ["reference", pytest.param("native", marks=needs_kernels)]
@@ -95,6 +100,37 @@ def write_model(folder, config=TINY, seed=0, bos=False):
     if bos:
         bpe.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     bpe.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def write_tiny_reader(folder, base, kv_heads=(1, 2), d_state=4, form=None, adapter=0.1, seed=0):
+    """Random parameters for the llama in `base`. With `form`, it answers in no other."""
+    config, rng = find_model(str(base)).config, np.random.default_rng(seed)
+    layer, shapes = config.attention, config.tensor_shapes()
+    others = sorted({*range(config.layers * layer.kv_heads)} - {*kv_heads}) if d_state else []
+    heads, asking = len(others), len(kv_heads) * layer.heads // layer.kv_heads
+    sizes = {
+        "memory.W_B": (heads, layer.head_dim, d_state),
+        "memory.B_bias": (heads, d_state),
+        "memory.w_dt": (heads, layer.head_dim),
+        "memory.dt_bias": (heads,),
+        "adapter.W_C": (heads, d_state, layer.head_dim),
+        "pointer.from_attention": (pointer.STATISTICS, asking, 5),
+        "pointer.from_traits": (pointer.TRAITS, 5),
+        "pointer.from_hidden": (3,),
+        "pointer.from_summary": (config.d_model + 1, pointer.OPINIONS),
+    }
+    tensors = {name: 0.3 * rng.standard_normal(size, np.float32) for name, size in sizes.items()}
+    tensors |= {"memory.A_log": np.full(heads, -4, "f"), "memory.unit": np.ones(heads, "f")}
+    for name, members in adapted_weights(config.layers):
+        outputs, inputs = sum(shapes[it][0] for it in members), shapes[members[0]][1]
+        tensors[f"adapter.{name}.down"] = rng.standard_normal((2, inputs), np.float32) / inputs**0.5
+        tensors[f"adapter.{name}.up"] = adapter * rng.standard_normal((outputs, 2), np.float32)
+    if form:
+        tensors["pointer.from_summary"][-1, pointer.FORMS.index(form)] = 30
+    hashes = {path.name: sha256(path) for path in base.iterdir()}
+    described = Description(str(base), hashes, kv_heads, tuple(others), d_state)
+    write_reader(folder, described, tensors, READER_SETTINGS)
     return folder
 
 

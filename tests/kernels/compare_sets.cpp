@@ -94,7 +94,9 @@ void add_forward(const Kernels& kernels, int threads, const Config& config, bool
     Run run{{Stored::int8, arrays.ints(stored_tokens * width), arrays.floats(width, 0, 0.01)},
             {Stored::float32, arrays.floats(stored_tokens * width), nullptr},
             stored_tokens,
-            -0.5};
+            -0.5,
+            arrays.floats(stored_tokens * config.attention.kv_heads)};
+    for (Index head = 0; head < config.attention.kv_heads; ++head) run.slots.push_back(head);
     Index kept = 0;
     for (Index length : {pass_tokens, Index{1}, Index{2}, Index{3}, Index{4}, block_tokens + 1}) {
         std::vector<std::int64_t> tokens;

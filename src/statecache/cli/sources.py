@@ -86,6 +86,8 @@ class AnswerPrinter:
     def _print_facts(self, answer: "Answer") -> None:
         tokens, confidence, least = answer.tokens, answer.confidence, self._settings.min_confidence
         facts = [f"read {counted(tokens.read, 'token')}"]
+        if tokens.checked:
+            facts[0] += f" and checked {tokens.checked:,}"
         facts.append(f"{counted(tokens.reused, 'token')} from cache")
         if answer.timing_ms.first_token is not None and not answer.declined:
             facts.append(f"first token in {answer.timing_ms.first_token:,.0f} ms")

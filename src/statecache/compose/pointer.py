@@ -69,7 +69,7 @@ def region_logits(
 
 
 def _statistics(attention: Array, shares: Array) -> list[Array]:
-    """Where the last token looks; where all of them do; and where any does. (..., heads, regions)"""
+    """Where the last token looks, where all do, and where any does: (..., heads, regions)."""
     xp, shares = namespace(attention), shares[..., None, None, :]
 
     def scaled(mass: Array) -> Array:

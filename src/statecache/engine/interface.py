@@ -55,3 +55,19 @@ class Engine(Protocol):
 
         Only its `log_decay` need be a numpy array: the rest goes back in another mixture.
         """
+
+
+class TransformerStream(Stream, Protocol):
+    def feed_querying(self, tokens: Tokens) -> tuple[Floats, Floats]:
+        """Read a few `tokens`; return the last one's logits, and the queries of them all.
+
+        Those are (tokens, attention layers, heads, head_dim): scaled, and not yet rotated.
+        """
+
+    def fork(self) -> "TransformerStream": ...
+
+
+class Transformer(Engine, Protocol):
+    """What a reader is made of (engine/hybrid.py)."""
+
+    def stream(self, start: State | Composed) -> TransformerStream: ...

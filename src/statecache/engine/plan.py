@@ -5,12 +5,14 @@ import importlib.metadata
 import importlib.util
 import os
 import shutil
+from functools import partial
 from typing import NamedTuple
 
 from statecache.config import Settings
-from statecache.engine.interface import Engine
+from statecache.engine.interface import Engine, Transformer
 from statecache.errors import StatecacheError, UsageError
 from statecache.model.config import Config
+from statecache.model.folder import Model
 from statecache.model.layers import Mamba1Layer
 from statecache.model.weights import Weights
 
@@ -54,7 +56,18 @@ def plan_engine(settings: Settings, config: Config | None = None) -> Plan:
     return Plan("reference", device, torch_precision, reason)
 
 
-def open_engine(weights: Weights, settings: Settings) -> Engine:
+def engine_for(model: Model, settings: Settings) -> Engine:
+    if not model.reader:
+        return open_engine(model.weights, settings)
+    from statecache.engine.hybrid import HybridEngine
+
+    backend = plan_engine(settings, model.config).backend
+    return HybridEngine(
+        model.weights, model.reader, backend, partial(open_engine, settings=settings)
+    )
+
+
+def open_engine(weights: Weights, settings: Settings) -> Transformer:
     plan = plan_engine(settings, weights.config)
     if plan.backend == "native":
         from statecache.engine.native.engine import NativeEngine

@@ -67,7 +67,7 @@ class Description(msgspec.Struct, forbid_unknown_fields=True):
     kv_heads: tuple[int, ...]
     state_heads: tuple[int, ...]
     d_state: int
-    confidence: dict[str, float] = {}  # a weight for each of `Evidence`'s fields
+    confidence: dict[str, dict[str, float]] = {}  # for each form, the weights of its `Evidence`
 
 
 class ReaderParameters:
@@ -95,6 +95,11 @@ class ReaderParameters:
     @cached_property
     def memory(self) -> HeadMemory[Floats]:
         return HeadMemory(*(self[f"memory.{name}"] for name in HeadMemory._fields))
+
+    @cached_property
+    def W_C(self) -> Floats:
+        """(heads, d_state, head_dim). It reads the states, and so is part of the adapter."""
+        return self["adapter.W_C"]
 
     @cached_property
     def pointer(self) -> Pointer[Floats]:

@@ -52,6 +52,7 @@ class TokenCounts(msgspec.Struct):
     reused: int  # what the model was spared
     read: int  # what it read before answering
     generated: int
+    checked: int  # of the sentences that a reader read again, to choose among them
 
 
 class Timing(msgspec.Struct):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -100,6 +101,8 @@ class Chooser:
         else:
             with Store.reading(store, reporter.warn) as opened:
                 model = Setup(opened, choices).reader.model
+        if model.reader:  # its adapter knows nothing of options
+            model = replace(model, reader=None, settings={})
         flags = {name: value for name, value in choices.flags.items() if value != "auto"}
         settings = choices.with_flags(**ENGINE_SETTINGS | flags).resolve(model.settings)
         return cls(Reader(model, settings))

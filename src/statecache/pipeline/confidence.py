@@ -1,8 +1,31 @@
-"""From the model's probability for an answer to the chance that it is right (Platt scaling)."""
+"""From what a model makes of an answer to the chance that it is right."""
 
 import math
+from collections.abc import Mapping
+from typing import NamedTuple
 
 LEAST_DOUBT = 1e-6  # a probability of 1 has no log-odds
+UNFITTED = {"sentence": 1.0, "supported": 1.0, "span": 1.0}
+
+
+class Evidence(NamedTuple):
+    """For and against a reader's answer."""
+
+    sentence: float  # the pointer's log-probability of it
+    passage: float  # and of all the sentences of the passage
+    no_answer: float  # its log-odds that the chunks hold none
+    supported: float  # the check's log-odds that the sentence answers
+    relevance: float  # the log of the chunk's
+    unmatched: float  # the share of the question's words that the passage lacks
+    unknown: float  # and that all the chunks lack
+    form: float  # the log-probability of the likeliest form of answer
+    polarity: float  # the log-odds of the likelier of yes and no
+    span: float = 0.0  # the log-probability of the short answer, once there is one
+
+    def log_odds(self, weights: Mapping[str, float] | None) -> float:
+        """By a logistic regression, which train/reader/calibrate.py fits."""
+        terms = {"bias": 1.0, **self._asdict()}
+        return sum(weight * terms[name] for name, weight in (weights or UNFITTED).items())
 
 
 def log_odds(logprob: float) -> float:
@@ -10,6 +33,9 @@ def log_odds(logprob: float) -> float:
 
 
 def calibrated(logprob: float, slope: float, bias: float) -> float:
-    """With a slope of 1 and no bias, the probability itself."""
-    scaled = slope * log_odds(logprob) + bias
-    return math.exp(min(scaled, 0)) / (1 + math.exp(-abs(scaled)))  # a sigmoid that cannot overflow
+    """Platt scaling. With a slope of 1 and no bias, the probability itself."""
+    return sigmoid(slope * log_odds(logprob) + bias)
+
+
+def sigmoid(x: float) -> float:
+    return math.exp(min(x, 0)) / (1 + math.exp(-abs(x)))  # so that it cannot overflow

@@ -64,7 +64,10 @@ class Context:
     def open(self, only: Sequence[int] | None = None) -> tuple[Stream, list[int]]:
         """A stream, and the tokens to feed it before the question. `only` names some chunks."""
         start, as_text = self._start(range(len(self._selected)) if only is None else only)
-        return self._reader.engine.stream(start), as_text
+        engine = self._reader.engine
+        if as_text and self._reader.model.reader:  # its adapter is for questions and answers alone
+            [start], as_text = engine.read([as_text], [add_up(start)]), []
+        return engine.stream(start), as_text
 
     def state(self) -> State:
         """After all the chunks, in float32 arrays of its own."""

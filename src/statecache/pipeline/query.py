@@ -11,6 +11,7 @@ from statecache.arrays import Floats
 from statecache.compose.methods import method_named
 from statecache.compose.mixing import check_method
 from statecache.config import NO_RERANKER, TEXT_METHODS
+from statecache.engine.hybrid import HybridStream
 from statecache.errors import UsageError
 from statecache.model.state import State, positions_left, zero_state
 from statecache.pipeline.answer import (
@@ -24,6 +25,7 @@ from statecache.pipeline.attribute import attribute_answer
 from statecache.pipeline.context import Context
 from statecache.pipeline.growth import Growth
 from statecache.pipeline.question import check_question
+from statecache.pipeline.reader_reply import Proposal, ReaderReplier, can_point
 from statecache.pipeline.reply import Replier, Reply
 from statecache.pipeline.search import describe
 from statecache.pipeline.select import LEARNED, Selected, Selector
@@ -60,6 +62,11 @@ class Answerer:
         self.states = states or States(setup.store, self._reader, reporter, keeps_stored=many)
         self.selector = Selector(setup, self.states, reporter, many)
         self._replier = Replier(self._reader.model, self.settings)
+        self._pointing = None
+        if (reader := self._reader.model.reader) and can_point(self.settings):
+            self._pointing = ReaderReplier(
+                reader, self._reader.prompts, self.settings, self._replier
+            )
         if not chunk_ids:
             _ = self.selector.searcher
         if states is None:  # the first to use this engine pages it in
@@ -103,7 +110,13 @@ class Answerer:
                 growth.grow(text)
 
         prompt, reply = [], Reply()
-        if selected or (self.settings.compose, self.settings.decode) == ("none", "free"):
+        if selected and self._pointing and isinstance(stream, HybridStream):
+            prompt = prompts.question(question)
+            reply = self._pointing.reply(question, selected, selected[listing], stream)
+            if reply.text:
+                show(reply.text)
+            growth.finish(reply.text)
+        elif selected or (self.settings.compose, self.settings.decode) == ("none", "free"):
             prompt = prompts.question(question)
             [logits] = stream.feed(as_text + prompt)
             room = positions_left(self._reader.model.config, context.tokens + len(prompt))
@@ -125,7 +138,10 @@ class Answerer:
             backend=self._reader.engine.backend,
             sources=sources[listing],
             tokens=TokenCounts(
-                context.reused_tokens, context.read_tokens + len(prompt), len(reply.tokens)
+                context.reused_tokens,
+                context.read_tokens + len(prompt),
+                len(reply.tokens),
+                reply.checked_tokens,
             ),
             timing_ms=timing,
             trace=Trace(
@@ -134,6 +150,14 @@ class Answerer:
             if trace
             else None,
         )
+
+    def proposals(self, question: str) -> list[Proposal]:
+        """Every answer that a reader weighs."""
+        selected = self._select(question, tally := Tally())
+        stream, _ = Context(self._reader, self.states, selected, tally).open()
+        if not (selected and self._pointing and isinstance(stream, HybridStream)):
+            return []
+        return self._pointing.proposals(question, selected, stream)
 
     def composed(self, relevance: Sequence[float] | None) -> State:
         """Of the named chunks, which by default are equally relevant."""

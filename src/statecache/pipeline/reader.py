@@ -9,7 +9,7 @@ from statecache.codec.calibration import Calibration
 from statecache.codec.packing import Codec
 from statecache.config import Settings
 from statecache.engine.interface import Engine, Reading
-from statecache.engine.plan import open_engine
+from statecache.engine.plan import engine_for
 from statecache.files import digest
 from statecache.model.folder import Model
 from statecache.model.state import State, zero_state
@@ -41,7 +41,7 @@ class Reader:
 
     @cached_property
     def engine(self) -> Engine:
-        return self._base.engine if self._base else open_engine(self.model.weights, self.settings)
+        return self._base.engine if self._base else engine_for(self.model, self.settings)
 
     def measure(self, text: str) -> tuple[int, str]:
         """A chunk's count of tokens, and its state's key.

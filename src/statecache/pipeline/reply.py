@@ -23,6 +23,7 @@ from statecache.pipeline.span import SpanDecoder, echo_penalties, penalised
 from statecache.pipeline.unmixed import UnmixedStream, Unmixer
 
 LEAST_PRESENCE = 0.02  # of the best chunk's relevance
+NOT_FINITE = "the model's output is not finite: try --precision fp32"
 
 Show = Callable[[str], None]
 
@@ -33,9 +34,10 @@ class Reply(NamedTuple):
     quote: Quote | None = None
     tokens: Tokens = ()
     first_logprobs: Floats = np.empty(0, np.float32)
+    checked_tokens: int = 0
 
 
-class _Decoded(NamedTuple):
+class Decoded(NamedTuple):
     text: str
     places: Sequence[Place]
     tokens: Tokens
@@ -62,13 +64,13 @@ class Replier:
         settings, logprobs = self._settings, log_softmax(logits)
         most = max(1, min(settings.max_tokens, room - LOOKAHEAD))
         if not np.isfinite(logprobs).any():
-            raise ModelError("the model's output is not finite: try --precision fp32")
+            raise ModelError(NOT_FINITE)
 
         # Quoting a chunk that the model hardly knows of would be a guess.
         known = zip(listed, self._presence(listed), strict=True)
         texts = [each.hit.chunk.text if share >= LEAST_PRESENCE else "" for each, share in known]
         if settings.decode == "span":
-            decoded = self._quotation(question, listed, texts, stream, logits, most, show)
+            decoded = self.quotation(question, listed, texts, stream, logits, most, show)
         else:
             decoder = FreeDecoder(self._model.tokenizer, settings.stop)
             decoded = self._token_by_token(decoder, stream, logprobs, most, show)
@@ -81,17 +83,7 @@ class Replier:
             text = texts[place.source][place.start : place.end]
         return Reply(text, confidence, place, tokens, logprobs)
 
-    def _presence(self, listed: Sequence[Selected]) -> list[float]:
-        """Of each chunk in the state, against the best one's."""
-        read = len(listed) if self._settings.compose in TEXT_METHODS else self._settings.reread
-        return [1.0] * len(listed[:read]) + _against_best(listed[read:])
-
-    def _priors(self, listed: Sequence[Selected]) -> list[float]:
-        """Added to the log-odds of quoting each chunk. The baselines know no relevance."""
-        power = 0 if self._settings.compose in TEXT_METHODS else self._settings.chunk_prior
-        return [power * math.log(share) for share in _against_best(listed)]
-
-    def _quotation(
+    def quotation(
         self,
         question: str,
         listed: Sequence[Selected],
@@ -99,8 +91,9 @@ class Replier:
         stream: Stream,
         logits: Floats,
         most: int,
-        show: Show,
-    ) -> _Decoded:
+        show: Show = lambda text: None,
+    ) -> Decoded:
+        """The span of `texts`, one for each chunk, that the stream goes on with."""
         settings, tokenizer = self._settings, self._model.tokenizer
         quotable = Quotable(tokenizer, settings.stop, texts)
         priors = self._priors(listed)
@@ -120,10 +113,20 @@ class Replier:
         logprobs = log_softmax(penalised(logits, penalties))
         found = Beam(quotable, priors, most).search(stream, logprobs, settings.beam)
         if not found:
-            return _Decoded("", [], [], -math.inf)
+            return Decoded("", [], [], -math.inf)
         best, overlap = consensus(found, quotable)
         show(text := quotable.text_at(best.places[0]))
-        return _Decoded(text, best.places, best.tokens, math.log(overlap) if overlap else -math.inf)
+        return Decoded(text, best.places, best.tokens, math.log(overlap) if overlap else -math.inf)
+
+    def _presence(self, listed: Sequence[Selected]) -> list[float]:
+        """Of each chunk in the state, against the best one's."""
+        read = len(listed) if self._settings.compose in TEXT_METHODS else self._settings.reread
+        return [1.0] * len(listed[:read]) + _against_best(listed[read:])
+
+    def _priors(self, listed: Sequence[Selected]) -> list[float]:
+        """Added to the log-odds of quoting each chunk. The baselines know no relevance."""
+        power = 0 if self._settings.compose in TEXT_METHODS else self._settings.chunk_prior
+        return [power * math.log(share) for share in _against_best(listed)]
 
     def _token_by_token(
         self,
@@ -133,12 +136,12 @@ class Replier:
         most: int,
         show: Show,
         allowed: Callable[[], list[int]] | None = None,
-    ) -> _Decoded:
+    ) -> Decoded:
         sample = sampler(self._settings.temperature, self._settings.seed)
         tokens, logprob = generate(
             stream, logprobs, decoder, most, show, sample=sample, allowed=allowed
         )
-        return _Decoded(decoder.answer(), decoder.places(), tokens, logprob)
+        return Decoded(decoder.answer(), decoder.places(), tokens, logprob)
 
 
 def _against_best(listed: Sequence[Selected]) -> list[float]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from statecache.config import Settings
+from statecache.engine.nn.model import by_layer
 from statecache.model.state import zero_state
 from statecache.progress import human_bytes
 from statecache.store.shard_files import size_of
@@ -94,5 +95,5 @@ def _bytes_kept_per_token(student: Student) -> int:
     residual = torch.ones(1, PROBE_TOKENS, model.config.d_model, device=device, requires_grad=True)
     frame = model.frame(torch.tensor([PROBE_TOKENS], device=device), PROBE_TOKENS, start)
     with autocast(model), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        block(residual, frame, [part[:, 0].clone() for part in (memory or ())[:2]], True)
+        block(residual, frame, [part.clone() for part in next(by_layer(memory))], True)
     return sum(kept.values()) * model.config.layers // PROBE_TOKENS

@@ -74,7 +74,7 @@ class Reading:
         own = slice(prefix.bias.shape[1], None)
 
         def keys_of(part: slice) -> tuple[Tensor, Tensor, Tensor]:
-            keys, values, bias, _ = cast(Keys, self._read_part(part)[1].attended)
+            keys, values, _, bias, _ = cast(Keys, self._read_part(part)[1].attended)
             return keys[..., own, :], values[..., own, :], bias[:, own]
 
         def after_prefix(before: Tensor, pooled: Tensor, axis: int) -> Tensor:
@@ -88,6 +88,7 @@ class Reading:
         return Keys(
             after_prefix(prefix.keys, keys, -2),
             after_prefix(prefix.values, values, -2),
+            prefix.head_bias.expand(pools.shape[1], -1, -1, -1),
             after_prefix(prefix.bias, bias, -1),
             prefix.position + length,
         )

@@ -14,8 +14,9 @@ from statecache.compose.mixing import Composed, add_up
 from statecache.engine.interface import Reading
 from statecache.engine.native.mapping import cached_arrays
 from statecache.engine.native.packing import LAYOUT_VERSION, pack
-from statecache.engine.native.passes import Passes, Piece, Stored
+from statecache.engine.native.passes import Passes, Piece, Stored, StoredRun
 from statecache.kernels.compiled import PASS_TOKENS, LanguageModel
+from statecache.model.config import Config
 from statecache.model.state import (
     Attended,
     Recurrent,
@@ -86,26 +87,15 @@ class NativeStream:
         """It reads from `before` into `after`, which may be it, and has `room` for new keys."""
         self._engine, self._config = engine, engine.config
         self._before, self._after, self._earlier = before, after, earlier
-        self._runs = [(_stored(r, "keys"), _stored(r, "values"), r.bias) for r in earlier.runs]
+        self._runs = [_stored_run(run, self._config) for run in earlier.runs]
         self._own, self._fed = self._room_for(room), 0
 
     def feed(self, tokens: Tokens, last: int = 1) -> Floats:
-        ids = self._checked_ids(tokens)
-        if not 0 <= last <= len(ids):
-            raise ValueError(f"{len(ids)} tokens cannot give {last} rows of logits")
-        require_room(self._config, self._earlier.tokens + self._fed + len(ids))
-        if (needed := self._fed + len(ids)) > self._own.shape[-2]:
-            self._own = self._own_with_room(needed + max(SPARE_TOKENS, needed // 4))
-        logits = np.empty((last, self._config.vocab_size), np.float32)
-        self._summary = np.empty(self._config.d_model, np.float32)
-        first_wanted = len(ids) - last
-        self._after.log_decay.fill(0)
-        # Passes of equal length, as a short one would fetch all the weights for a few tokens.
-        length = math.ceil(len(ids) / math.ceil(len(ids) / PASS_TOKENS))
-        for first in range(0, len(ids), length):
-            rows = slice(max(first - first_wanted, 0), max(first + length - first_wanted, 0))
-            self._pass(ids[first : first + length], logits[rows])
-        return logits
+        return self._feed(tokens, last, self._room_for_queries(0))
+
+    def feed_querying(self, tokens: Tokens) -> tuple[Floats, Floats]:
+        queries = self._room_for_queries(len(tokens))
+        return self._feed(tokens, 1, queries)[0], queries
 
     def fork(self) -> "NativeStream":
         twin = copy.copy(self)
@@ -123,11 +113,29 @@ class NativeStream:
         runs = *self._earlier.runs, Run({"keys": keys, "values": values})
         return Attended(runs, self._earlier.position + self._fed)
 
-    def _pass(self, ids: NDArray[np.int64], logits: Floats) -> None:
+    def _feed(self, tokens: Tokens, last: int, queries: Floats) -> Floats:
+        ids = self._checked_ids(tokens)
+        if not 0 <= last <= len(ids):
+            raise ValueError(f"{len(ids)} tokens cannot give {last} rows of logits")
+        require_room(self._config, self._earlier.tokens + self._fed + len(ids))
+        if (needed := self._fed + len(ids)) > self._own.shape[-2]:
+            self._own = self._own_with_room(needed + max(SPARE_TOKENS, needed // 4))
+        logits = np.empty((last, self._config.vocab_size), np.float32)
+        self._summary = np.empty(self._config.d_model, np.float32)
+        first_wanted = len(ids) - last
+        self._after.log_decay.fill(0)
+        # Passes of equal length, as a short one would fetch all the weights for a few tokens.
+        length = math.ceil(len(ids) / math.ceil(len(ids) / PASS_TOKENS))
+        for first in range(0, len(ids), length):
+            rows = slice(max(first - first_wanted, 0), max(first + length - first_wanted, 0))
+            self._pass(ids[first : first + length], logits[rows], queries[first : first + length])
+        return logits
+
+    def _pass(self, ids: NDArray[np.int64], logits: Floats, queries: Floats) -> None:
         (ssm, conv, _), (keys, values) = self._before, self._own
         position = self._earlier.position + self._fed
         recurrent, attended = (ssm, conv, *self._after), (self._runs, keys, values, self._fed)
-        piece = Piece(ids, *recurrent, *attended, position, logits, self._summary)
+        piece = Piece(ids, *recurrent, *attended, position, logits, self._summary, queries)
         self._engine.passes.read(piece, self._engine.pause)
         self._before, self._fed = self._after, self._fed + len(ids)
 
@@ -135,6 +143,11 @@ class NativeStream:
         """For keys and values, one after the other."""
         shape = run_shape(self._config, tokens) if self._config.attention else (0, 0, tokens, 0)
         return np.empty((2, *shape), np.float32)
+
+    def _room_for_queries(self, tokens: int) -> Floats:
+        layer, layers = self._config.attention, len(self._config.attention_layers)
+        heads = (layer.heads, layer.head_dim) if layer else (0, 0)
+        return np.empty((tokens, layers, *heads), np.float32)
 
     def _own_with_room(self, tokens: int) -> Floats:
         moved = self._room_for(tokens)
@@ -159,6 +172,16 @@ def packed_name(weights: Weights, precision: str) -> str:
 def _in_layout(memory: Recurrent[Floats] | None, flags: str) -> Recurrent[Floats]:
     """`memory` itself if its arrays have numpy's `flags`, else a copy that has them."""
     return Recurrent(*(np.require(it, None, list(flags)) for it in memory or _NO_RECURRENT))  # type: ignore[arg-type]
+
+
+def _stored_run(run: Run, config: Config) -> StoredRun:
+    slots = np.arange(math.prod(run_shape(config, 0)[:2]))
+    if run.heads is not None:
+        slots[:] = -1
+        slots[[*run.heads]] = np.arange(len(run.heads))
+    bias, biases = (0.0, run.bias) if isinstance(run.bias, np.ndarray) else (run.bias, [])
+    biases = np.ascontiguousarray(biases, np.float32)
+    return StoredRun(_stored(run, "keys"), _stored(run, "values"), bias, biases, slots)
 
 
 def _stored(run: Run, part: str) -> Stored:

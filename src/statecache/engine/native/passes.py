@@ -15,6 +15,14 @@ from statecache.kernels.compiled import PASS_TOKENS, LanguageModel
 Stored = tuple[NDArray[Any], Floats]
 
 
+class StoredRun(NamedTuple):
+    keys: Stored
+    values: Stored
+    bias: float
+    biases: Floats  # (heads, tokens) if each has its own as well, and else empty
+    slots: NDArray[np.int64]  # for each head of the model, its place in the run or -1
+
+
 class Piece(NamedTuple):
     """For a kind of memory that the model lacks, all sizes are 0 but the room for new keys."""
 
@@ -24,13 +32,14 @@ class Piece(NamedTuple):
     new_ssm: Floats  # this and the next may be the two above
     new_conv: Floats
     log_decay: Floats  # added to
-    runs: Sequence[tuple[Stored, Stored, float]]  # keys, values and bias
+    runs: Sequence[StoredRun]
     keys: Floats  # of the stream's own tokens, with room for these
     values: Floats
     kept: int  # how many those hold so far
     position: int
     logits: Floats  # (last, vocab_size), filled for the last tokens
     summary: Floats  # (d_model,), filled with the very last one's residual
+    queries: Floats  # (tokens or 0, layers, heads, head_dim), filled
 
 
 @dataclass(eq=False)

@@ -20,10 +20,11 @@ class Attention(nn.Module):
         self.o_proj = nn.Linear(layer.heads * layer.head_dim, config.d_model, bias=False)
 
     def forward(
-        self, hidden: Tensor, frame: Frame, keys: Tensor, values: Tensor
+        self, hidden: Tensor, frame: Frame, keys: Tensor, values: Tensor, head_bias: Tensor
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         """`keys` and `values` are the earlier tokens'. Returns those of `hidden`'s too."""
         assert frame.turns
+        assert frame.bias is not None
         hidden = hidden.to(self.q_proj.weight.dtype)
         q, k, v = (
             project(hidden).float().unflatten(-1, (-1, self.layer.head_dim)).transpose(1, 2)
@@ -31,9 +32,11 @@ class Attention(nn.Module):
         )
         q, k = _rotated(q, *frame.turns), _rotated(k, *frame.turns)
         seen = torch.cat([keys, k], 2), torch.cat([values, v], 2)
-        y = F.scaled_dot_product_attention(
-            q, *seen, frame.bias, scale=self.layer.scale, enable_gqa=True
-        )
+        bias = frame.bias
+        if first := head_bias.shape[-1]:
+            by_head = head_bias.repeat_interleave(q.shape[1] // k.shape[1], 1)[:, :, None]
+            bias = bias + F.pad(by_head, (0, seen[0].shape[2] - first))
+        y = F.scaled_dot_product_attention(q, *seen, bias, scale=self.layer.scale, enable_gqa=True)
         return self.o_proj(y.transpose(1, 2).flatten(2).to(hidden.dtype)), (k, v)
 
 
@@ -53,6 +56,7 @@ def extended(start: Keys, keys: Tensor, values: Tensor, lengths: Tensor) -> Keys
     return Keys(
         torch.cat([start.keys, keys], -2),
         torch.cat([start.values, values], -2),
+        start.head_bias,
         torch.cat([start.bias, bias], -1),
         start.position + lengths,
     )

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import cache, lru_cache, partial
 from itertools import chain, pairwise
+from threading import get_ident
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from statecache.arrays import Floats, Tokens
 from statecache.codec.calibration import Coded
@@ -16,6 +18,7 @@ from statecache.compose.mixing import Composed, Mixture
 from statecache.compose.sets import Arranged
 from statecache.engine.interface import Reading
 from statecache.engine.nn import packing, runs
+from statecache.engine.nn.attention import Attention
 from statecache.engine.nn.batching import in_batches, needing_room_for
 from statecache.engine.nn.coding import CODING_BYTES, Coder
 from statecache.engine.nn.memory import Keys, Memory
@@ -228,6 +231,21 @@ class TorchStream:
     def feed(self, tokens: Tokens, last: int = 1) -> Floats:
         self._residuals = self._engine.advance_stream(self, tokens, max(last, 1))
         return self._engine.model.logits(self._residuals)[:last].cpu().numpy()
+
+    def feed_querying(self, tokens: Tokens) -> tuple[Floats, Floats]:
+        model, thread, queries = self._engine.model, get_ident(), list[Tensor]()
+        layer = model.config.attention
+        assert layer
+
+        def keep(module: nn.Module, inputs: object, q: Tensor) -> None:
+            if get_ident() == thread:  # others may use the model while this one pauses
+                queries.append(layer.scale * q[0].float().unflatten(1, (layer.heads, -1)))
+
+        with ExitStack() as hooks:
+            for mixer in (it for it in model.modules() if isinstance(it, Attention)):
+                hooks.enter_context(mixer.q_proj.register_forward_hook(keep))
+            [logits] = self.feed(tokens)
+        return logits, torch.stack(queries, 1).cpu().numpy()
 
     def fork(self) -> "TorchStream":
         return TorchStream(self._engine, self.memory.cloned())

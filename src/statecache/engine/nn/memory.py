@@ -12,6 +12,8 @@ class Keys(NamedTuple):
 
     keys: Tensor  # (batch, layers, kv_heads, tokens, head_dim)
     values: Tensor
+    # (batch, layers, kv_heads, the first tokens): added for those that heads see differently
+    head_bias: Tensor
     bias: Tensor  # (batch, tokens); minus infinity pads
     position: Tensor  # (batch,), of the next token
 

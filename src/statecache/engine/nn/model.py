@@ -98,7 +98,7 @@ class LanguageModel(nn.Module):
             recurrent = Recurrent(*(zeros(*shape) for shape in recurrent_shapes(config)))
         if config.attention:
             none = zeros(*run_shape(config, 0))
-            attended = Keys(none, none, zeros(0), zeros().long())
+            attended = Keys(none, none, none[..., 0], zeros(0), zeros().long())
         return Memory(recurrent, attended).repeated(batch)
 
     def forward(
@@ -116,7 +116,7 @@ class LanguageModel(nn.Module):
         config, frame = self.config, self.frame(lengths, tokens.shape[1], start, arrangement)
         residual = self.backbone.embeddings(tokens).float() * config.embedding_scale
         # Both are by kind of memory: the recurrent layers', then the attention layers'.
-        before, after = [*map(_by_layer, start)], list[list[Sequence[Tensor]]](([], []))
+        before, after = [*map(by_layer, start)], list[list[Sequence[Tensor]]](([], []))
         for index, block in enumerate(self.backbone.layers):
             kind = index in config.attention_layers
             residual, memory = block(residual, frame, next(before[kind]), remember)
@@ -143,6 +143,7 @@ class LanguageModel(nn.Module):
         return F.linear(normed.to(head.dtype), head).float()
 
 
-def _by_layer(memory: Recurrent[Tensor] | Keys | None) -> Iterator[Sequence[Tensor]]:
-    """What a mixer starts from: the state and the conv tail, or the keys and the values."""
-    return zip(*(part.unbind(1) for part in (memory or ())[:2]), strict=True)
+def by_layer(memory: Recurrent[Tensor] | Keys | None) -> Iterator[Sequence[Tensor]]:
+    """What a mixer starts from: the state and the conv tail, or keys, values and head biases."""
+    parts = memory[:3] if isinstance(memory, Keys) else (memory or ())[:2]
+    return zip(*(part.unbind(1) for part in parts), strict=True)

@@ -20,15 +20,24 @@ def joined(config: Config, batch: Sequence[Attended], residents: ResidentStates)
     require_room(config, longest)
     keys, values = torch.zeros(2, len(batch), *run_shape(config, longest), device=device)
     bias = torch.full((len(batch), longest), -torch.inf, device=device)
+    is_by_head = any(run.heads is not None for attended in batch for run in attended.runs)
+    head_bias = keys.new_zeros(*keys.shape[:3], longest if is_by_head else 0)
     for row, attended in enumerate(batch):
         end = 0
         for run in attended.runs:
             own, end = slice(end, end + run.tokens), end + run.tokens
             [parts] = residents.fetch([run.parts], keys=())
+            heads = slice(None) if run.heads is None else [*run.heads]
             for name, whole in zip(RUN_PARTS, (keys, values), strict=True):
-                whole[row, :, :, own] = parts[name] * parts.get(f"{name}_scale", 1)
-            bias[row, own] = run.bias
-    return Keys(keys, values, bias, torch.tensor([it.position for it in batch], device=device))
+                exact = parts[name] * parts.get(f"{name}_scale", 1)
+                whole[row].flatten(0, 1)[heads, own] = exact.flatten(0, 1).float()
+            bias[row, own] = run.bias if run.heads is None else 0
+            if run.heads is not None:
+                by_head = head_bias[row].flatten(0, 1)
+                by_head[:, own] = -torch.inf
+                by_head[heads, own] = torch.tensor(run.bias, dtype=torch.float32, device=device)
+    positions = torch.tensor([attended.position for attended in batch], device=device)
+    return Keys(keys, values, head_bias, bias, positions)
 
 
 def added(start: Memory, end: Memory) -> dict[str, Tensor]:
@@ -36,7 +45,7 @@ def added(start: Memory, end: Memory) -> dict[str, Tensor]:
     if not (start.attended and end.attended):
         return {}
     new = slice(start.attended.bias.shape[1], None)
-    keys, values, bias, _ = end.attended
+    keys, values, _, bias, _ = end.attended
     return {"keys": keys[..., new, :], "values": values[..., new, :], "is_token": bias[:, new] == 0}
 
 

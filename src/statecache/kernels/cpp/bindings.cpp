@@ -16,12 +16,13 @@ std::atomic<const Kernels*> kernels = usable_kernels().front();
 
 // The values, with float16 as its bits, and their scales.
 using StoredArrays = std::tuple<nb::ndarray<nb::ro, nb::c_contig>, Array<const float>>;
-using RunArrays = std::tuple<StoredArrays, StoredArrays, double>;
-// The fields of a `Piece` in engine/native/passes.py.
+// The fields of a `StoredRun` and of a `Piece` in engine/native/passes.py.
+using RunArrays = std::tuple<StoredArrays, StoredArrays, double, Array<const float>,
+                             Array<const std::int64_t>>;
 using SequenceArrays =
     std::tuple<Array<const std::int64_t>, Array<const float>, Array<const float>, Array<float>,
                Array<float>, Array<float>, std::vector<RunArrays>, Array<float>, Array<float>,
-               Index, Index, Array<float>, Array<float>>;
+               Index, Index, Array<float>, Array<float>, Array<float>>;
 
 class LanguageModel {
 public:
@@ -43,7 +44,7 @@ public:
 private:
     void add(const SequenceArrays& arrays, Pass& pass) const {
         const auto& [tokens, ssm, conv, new_ssm, new_conv, log_decay, runs, keys, values, kept,
-                     position, logits, summary] = arrays;
+                     position, logits, summary, queries] = arrays;
         const Config& config = weights_.model.config;
         Index first = pass.tokens.size(), length = tokens.size();
         Index last = logits.size() / config.vocab_size;
@@ -64,11 +65,7 @@ private:
         sequence.after = {checked(new_ssm, "ssm", of_ssm), checked(new_conv, "conv", of_conv)};
         sequence.log_decay = checked(log_decay, "log_decay", {layers, mamba2.heads});
 
-        for (const auto& [run_keys, run_values, bias] : runs) {
-            Index count = tokens_in(std::get<0>(run_keys));
-            sequence.runs.push_back(
-                {stored(run_keys, count), stored(run_values, count), count, float(bias)});
-        }
+        for (const RunArrays& each : runs) sequence.runs.push_back(run(each));
         Index capacity = tokens_in(keys);
         require(0 <= kept && kept <= capacity - length, "the keys have no room for the tokens");
         sequence.own = {checked(keys, "keys", run_shape(capacity)),
@@ -78,6 +75,25 @@ private:
         sequence.logits = checked(logits, "logits", {last, config.vocab_size});
         sequence.last = last;
         sequence.summary = checked(summary, "summary", {config.d_model});
+        if (queries.size()) {
+            const AttentionSizes& sizes = config.attention;
+            Shape shape{length, weights_.attention_layers, sizes.heads, sizes.head_dim};
+            sequence.queries = {checked(queries, "queries", shape), shape[1] * sizes.d_inner()};
+        }
+    }
+
+    Run run(const RunArrays& arrays) const {
+        const auto& [keys, values, bias, biases, slots] = arrays;
+        Index tokens = tokens_in(std::get<0>(keys));
+        Shape shape = run_shape(tokens);
+        Index heads = shape[0] * shape[1], count = 0;
+        const std::int64_t* given = checked(slots, "a run's slots", {heads});
+        std::vector<Index> own(given, given + heads);  // which no other thread can change
+        for (Index slot : own) count = std::max(count, slot + 1);
+        bool is_by_layer = count == heads && std::get<0>(keys).shape(0) > 1;
+        if (!is_by_layer) shape = {1, count, tokens, shape[3]};
+        const float* by_key = biases.size() ? checked(biases, "biases", {count, tokens}) : nullptr;
+        return {stored(keys, shape), stored(values, shape), tokens, float(bias), by_key, own};
     }
 
     template <class Any>
@@ -91,12 +107,12 @@ private:
         return {weights_.attention_layers, sizes.kv_heads, tokens, sizes.head_dim};
     }
 
-    Stored stored(const StoredArrays& arrays, Index tokens) const {
+    static Stored stored(const StoredArrays& arrays, const Shape& shape) {
         const auto& [values, scales] = arrays;
-        require(shape_of(values) == run_shape(tokens), "a run has the wrong shape");
+        require(shape_of(values) == shape, "a run has the wrong shape");
         require(reinterpret_cast<std::uintptr_t>(values.data()) % values.itemsize() == 0,
                 "a run is not aligned");
-        const float* factors = checked(scales, "a run's scales", run_shape(1));
+        const float* factors = checked(scales, "a run's scales", {shape[0], shape[1], 1, shape[3]});
         auto dtype = values.dtype();
         if (dtype == nb::dtype<float>()) return {Stored::float32, values.data(), factors};
         if (dtype == nb::dtype<std::int16_t>()) return {Stored::float16, values.data(), factors};

@@ -102,15 +102,17 @@ struct Recurrent {
 // Keys or values, as a codec left them.
 struct Stored {
     enum Type { float32, float16, int8 } type;
-    const void* values;   // (layers, kv_heads, tokens, head_dim)
-    const float* scales;  // (layers, kv_heads, head_dim); null stands for ones
+    const void* values;   // (slots, tokens, head_dim), with a slot for each head that sees them
+    const float* scales;  // (slots, head_dim); null stands for ones
 };
 
 // What attention layers keep of some tokens that were read before.
 struct Run {
     Stored keys, values;
     Index tokens;
-    float bias;  // added to the score of each
+    float bias;                     // added to the score of each
+    const float* biases = nullptr;  // (slots, tokens), likewise
+    std::vector<Index> slots{};     // of each head of all the layers, or -1
 };
 
 // The run that a sequence is adding to.
@@ -131,6 +133,7 @@ struct Sequence {
     float* logits;   // (last, vocab_size), of the last tokens
     Index last;
     float* summary;  // (d_model): the last token's residual after the final block
+    Rows<float> queries{};  // if wanted: (tokens, layers · heads · head_dim), before rotation
 };
 
 // Sequences share one trip of the weights from memory, and nothing else.

@@ -67,16 +67,19 @@ public:
         }
     }
 
-    // A row sees the first seen(row) of the `tokens`.
+    // A row sees the first seen(row) of the `tokens`. `biases`, one for each, may be null.
     template <class Seen>
     void add(const StoredHead& keys, const StoredHead& values, Index tokens, float bias,
-             Seen seen) {
+             const float* biases, Seen seen) {
         for (Index first = 0; first < tokens; first += block_keys) {
             Index count = std::min(block_keys, tokens - first);
             keys.unpack(first, count, scratch_.keys);
             values.unpack(first, count, scratch_.values);
             score(count);
             for (Index row = 0; row < rows_; ++row) {
+                for (Index key = 0; biases && key < count; ++key) {
+                    scratch_.scores[row][key] += biases[first + key];
+                }
                 weigh(row, count, std::min(count, seen(row) - first), bias);
             }
             gather(count);

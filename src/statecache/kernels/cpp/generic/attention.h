@@ -57,6 +57,10 @@ private:
             rotate(t, keys + head * head_dim, own.keys + place);
             std::copy_n(keys + (kv_heads + head) * head_dim, head_dim, own.values + place);
         }
+        if (Rows<float> queries = owner(t).queries; queries.data) {
+            float* to = queries[t - owner(t).rows.first] + layer_ * sizes_.d_inner();
+            std::copy_n(space_.projected[t], sizes_.d_inner(), to);
+        }
     }
 
     void attend(const Sequence& sequence, Index kv_head, Span queries,
@@ -72,15 +76,18 @@ private:
 
         Attending attending(scratch, queries.size(), head_dim);
         for (const Run& run : sequence.runs) {
-            attending.add({run.keys, index, run.tokens, head_dim},
-                          {run.values, index, run.tokens, head_dim}, run.tokens, run.bias,
+            Index slot = run.slots[index];
+            if (slot < 0) continue;
+            attending.add({run.keys, slot, run.tokens, head_dim},
+                          {run.values, slot, run.tokens, head_dim}, run.tokens, run.bias,
+                          run.biases ? run.biases + slot * run.tokens : nullptr,
                           [&](Index) { return run.tokens; });
         }
         const OpenRun& own = sequence.own;
         Stored keys{Stored::float32, own.keys, nullptr}, values{Stored::float32, own.values, nullptr};
         auto up_to_itself = [&](Index row) { return own.tokens + token(row) - sequence.rows.first + 1; };
         attending.add({keys, index, own.capacity, head_dim}, {values, index, own.capacity, head_dim},
-                      up_to_itself(queries.size() - 1), 0, up_to_itself);
+                      up_to_itself(queries.size() - 1), 0, nullptr, up_to_itself);
 
         for (Index row = 0; row < queries.size(); ++row) {
             attending.write(row, space_.inner[token(row)] + channel(row));

@@ -1,0 +1,123 @@
+"""A reader's answer: a short span, yes or no with its sentence, or a passage. All are quoted."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from statecache.config import Settings
+from statecache.engine.hybrid import HybridStream
+from statecache.errors import ModelError
+from statecache.model.reader import ReaderParameters
+from statecache.model.tokenizer import Prompts
+from statecache.pipeline.answer import Quote
+from statecache.pipeline.confidence import Evidence, sigmoid
+from statecache.pipeline.generate import log_softmax, sampler
+from statecache.pipeline.pointing import Candidate, Pointed, point
+from statecache.pipeline.reply import NOT_FINITE, Replier, Reply
+from statecache.pipeline.select import Selected
+
+SPAN_TOKENS = 20
+LEAST_SPAN_LOGPROB = -10.0
+# A short span is given only with this many times the least confidence; else its passage is.
+SPAN_CAUTION = 1.5
+
+
+class Proposal(NamedTuple):
+    form: str
+    text: str
+    candidate: Candidate
+    place: tuple[int, int]  # of what is quoted, in the chunk
+    evidence: Evidence
+
+
+def can_point(settings: Settings) -> bool:
+    """These two methods leave no keys of the chunks' own to attend to."""
+    return settings.decode == "span" and settings.compose not in ("none", "mean-kv")
+
+
+class ReaderReplier:
+    def __init__(
+        self, reader: ReaderParameters, prompts: Prompts, settings: Settings, spans: Replier
+    ) -> None:
+        self._reader, self._prompts, self._settings, self._spans = reader, prompts, settings, spans
+
+    def reply(
+        self,
+        question: str,
+        selected: Sequence[Selected],
+        listed: Sequence[Selected],
+        stream: HybridStream,
+    ) -> Reply:
+        """`stream` begins with the chunks as they are `selected`; the quote counts them as `listed`."""
+        pointed, least = self._point(question, selected, stream), self._settings.min_confidence
+        best = self._best(pointed.form, question, pointed)
+        if pointed.form == "span" and (not best.text or self._chance(best) < SPAN_CAUTION * least):
+            best = self._best("passage", question, pointed)
+
+        reply = Reply(
+            "", self._chance(best), None, (), log_softmax(pointed.logits), pointed.checked
+        )
+        if self._chance(best) < least:
+            return reply
+        (start, end), (first, last) = best.place, best.candidate.sentence
+        source = listed.index(best.candidate.selected)
+        quote = Quote(source, start, end, min(first, start), max(last, end))
+        return reply._replace(text=best.text, quote=quote, tokens=self._prompts.answer(best.text))
+
+    def proposals(
+        self, question: str, selected: Sequence[Selected], stream: HybridStream
+    ) -> list[Proposal]:
+        """All that `reply` chooses among."""
+        pointed = self._point(question, selected, stream)
+        forms = ("span", "passage") if pointed.form == "span" else (pointed.form,)
+        return [self._worded(form, question, it) for form in forms for it in pointed.candidates]
+
+    def _point(self, question: str, selected: Sequence[Selected], stream: HybridStream) -> Pointed:
+        pointed = point(self._reader.pointer, self._prompts, question, selected, stream)
+        if not pointed.candidates:
+            raise ModelError(NOT_FINITE)
+        return pointed
+
+    def _best(self, form: str, question: str, pointed: Pointed) -> Proposal:
+        settings, weights = self._settings, self._reader.described.confidence.get(form)
+        evidence = [candidate.evidence for candidate in pointed.candidates]
+        scores = np.array(
+            [e.log_odds(weights) + settings.chunk_prior * e.relevance for e in evidence]
+        )
+        if sample := sampler(settings.temperature, settings.seed):
+            scores = sample(scores)
+        return self._worded(form, question, pointed.candidates[scores.argmax()])
+
+    def _chance(self, proposal: Proposal) -> float:
+        odds = proposal.evidence.log_odds(self._reader.described.confidence.get(proposal.form))
+        return sigmoid(self._settings.confidence_slope * odds + self._settings.confidence_bias)
+
+    def _worded(self, form: str, question: str, candidate: Candidate) -> Proposal:
+        text, evidence, lead = candidate.selected.hit.chunk.text, candidate.evidence, ""
+        if form == "span":
+            (start, end), logprob = self._span(question, candidate)
+            evidence = evidence._replace(span=max(logprob, LEAST_SPAN_LOGPROB))
+        elif form == "yes-no":
+            (start, end), lead = candidate.sentence, "Yes. " if candidate.says_yes else "No. "
+        else:
+            start, end = candidate.passage
+            if self._prompts.tokenizer.count(text[start:end]) > self._settings.max_tokens:
+                start = candidate.sentence[0]  # or what is cut off may be the answer
+        spans = self._prompts.tokenizer.encode_with_spans(text[start:end])[1]
+        if len(spans) > (most := self._settings.max_tokens):
+            end = start + len(text[start : start + spans[most - 1][1]].rstrip())
+        return Proposal(form, lead + text[start:end], candidate, (start, end), evidence)
+
+    def _span(self, question: str, candidate: Candidate) -> tuple[tuple[int, int], float]:
+        text, (start, end) = candidate.selected.hit.chunk.text, candidate.sentence
+        start -= text[:start].endswith(" ")  # which belongs to the first word's token
+        most = min(SPAN_TOKENS, self._settings.max_tokens)
+        stream, logits = candidate.stream.fork(), candidate.logits
+        found = self._spans.quotation(
+            question, [candidate.selected], [text[start:end]], stream, logits, most
+        )
+        if not found.places:
+            return (end, end), -math.inf
+        return (start + found.places[0].start, start + found.places[0].end), found.logprob
