@@ -1,18 +1,31 @@
 """What the loop needs of a kind of training."""
 
+from pathlib import Path
 from typing import Any, Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+from statecache.config import Values
+from statecache.model.folder import Model
 from statecache.train.memory import Estimate
-from statecache.train.student import Student
 from statecache.train.validation import Validation
 
 
+class Learner(Protocol):
+    base: Model  # what it starts from
+
+    def learning(self) -> dict[str, nn.Parameter]: ...
+
+    def write(self, folder: Path, settings: Values) -> None:
+        """As a model, with the recipe's `settings`."""
+
+
 class Course(Protocol):
-    student: Student
     data_digest: str
+
+    @property
+    def student(self) -> Learner: ...
 
     @property
     def batches(self) -> Dataset[Any]:

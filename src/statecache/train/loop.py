@@ -6,12 +6,14 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
@@ -19,6 +21,8 @@ from statecache.config import Settings
 from statecache.engine.plan import torch_device
 from statecache.errors import StatecacheError
 from statecache.files import digest
+from statecache.model.folder import find_model
+from statecache.model.reader import read_reader
 from statecache.progress import Reporter, human_bytes
 from statecache.train.choosing import Choosing
 from statecache.train.composing import Composing
@@ -27,7 +31,8 @@ from statecache.train.crew import crew
 from statecache.train.held import held_entries
 from statecache.train.memory import device_memory
 from statecache.train.optimiser import Optimiser
-from statecache.train.recipe import Recipe
+from statecache.train.reader.course import Answering, conversion_recipe
+from statecache.train.recipe import ReaderRecipe, Recipe
 from statecache.train.run_folder import RunFolder
 from statecache.train.student import Machine
 from statecache.train.validation import Validation
@@ -48,7 +53,7 @@ class Trained(msgspec.Struct):
 
 
 def train(
-    recipe: Recipe,
+    recipe: Recipe | ReaderRecipe,
     data: Path,
     output: Path,
     settings: Settings,
@@ -57,14 +62,44 @@ def train(
 ) -> Trained:
     """Run `recipe`, or what its checkpoint in `output` leaves of it, and write the model there."""
     started = time.monotonic()
-    run = RunFolder(output, recipe)
-    device = torch_device(settings.device)
+    run, machine = (
+        RunFolder(output, recipe),
+        Machine(torch_device(settings.device), settings.precision),
+    )
     torch.set_num_threads(settings.threads)
     torch.set_flush_denormal(True)  # faded states are full of them, and they slow a CPU tenfold
+    fit = partial(
+        _fit, settings=settings, reporter=reporter, started=started, max_time_s=max_time_s
+    )
+    if isinstance(recipe, Recipe):
+        kind = Choosing if recipe.objective == "choice" else Composing
+        return fit(kind(recipe, data, run, machine, reporter), recipe, run)
 
-    kind = Choosing if recipe.objective == "choice" else Composing
-    course: Course = kind(recipe, data, run, Machine(device, settings.precision), reporter)
+    model = find_model(recipe.model)
+    if not model.reader:
+        first = conversion_recipe(recipe, model)
+        run.claim()
+        converted = RunFolder(output / "converted", first)
+        if not read_reader(converted.path):
+            result = fit(Answering(first, model, data, machine, reporter), first, converted)
+            if result.steps_left:
+                return replace(result, steps_left=result.steps_left + recipe.steps)
+        model = find_model(str(converted.path))
+    return fit(Answering(recipe, model, data, machine, reporter), recipe, run)
+
+
+def _fit(
+    course: Course,
+    recipe: Recipe | ReaderRecipe,
+    run: RunFolder,
+    *,
+    settings: Settings,
+    reporter: Reporter,
+    started: float,
+    max_time_s: float,
+) -> Trained:
     student, batches, add_gradients = course.student, course.batches, course.add_gradients
+    device, output = torch_device(settings.device), run.path
     needed, available = course.memory(), device_memory(device)
     reporter.note(f"memory: {needed} of the {human_bytes(available)} on {device}")
     if sum(needed) > available:
@@ -74,9 +109,6 @@ def train(
     processes = settings.threads if has_room and recipe.accumulate % settings.threads == 0 else 1
     held = held_entries(student.base.weights)
     optimiser = Optimiser(student.learning(), recipe.optimiser, recipe.steps, held)
-    if recipe.compile:  # for the batches that are not read raggedly
-        for block in student.model.backbone.layers:
-            block.compile(dynamic=False)
 
     run.claim()
     origin = digest(student.base.digest, course.data_digest)
@@ -114,7 +146,7 @@ def train(
                 break
 
     if not (left := recipe.steps - done):
-        student.write(output, {**student.base.settings, **recipe.settings})
+        student.write(output, recipe.settings)
     seconds = time.monotonic() - started
     return Trained(None if left else str(output), done, left, resumed_from, seconds, history)
 
@@ -162,7 +194,7 @@ def _alone(
 
 
 def _load(
-    batches: Dataset[Batch], recipe: Recipe, done: int, device: str, threads: int
+    batches: Dataset[Batch], recipe: Recipe | ReaderRecipe, done: int, device: str, threads: int
 ) -> Iterator[Batch]:
     """A GPU outruns one process that makes batches; a CPU has no cores to spare for more."""
     numbers = range(done * recipe.accumulate, recipe.steps * recipe.accumulate)

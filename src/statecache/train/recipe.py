@@ -194,7 +194,51 @@ class Recipe(_Table):
         return tuple(source.weight for source in self.sources)
 
 
-def read_recipe(path: Path, overrides: Mapping[str, Any]) -> Recipe:
+class ReaderSource(_Table):
+    """Questions, and the documents that are searched for them."""
+
+    manuals: str | None = None  # folders, each with docs/ and questions.jsonl
+    files: str | None = None  # of a public data set
+    form: Literal["span", "passage"] = "span"  # of the answers in `files`, unless yes or no
+    limit: Positive | None = None  # of the manuals, or of the documents in `files`
+    weight: Amount = 1.0  # its share of the steps
+    questions: Positive = 8  # in a batch
+    quotations: Count = 3  # sentences that are checked for each question
+
+    def __post_init__(self) -> None:
+        if bool(self.manuals) == bool(self.files):
+            raise ValueError("a source needs either manuals or files")
+
+
+class Conversion(_Table):
+    """The first stage, which settles what a reader stores."""
+
+    steps: Positive
+    sources: Annotated[list[ReaderSource], Meta(min_length=1)]
+    kv_heads: Positive
+    d_state: Count = 16  # with 0 the other heads keep nothing
+    rank: Positive = 24
+    pool_sizes: PoolSizes = (3,)
+
+
+class ReaderRecipe(_Table):
+    objective: Literal["reader"]
+    model: str
+    steps: Count
+    sources: Annotated[list[ReaderSource], Meta(min_length=1)]
+    held_out: tuple[str, ...] = ()  # names of manuals, for validation and calibration
+    conversion: Conversion | None = None  # needed unless `model` is a reader already
+    pool_sizes: PoolSizes = (3, 5, 8)
+    without_gold: Share = 0.1
+    accumulate: Positive = 2
+    settings: dict[str, Any] = {}
+    optimiser: Optimiser = msgspec.field(default_factory=Optimiser)
+    validate_every: Positive = 500
+    checkpoint_every: Positive = 100
+    seed: Count = 0
+
+
+def read_recipe(path: Path, overrides: Mapping[str, Any]) -> Recipe | ReaderRecipe:
     """`overrides` has dotted keys, such as `optimiser.matrix_rate` or `sources.0.weight`."""
     raw = read_toml(path)
     for key, value in overrides.items():
@@ -206,8 +250,10 @@ def read_recipe(path: Path, overrides: Mapping[str, Any]) -> Recipe:
             table[name] = value
         except (LookupError, TypeError, AttributeError) as error:
             raise UsageError(f"--set {key} names no table of {path}: check the key") from error
+    recipe: Recipe | ReaderRecipe
     try:
-        recipe = msgspec.convert(raw, Recipe)
+        is_reader = raw.get("objective") == "reader"
+        recipe = msgspec.convert(raw, ReaderRecipe) if is_reader else msgspec.convert(raw, Recipe)
     except msgspec.ValidationError as error:
         raise UsageError(f"mend the recipe {path}: {error}") from error
     return msgspec.structs.replace(recipe, settings=check_settings(recipe.settings, str(path)))

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from statecache.errors import InputError, UsageError
 from statecache.files import atomic_write
-from statecache.train.recipe import Recipe
+from statecache.train.recipe import ReaderRecipe, Recipe
 
 
 class RunFolder:
-    def __init__(self, path: Path, recipe: Recipe) -> None:
+    def __init__(self, path: Path, recipe: Recipe | ReaderRecipe) -> None:
         """Refuses a folder that holds anything but a run of this very recipe."""
         self.path = path
         self.seed = path / "seed"

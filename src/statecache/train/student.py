@@ -22,11 +22,11 @@ class Machine(NamedTuple):
     device: str
     precision: Precision | None = None
 
-    def weights_dtype(self, recipe: Recipe) -> torch.dtype:
+    def weights_dtype(self, tune: str) -> torch.dtype:
         """Frozen weights need no fine steps. Only some CPUs multiply bf16 quickly."""
-        if self.precision == "int8" or (self.precision, recipe.tune) == ("bf16", "full"):
+        if self.precision == "int8" or (self.precision, tune) == ("bf16", "full"):
             raise UsageError('train takes --precision fp32, or bf16 with tune = "lora"')
-        default = "fp32" if self.device == "cpu" or recipe.tune == "full" else "bf16"
+        default = "fp32" if self.device == "cpu" or tune == "full" else "bf16"
         return torch.bfloat16 if (self.precision or default) == "bf16" else torch.float32
 
 
@@ -34,7 +34,7 @@ class Student:
     def __init__(self, base: Model, recipe: Recipe, machine: Machine) -> None:
         self.base, self._tune, device = base, recipe.tune, machine.device
         torch.manual_seed(recipe.seed)
-        self.model = LanguageModel.load(base.weights, device, machine.weights_dtype(recipe))
+        self.model = LanguageModel.load(base.weights, device, machine.weights_dtype(recipe.tune))
         self.model.requires_grad_(recipe.tune == "full")
         if not recipe.optimiser.embedding_rate:  # their gradient is the dearest of all
             self.model.backbone.embeddings.requires_grad_(False)
@@ -43,12 +43,16 @@ class Student:
         self._weigher = read_weigher(base.weights.folder, base.config.d_model)
         self.weighers = Weighers(recipe.weighers.kinds, base.config.d_model, self._weigher)
         self.weighers.to(device)
+        if recipe.compile:  # for the batches that are not read raggedly
+            for block in self.model.backbone.layers:
+                block.compile(dynamic=False)
 
     def learning(self) -> dict[str, nn.Parameter]:
         named = [*self.model.named_parameters(), *self.weighers.named_parameters("weighers")]
         return {name: parameter for name, parameter in named if parameter.requires_grad}
 
     def write(self, folder: Path, settings: Values) -> None:
+        settings = {**self.base.settings, **settings}
         # A weigher that was not tuned along with the model no longer understands its summaries.
         kept = self._weigher if self._tune == "weighers" else Weigher()
         write_weigher(folder, self.weighers.export(kept))

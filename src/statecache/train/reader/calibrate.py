@@ -1,0 +1,68 @@
+"""Fitting a reader's confidence on manuals that it was not trained on, as `query` answers them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from statecache.config import Choices, Settings
+from statecache.measure.metrics import first_word, has_phrases
+from statecache.model.reader import read_reader, write_description
+from statecache.pipeline.confidence import Evidence
+from statecache.pipeline.query import Answerer
+from statecache.pipeline.setup import Setup
+from statecache.progress import Reporter
+from statecache.store.store import Store
+from statecache.train.reader.corpus import Corpus, Labelled
+
+RIDGE = 2.0  # on weights of standardised evidence
+NEWTON_STEPS = 25
+
+
+def calibrate(
+    held_out: Sequence[Corpus], settings: Settings, reporter: Reporter, folder: Path
+) -> None:
+    """The model in `folder` shares its memory with the one that made the corpora's stores."""
+    judged: dict[str, list[tuple[Evidence, bool]]] = {}
+    choices = Choices(
+        {"model": str(folder), "threads": settings.threads, "device": settings.device}
+    )
+    for corpus in held_out:
+        rows = [question.row for question in corpus.questions if not question.row.history]
+        with (
+            Store.reading(corpus.store, reporter.warn) as store,
+            reporter.task(f"calibrating on {corpus.name}", len(rows), "questions") as advance,
+        ):
+            answerer = Answerer(Setup(store, choices), reporter, many=True)
+            for row in rows:
+                for it in answerer.proposals(row.question):
+                    judged.setdefault(it.form, []).append((it.evidence, is_right(row, it.text)))
+                advance(1)
+    reader = read_reader(folder)
+    assert reader
+    confidence = {form: fit(*zip(*own, strict=True)) for form, own in judged.items()}
+    write_description(folder, replace(reader.described, confidence=confidence))
+
+
+def is_right(row: Labelled, reply: str) -> bool:
+    if row.form == "yes-no":
+        return first_word(reply) == row.answer
+    return bool(row.passages) and has_phrases(reply, row.must or [[row.answer or ""]])
+
+
+def fit(evidence: Sequence[Evidence], are_right: Sequence[bool]) -> dict[str, float]:
+    """A logistic regression, by Newton's method."""
+    raw = np.array(evidence)
+    mean, spread = raw.mean(0), np.where(raw.std(0) > 1e-6, raw.std(0), np.inf)
+    x = np.column_stack([(raw - mean) / spread, np.ones(len(raw))])
+    ridge = np.diag([RIDGE] * len(mean) + [0.1])
+    weights: NDArray[np.float64] = np.zeros(x.shape[1])
+    for _ in range(NEWTON_STEPS):
+        p = (1 + np.tanh(x @ weights / 2)) / 2
+        curvature = x.T * (p * (1 - p)) @ x + ridge
+        weights -= np.linalg.solve(curvature, x.T @ (p - are_right) + ridge @ weights)
+    slopes = weights[:-1] / spread
+    named = zip(("bias", *Evidence._fields), (weights[-1] - slopes @ mean, *slopes), strict=True)
+    return {name: round(float(weight), 4) for name, weight in named}

@@ -1,0 +1,272 @@
+"""A source of questions as the product would meet it: encoded into a store, and searched.
+
+Stores and hits are kept in the user's cache, as every stage needs them again.
+"""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from statecache.cache import cache_folder, cached_file
+from statecache.config import Choices, Settings
+from statecache.engine.plan import torch_device
+from statecache.errors import InputError
+from statecache.files import digest, write_files
+from statecache.measure.records import Fields, Text, read_records
+from statecache.model.folder import Model
+from statecache.model.tokenizer import Prompts
+from statecache.pipeline.encode import Options, encode
+from statecache.pipeline.search import Searcher
+from statecache.pipeline.sentences import Sentences, sentences_of
+from statecache.pipeline.setup import Setup
+from statecache.progress import SILENT, Reporter
+from statecache.store.chunks import Chunk
+from statecache.store.store import Store
+from statecache.train.reader.memories import Memories
+from statecache.train.recipe import ReaderSource
+from statecache.train.sources import matching_files
+
+HITS = 16
+POLAR = ("yes", "no")
+OF_STORE = ("chunk_tokens", "prefix", "separator", "embedder")
+
+Place = tuple[int, int]  # the number of a chunk, and of a sentence in it
+
+
+class Turn(msgspec.Struct):
+    question: str
+    answer: str
+
+
+class Evidence(msgspec.Struct):
+    file: str  # in a data set, the line of the document
+    text: str
+    start: int | None = None  # counting no white space
+
+
+class Labelled(msgspec.Struct):
+    """A row of a manual's questions.jsonl. It has no passages if nothing answers it."""
+
+    question: Text
+    passages: list[Evidence]
+    answer: str | None = None  # a short span, yes or no; else the passages are the answer
+    must: list[list[str]] = []
+    history: list[Turn] = []
+
+    @property
+    def form(self) -> str:
+        return "yes-no" if self.answer in POLAR else "span" if self.answer else "passage"
+
+    @property
+    def search_words(self) -> str:
+        return " ".join([*(turn.question for turn in self.history[-1:]), self.question])
+
+
+class Question(NamedTuple):
+    row: Labelled
+    evidence: list[Place]  # the one with the key comes first
+    key: list[int]  # the tokens of the short answer, or of a phrase that any answer must hold
+    hits: list[tuple[int, float]]  # chunks and their scores, the best first
+
+
+class Corpus(NamedTuple):
+    name: str
+    store: Path
+    chunks: list[Chunk]
+    sentences: list[Sentences]
+    memories: Memories
+    questions: list[Question]
+
+
+def load_corpora(
+    source: ReaderSource, data: Path, model: Model, settings: Settings, reporter: Reporter
+) -> list[Corpus]:
+    if not (paths := matching_files(source.manuals or str(source.files), data)):
+        raise InputError(
+            f"nothing matches {source.manuals or source.files} in {data}: check --data"
+        )
+    corpora = []
+    for path in paths[: source.limit] if source.manuals else paths:
+        if source.manuals:
+            rows = [*read_records(path / "questions.jsonl", lambda r: msgspec.convert(r, Labelled))]
+            documents = path / "docs"
+        else:
+            documents, rows = _write_documents(path, source)
+        corpora.append(_search(path.name, documents, rows, model, settings, reporter))
+    return corpora
+
+
+def _search(
+    name: str,
+    documents: Path,
+    rows: Sequence[Labelled],
+    model: Model,
+    settings: Settings,
+    reporter: Reporter,
+) -> Corpus:
+    fixed = {key: getattr(settings, key) for key in OF_STORE} | {"codec": "int8"}
+    folder = cache_folder() / "training" / digest(str(documents.resolve()), fixed, model.digest)
+    machine = {"threads": settings.threads, "device": settings.device}
+    choices = Choices(fixed | machine | {"model": str(model.folder)})
+    encode(folder, [documents], choices, reporter, Options())
+    with Store.reading(folder, reporter.warn) as store:
+        with store.transaction():
+            placed = [
+                chunk for file in store.chunks.files() for chunk in store.chunks.in_file(file.id)
+            ]
+        chunks = [*{chunk.text_digest: chunk for chunk in placed}.values()]
+        numbers = {chunk.text_digest: number for number, chunk in enumerate(chunks)}
+        memories = Memories(store, chunks, torch_device(settings.device))
+
+        def search() -> bytes:
+            searcher, found = Searcher(Setup(store, choices), settings, SILENT, many=True), []
+            with reporter.task(f"searching {name}", len(rows), "questions") as advance:
+                for row in rows:
+                    hits = searcher.hits(row.search_words, HITS)
+                    found.append([(numbers[hit.chunk.text_digest], hit.score) for hit in hits])
+                    advance(1)
+            return json.dumps(found).encode()
+
+        asked = digest(fixed, [*numbers], [row.search_words for row in rows], settings.retriever)
+        memo = cached_file(f"training/{asked}.json", lambda file: file.write(search()))
+        all_hits = json.loads(memo.read_bytes() if memo else search())
+
+    prompts = Prompts(model.tokenizer, settings)
+    sentences = [sentences_of(chunk, prompts) for chunk in chunks]
+    by_document = defaultdict(list)
+    for chunk in placed:
+        document = chunk.origin.path if documents.is_dir() else str(chunk.line)
+        by_document[document].append(numbers[chunk.text_digest])
+    layouts = {key: _Document(own, chunks, sentences) for key, own in by_document.items()}
+    questions = (_located(row, layouts, hits) for row, hits in zip(rows, all_hits, strict=True))
+    usable = [it for it in questions if it and it.hits]
+    return Corpus(name, folder, chunks, sentences, memories, usable)
+
+
+class _Document:
+    """Its chunks as one string without white space, in which evidence is found however it wraps."""
+
+    def __init__(
+        self, numbers: Sequence[int], chunks: Sequence[Chunk], sentences: Sequence[Sentences]
+    ) -> None:
+        self._sentences = sentences
+        self.text = "".join(_dense(chunks[number].text) for number in numbers)
+        places = [
+            (number, at)
+            for number in numbers
+            for at, character in enumerate(chunks[number].text)
+            if not character.isspace()
+        ]
+        self._places = np.array(places, np.int32)
+
+    def sentences(self, start: int, end: int) -> list[Place]:
+        return [
+            (chunk, number)
+            for chunk, first, last in self._parts(start, end)
+            for number, (begins, ends) in enumerate(self._sentences[chunk].spans)
+            if begins < last and ends > first
+        ]
+
+    def tokens(self, start: int, end: int) -> list[int]:
+        """As the chunk has them, so that a quotation can give them."""
+        chunk, first, last = next(self._parts(start, end))
+        own = self._sentences[chunk]
+        inside = (own.places[:, 1] > first) & (own.places[:, 0] < last)
+        return [own.tokens[at] for at in np.flatnonzero(inside)]
+
+    def _parts(self, start: int, end: int) -> Iterator[tuple[int, int, int]]:
+        chunks, offsets = self._places[start:end].T
+        for chunk in dict.fromkeys(chunks.tolist()):
+            yield chunk, offsets[chunks == chunk].min(), offsets[chunks == chunk].max() + 1
+
+
+def _located(
+    row: Labelled, documents: dict[str, _Document], hits: list[tuple[int, float]]
+) -> Question | None:
+    """None if its evidence is not in the chunks."""
+    evidence: list[Place] = []
+    key: list[int] = []
+    phrase = "" if row.form == "yes-no" else _dense(row.answer or next(iter(row.must), [""])[0])
+    for passage in row.passages:
+        document, text = documents.get(passage.file), _dense(passage.text)
+        start = document.text.find(text, passage.start or 0) if document else -1
+        if not document or start < 0 or not (own := document.sentences(start, start + len(text))):
+            return None
+        if phrase and not key and phrase in text:
+            first = start + text.index(phrase)
+            key = document.tokens(first, first + len(phrase))
+            own = document.sentences(first, first + len(phrase))[:1] + own
+        evidence += own
+    if row.passages and row.form == "span" and not key:
+        return None
+    return Question(row, [*dict.fromkeys(evidence)], key, hits)
+
+
+def _dense(text: str) -> str:
+    return "".join(text.split())
+
+
+class _Asked(msgspec.Struct):
+    question: str = ""
+    answers: list[str] = []
+    answer_start: int | None = None
+    history: list[Turn] = []
+
+
+class _Paragraph(msgspec.Struct):
+    text: str
+    title: str = ""
+
+
+class _Row(_Asked):
+    """Questions on a context, as in SQuAD, or one question with its paragraph, as in BoolQ."""
+
+    title: str = ""
+    context: str = ""
+    qas: list[_Asked] = []
+    paragraphs: list[_Paragraph] = []
+
+
+def _write_documents(path: Path, source: ReaderSource) -> tuple[Path, list[Labelled]]:
+    lines, rows = [], []
+    for line, row in enumerate(islice(read_records(path, _parse), source.limit), 1):
+        title, text = row.title.replace("_", " "), row.context
+        lines.append(json.dumps({"title": title, "text": text}) + "\n")
+        labelled = (_label(asked, text, str(line), source.form) for asked in row.qas)
+        rows += filter(None, labelled)
+    folder = cache_folder() / "training" / digest(lines)
+    if not (documents := folder / "documents.jsonl").exists():
+        write_files(folder, {documents.name: "".join(lines).encode()})
+    return documents, rows
+
+
+def _parse(fields: Fields) -> _Row:
+    row = msgspec.convert(fields, _Row)
+    if row.paragraphs:
+        row.title, row.context, row.qas = row.paragraphs[0].title, row.paragraphs[0].text, [row]
+    if not row.context.strip():
+        raise ValueError("it has no context or paragraphs")
+    return row
+
+
+def _label(asked: _Asked, text: str, line: str, form: str) -> Labelled | None:
+    """None for what is not worth learning, such as a turn of a dialogue that asks nothing."""
+    question, history = asked.question.strip(), asked.history[-1:]
+    if not question or (history and not question.endswith("?")):
+        return None
+    if not asked.answers:
+        return Labelled(question, [], history=history)
+    if (answer := asked.answers[0]) in POLAR and asked.answer_start is None:
+        words = {*re.findall(r"\w+", question.lower())}  # no evidence is given, so it is guessed
+        sentences = re.split(r"(?<=[.!?]) (?=[A-Z])", text)
+        best = max(sentences, key=lambda it: len(words & {*re.findall(r"\w+", it.lower())}))
+        return Labelled(question, [Evidence(line, best)], answer, history=history)
+    evidence = Evidence(line, answer, len(_dense(text[: asked.answer_start or 0])))
+    return Labelled(question, [evidence], answer if form == "span" else None, history=history)

@@ -1,0 +1,214 @@
+"""A reader as it is trained. engine/hybrid.py is its plain twin.
+
+A batch's tokens go through the matrices packed, with no padding. For attention each question has a
+row, in which its answer and its quotations branch from it under one mask, and share one copy of
+the chunks' keys and values.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from statecache.compose.head_states import UNSEEN, as_tokens, rotated
+from statecache.model.config import EMBEDDINGS, FINAL_NORM, HEAD
+from statecache.model.reader import ADAPTED, adapted_weights
+from statecache.model.weights import Weights
+
+Matrix = tuple[Tensor, ...]  # frozen weights, and perhaps an adapter's `down` and `up`
+
+
+class Rows(NamedTuple):
+    """`tokens` are padded to a round number, as each new shape costs a kernel."""
+
+    tokens: Tensor  # (tokens,)
+    positions: Tensor  # (tokens,)
+    packed: Tensor  # (rows, length): where each lies among the tokens
+    unpacked: Tensor  # (tokens,): the way back, into rows · length
+    visible: Tensor  # (rows, length, length)
+    prompts: Tensor  # (rows, longest): the last tokens of each question, into rows · length
+
+
+class Pools(NamedTuple):
+    """What each row is read from. The first axis of keys and values is that of `kv_heads`."""
+
+    keys: Tensor  # (kv heads, rows, tokens, head_dim), the prefix's first
+    values: Tensor
+    bias: Tensor  # (rows, tokens)
+    regions: Tensor  # (rows, tokens, regions): one-hot, and zero for padding
+    states: Tensor  # (rows, state heads, head_dim + 1, d_state), composed
+    positions: Tensor  # (rows,), of the question's first token
+
+
+class Heads(NamedTuple):
+    """While they are being chosen, every head is of both kinds, and `gates` mix the two."""
+
+    kv: Sequence[int]
+    state: Sequence[int]
+    gates: Tensor | None = None
+
+
+class Network:
+    def __init__(self, weights: Weights, device: str, dtype: torch.dtype) -> None:
+        def load(*names: str, dtype: torch.dtype = dtype) -> Tensor:
+            return torch.cat([torch.tensor(weights[name]) for name in names]).to(device, dtype)
+
+        self.config = config = weights.config
+        assert config.attention
+        self.layer, self.device, self.dtype = config.attention, device, dtype
+        self.frequencies = torch.tensor(self.layer.frequencies, device=device)
+        self.matrices = {name: load(*members) for name, members in adapted_weights(config.layers)}
+        self._norms = [
+            [load(f"backbone.layers.{at}.{name}.weight", dtype=torch.float32) for name in names]
+            for at in range(config.layers)
+            for names in [("norm", "mlp_norm")]
+        ]
+        self._embeddings, self._final_norm = load(EMBEDDINGS), load(FINAL_NORM, dtype=torch.float32)
+        self._head = self._embeddings if config.tied else load(HEAD)
+
+    def answer(
+        self,
+        parameters: Mapping[str, Tensor],
+        heads: Heads,
+        prefix: Tensor,
+        pools: Pools,
+        rows: Rows,
+    ) -> tuple[Tensor, Tensor]:
+        """Each token's last residual, and the questions' attention as the pointer takes it.
+
+        `prefix` has its keys and values in all heads, (2, heads, tokens, head_dim).
+        """
+        attend = _Attention(self, parameters, heads, prefix, pools, rows)
+        residual, turns = self._embeddings[rows.tokens].float(), self._turns(rows.positions)
+        for at, (norm, mlp_norm) in enumerate(self._norms):
+            qkv_proj, *others = (self._adapted(f"{at}.{name}", parameters) for name in ADAPTED)
+            qkv = _before_attention(residual, norm, qkv_proj, *turns, self.config.norm_eps)
+            y = attend(at, qkv)
+            residual = _after_attention(residual, y, mlp_norm, *others, self.config.norm_eps)
+        return residual, torch.cat(attend.by_region, 1).float()
+
+    def logits(self, residual: Tensor) -> Tensor:
+        normed = _norm(residual, self._final_norm, self.config.norm_eps).to(self.dtype)
+        return F.linear(normed, self._head).float()
+
+    def _adapted(self, name: str, parameters: Mapping[str, Tensor]) -> Matrix:
+        return self.matrices[name], *(parameters[f"adapter.{name}.{it}"] for it in ("down", "up"))
+
+    def _turns(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Cosines and sines, (tokens, heads of q, k and v, head_dim / 2). Values do not turn."""
+        count = self.layer.heads + 2 * self.layer.kv_heads
+        turning = torch.arange(count, device=self.device) < count - self.layer.kv_heads
+        angles = positions[:, None, None] * turning[:, None] * self.frequencies
+        return angles.cos(), angles.sin()
+
+
+class _Attention:
+    """Of one batch, a key-value head at a time. Its queries lie by token, and then by head."""
+
+    def __init__(
+        self,
+        network: Network,
+        parameters: Mapping[str, Tensor],
+        heads: Heads,
+        prefix: Tensor,
+        pools: Pools,
+        rows: Rows,
+    ) -> None:
+        self._layer, self._heads, self._pools, self._rows = network.layer, heads, pools, rows
+        self._group, dtype = network.layer.heads // network.layer.kv_heads, network.dtype
+        self._prefix = [part.expand(len(rows.packed), -1, -1, -1).unbind(1) for part in prefix]
+        self.by_region: list[Tensor] = []
+
+        own = torch.where(rows.visible, 0, UNSEEN).to(dtype).repeat_interleave(self._group, 1)
+        self._chunks_mask = _with_bias(pools.bias.to(dtype), own)
+        self._prefix_mask = F.pad(own, (prefix[0].shape[1], 0))
+        self._padding = torch.where(pools.bias > UNSEEN, 0, UNSEEN).to(dtype)[:, None]
+        if heads.state:
+            angles = pools.positions[:, None, None, None] * network.frequencies
+            keys = rotated(parameters["adapter.W_C"], angles)
+            columns = keys, *as_tokens(pools.states, parameters["memory.unit"])
+            self._columns = [part.to(dtype).unbind(1) for part in columns]
+
+    def __call__(self, layer: int, qkv: Tensor) -> Tensor:
+        rows, kv_heads, heads = self._rows, self._layer.kv_heads, self._heads
+        by_row = qkv.index_select(0, rows.packed.flatten()).unflatten(0, rows.packed.shape)
+        parts = by_row.split([self._group] * kv_heads + [1] * 2 * kv_heads, 2)
+        outputs = []
+        for at in range(kv_heads):
+            head = layer * kv_heads + at
+            q, k, v = (part.flatten(1, 2) for part in parts[at::kv_heads])
+            if heads.gates is not None:
+                gate = heads.gates[head].to(q.dtype)
+                y = torch.lerp(self._to_state(head, q, k, v), self._to_chunks(head, q, k, v), gate)
+            else:
+                y = (self._to_chunks if head in heads.kv else self._to_state)(head, q, k, v)
+            outputs.append(y.reshape(rows.packed.numel(), -1))
+        return torch.cat(outputs, 1).index_select(0, rows.unpacked)
+
+    def _to_chunks(self, head: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        pools, at = self._pools, self._heads.kv.index(head)
+        prompts = self._rows.prompts
+        asking = q.reshape(-1, self._group, q.shape[-1]).index_select(0, prompts.flatten())
+        asking = asking.unflatten(0, prompts.shape).transpose(1, 2).flatten(1, 2)
+        scores = torch.baddbmm(self._padding, asking, pools.keys[at].mT, alpha=self._layer.scale)
+        self.by_region.append((scores.softmax(-1) @ pools.regions).unflatten(1, (self._group, -1)))
+        return self._attend(q, [pools.keys[at], k], [pools.values[at], v], self._chunks_mask)
+
+    def _to_state(self, head: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        keys, values, mask = (
+            [self._prefix[0][head], k],
+            [self._prefix[1][head], v],
+            self._prefix_mask,
+        )
+        if head in self._heads.state:
+            at = self._heads.state.index(head)
+            column_keys, column_values, bias = (part[at] for part in self._columns)
+            keys, values = [column_keys, *keys], [column_values, *values]
+            mask = _with_bias(bias, mask)
+        return self._attend(q, keys, values, mask)
+
+    def _attend(self, q: Tensor, keys: list[Tensor], values: list[Tensor], mask: Tensor) -> Tensor:
+        """On a CPU, the backward pass of torch's own attention takes three times as long."""
+        scores = torch.baddbmm(mask, q, torch.cat(keys, 1).mT, alpha=self._layer.scale)
+        return scores.softmax(-1) @ torch.cat(values, 1)
+
+
+def _with_bias(bias: Tensor, mask: Tensor) -> Tensor:
+    return torch.cat([bias[:, None].expand(-1, mask.shape[1], -1), mask], -1)
+
+
+def _norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * gain
+
+
+def _linear(x: Tensor, matrix: Matrix) -> Tensor:
+    weight, *adapter = matrix
+    x = x.to(weight.dtype)
+    if not adapter:
+        return F.linear(x, weight)
+    down, up = (part.to(weight.dtype) for part in adapter)
+    return F.linear(x, weight) + F.linear(F.linear(x, down), up)
+
+
+def _before_attention(
+    residual: Tensor, norm: Tensor, qkv_proj: Matrix, cos: Tensor, sin: Tensor, eps: float
+) -> Tensor:
+    qkv = _linear(_norm(residual, norm, eps), qkv_proj).unflatten(1, (cos.shape[1], -1))
+    first, second = qkv.chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(qkv.dtype)
+
+
+def _after_attention(
+    residual: Tensor,
+    y: Tensor,
+    norm: Tensor,
+    o_proj: Matrix,
+    gate_up_proj: Matrix,
+    down_proj: Matrix,
+    eps: float,
+) -> Tensor:
+    residual = residual + _linear(y, o_proj)
+    gate, up = _linear(_norm(residual, norm, eps), gate_up_proj).chunk(2, -1)
+    return residual + _linear(F.silu(gate) * up, down_proj)

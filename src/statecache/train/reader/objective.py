@@ -1,0 +1,283 @@
+"""A reader's loss. From the composed chunks and the question it learns
+
+    to point     at the sentence that answers, or at none
+    the form     of the answer: a span, a passage, or yes or no
+    the span     if there is one; and else a phrase of the answer, which weighs less
+    to check     a quoted sentence: whether it answers, and whether it says yes or no
+
+The wrong sentences that it checks are drawn from its own pointer, as those are what it will meet.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from statecache.compose.head_states import UNSEEN, chunk_state
+from statecache.compose.joining import joined_length
+from statecache.compose.methods import state_weights
+from statecache.compose.pointer import FORMS, POINTING_TOKENS, Regions, opinion, region_logits
+from statecache.config import Settings
+from statecache.model.tokenizer import Prompts
+from statecache.pipeline.sentences import quotation, regions_of
+from statecache.train.reader.corpus import Place
+from statecache.train.reader.examples import Batch, Example
+from statecache.train.reader.network import Heads, Pools, Rows
+from statecache.train.reader.student import ReaderStudent
+
+FORM_WEIGHT, CHECK_WEIGHT, POLARITY_WEIGHT = 0.3, 0.6, 2.0
+SPAN_WEIGHT, ASIDE_WEIGHT = 0.5, 0.15  # of each token
+MOST_SPAN_TOKENS = 20
+# In a conversion: between these shares of the run gates are pushed shut, and after it they are set.
+CLOSING, GATE_COST = (0.15, 0.8), 0.012
+# Sizes are rounded up to these.
+ROUND_TOKENS, ROUND_KEYS, ROUND_OTHERS = 16, 64, 4
+
+
+class Losses(NamedTuple):
+    total: Tensor
+    pointer: Tensor  # (examples,)
+    is_right: Tensor  # (examples,): the pointer's likeliest region is evidence, or rightly none
+
+
+@dataclass
+class _Row:
+    """A prompt, and branches that each go on from it."""
+
+    tokens: list[int]
+    branches: list[int] = field(default_factory=list)  # the length of each
+    targets: list[tuple[int, int, float]] = field(default_factory=list)  # place, token, weight
+    checks: list[tuple[int, bool]] = field(default_factory=list)
+
+    def add(self, given: list[int], answer: Sequence[int], weight: float) -> int:
+        """Returns the place of the token before the answer."""
+        prompt_end, first = len(self.tokens) - sum(self.branches) - 1, len(self.tokens)
+        fed = [*given, *answer[:-1]]
+        places = [prompt_end, *range(first, first + len(fed))][len(given) :]
+        self.targets += [(at, token, weight) for at, token in zip(places, answer, strict=False)]
+        self.tokens += fed
+        self.branches.append(len(fed))
+        return places[0]
+
+
+class Objective:
+    def __init__(
+        self, student: ReaderStudent, prefix: Tensor, prompts: Prompts, settings: Settings
+    ) -> None:
+        """`prefix` has its keys and values, (2, heads, tokens, head_dim)."""
+        self._student, self._network = student, student.network
+        self._prefix, self._prompts, self._settings = (
+            prefix.to(self._network.dtype),
+            prompts,
+            settings,
+        )
+
+    def __call__(self, batch: Batch) -> Losses:
+        examples = batch.examples
+        heads = self._student.heads(are_settled=batch.progress > CLOSING[1])
+        pools, regions = self._pools(examples, heads)
+        gold = [
+            [_region(example, place) for place in example.evidence] or [0] for example in examples
+        ]
+        rows = [_Row([*example.prompt]) for example in examples]
+        if batch.quotations:
+            with torch.no_grad():
+                guesses = self._read(examples, rows, heads, pools, regions)[1].cpu().numpy()
+            rng = np.random.default_rng(batch.seed)
+            for example, row, guess in zip(examples, rows, guesses, strict=True):
+                self._add_quotations(example, row, guess, batch.quotations, rng)
+        for example, row in zip(examples, rows, strict=True):
+            if example.evidence:
+                row.add([], *self._answer(example, is_quoted=False))
+
+        residuals, logits = self._read(examples, rows, heads, pools, regions)
+        logprobs = logits.log_softmax(-1)
+        # Any sentence of the evidence will do, but that with the key is best.
+        pointer = -torch.stack(
+            [
+                (own[at].logsumexp(0) + own[at[0]]) / 2
+                for own, at in zip(logprobs, gold, strict=True)
+            ]
+        )
+        total = (pointer.sum() + self._other_losses(examples, rows, residuals, heads)) / len(rows)
+        if heads.gates is not None and batch.progress > CLOSING[0]:
+            total = total + GATE_COST * heads.gates.sum()
+        is_right = [best in at for best, at in zip(logits.argmax(-1).tolist(), gold, strict=True)]
+        return Losses(total, pointer.detach(), torch.tensor(is_right))
+
+    def _answer(self, example: Example, *, is_quoted: bool) -> tuple[list[int], float]:
+        """Its tokens, and the weight of each."""
+        row, key, end = example.question.row, example.question.key, self._prompts.end
+        assert end is not None
+        if row.form == "yes-no":
+            said = self._prompts.answer(str(row.answer).capitalize())[:1]
+            return (said, POLARITY_WEIGHT) if is_quoted else ([*said, end], ASIDE_WEIGHT)
+        has_key = key and example.evidence[0] == example.question.evidence[0]
+        if not has_key or (is_quoted and row.form != "span"):
+            return [], 0
+        return [*key, end][:MOST_SPAN_TOKENS], SPAN_WEIGHT if row.form == "span" else ASIDE_WEIGHT
+
+    def _add_quotations(
+        self, example: Example, row: _Row, logits: np.ndarray, count: int, rng: np.random.Generator
+    ) -> None:
+        corpus, must = example.corpus, example.question.row.must
+
+        def quote(place: Place) -> list[int]:
+            chunk, span = corpus.chunks[place[0]], corpus.sentences[place[0]].spans[place[1]]
+            return quotation(chunk, span, self._prompts)
+
+        def may_answer(place: Place) -> bool:
+            """Though it is not the evidence that was labelled."""
+            start, end = corpus.sentences[place[0]].spans[place[1]]
+            text, asked = corpus.chunks[place[0]].text[start:end], example.question.row
+            phrases = [phrase for phrase, *_ in must] or [asked.answer or ""]
+            has_all = asked.form != "yes-no" and all(it and it in text for it in phrases)
+            return has_all or place in example.question.evidence
+
+        if example.evidence:
+            answer = self._answer(example, is_quoted=True)
+            row.checks.append((row.add(quote(example.evidence[0]), *answer), True))
+        places = [
+            (chunk, number)
+            for chunk in example.chunks
+            for number in range(len(corpus.sentences[chunk].spans))
+        ]
+        drawn = logits[[_region(example, place) for place in places]] + rng.gumbel(size=len(places))
+        wrong = (places[at] for at in np.argsort(-drawn) if not may_answer(places[at]))
+        for place, _ in zip(wrong, range(max(count - 1, 1 - len(row.checks))), strict=False):
+            row.checks.append((row.add(quote(place), [], 0), False))
+
+    def _other_losses(
+        self, examples: Sequence[Example], rows: Sequence[_Row], residuals: Tensor, heads: Heads
+    ) -> Tensor:
+        pointer, total = self._student.pointer(heads), residuals.new_zeros(())
+        placed = [
+            *zip(examples, rows, np.cumsum([0, *(len(r.tokens) for r in rows)]), strict=False)
+        ]
+        if forms := [
+            (first + len(example.prompt) - 1, FORMS.index(example.question.row.form))
+            for example, _, first in placed
+            if example.question.evidence
+        ]:
+            at, form = map(self._tensor, zip(*forms, strict=True))
+            logits = opinion(pointer, residuals[at]).forms
+            total = total + FORM_WEIGHT * F.cross_entropy(logits, form, reduction="sum")
+        if checks := [(first + at, it) for _, row, first in placed for at, it in row.checks]:
+            at, answers = map(self._tensor, zip(*checks, strict=True))
+            logits = opinion(pointer, residuals[at]).supported
+            losses = F.binary_cross_entropy_with_logits(logits, answers.float(), reduction="sum")
+            total = total + CHECK_WEIGHT * losses
+        if targets := [(first + at, *it) for _, row, first in placed for at, *it in row.targets]:
+            targets += [(0, 0, 0.0)] * (-len(targets) % ROUND_OTHERS)
+            at, tokens, weights = map(self._tensor, zip(*targets, strict=True))
+            losses = F.cross_entropy(self._network.logits(residuals[at]), tokens, reduction="none")
+            total = total + losses @ weights.float()
+        return total
+
+    def _read(
+        self,
+        examples: Sequence[Example],
+        rows: Sequence[_Row],
+        heads: Heads,
+        pools: Pools,
+        regions: Regions,
+    ) -> tuple[Tensor, Tensor]:
+        """The residuals of the rows' tokens, one row after another; and the pointer's logits."""
+        asked = np.array([len(example.prompt) for example in examples])
+        lengths = np.array([len(row.tokens) for row in rows])
+        firsts, steps = np.cumsum(lengths) - lengths, np.arange(_up(lengths.max(), ROUND_OTHERS))
+        branch, offsets = np.full((2, len(rows), len(steps)), -1)
+        for at, (row, count) in enumerate(zip(rows, asked, strict=True)):
+            sizes = [count, *row.branches]
+            branch[at, : lengths[at]] = np.repeat(np.arange(len(sizes)), sizes)
+            own = (np.arange(size) + count * (n > 0) for n, size in enumerate(sizes))
+            offsets[at, : lengths[at]] = np.concatenate([*own])
+        is_token, spare = branch >= 0, (0, -lengths.sum() % ROUND_TOKENS)
+        is_on_path = (branch[:, None] == 0) | (branch[:, None] == branch[:, :, None])
+        pointing = min(_up(asked.max(), 4), POINTING_TOKENS)
+        in_prompt = asked[:, None] + np.arange(-pointing, 0)
+        packed = Rows(
+            tokens=self._tensor(np.pad(np.concatenate([row.tokens for row in rows]), spare)),
+            positions=F.pad((pools.positions[:, None] + self._tensor(offsets))[is_token], spare),
+            packed=self._tensor((firsts[:, None] + steps) * is_token),
+            unpacked=self._tensor(np.pad(np.flatnonzero(is_token), spare)),
+            visible=self._tensor(is_on_path & (steps[:, None] >= steps)),
+            prompts=self._tensor(in_prompt.clip(0) + len(steps) * np.arange(len(rows))[:, None]),
+        )
+        parameters, pointer = self._student.parameters, self._student.pointer(heads)
+        residuals, attention = self._network.answer(parameters, heads, self._prefix, pools, packed)
+        shares = self._tensor((in_prompt >= 0) / asked[:, None].clip(max=pointing)).float()
+        no_answer = opinion(pointer, residuals[firsts + asked - 1]).no_answer
+        return residuals, region_logits(pointer, attention, shares, regions, no_answer)
+
+    def _pools(self, examples: Sequence[Example], heads: Heads) -> tuple[Pools, Regions]:
+        network, prefix_tokens = self._network, len(self._prompts.prefix)
+        prefix = self._prefix[:, [*heads.kv]]
+        pools = [[each.corpus.sentences[chunk] for chunk in each.chunks] for each in examples]
+        laid = [
+            regions_of(pool, [*example.relevance], prefix_tokens)
+            for pool, example in zip(pools, examples, strict=True)
+        ]
+        tokens = _up(max(len(owners) for _, owners in laid), ROUND_KEYS)
+        count = _up(max(len(regions.chunk) for regions, _ in laid), 2 * ROUND_OTHERS)
+        memory = prefix.new_empty(2, len(heads.kv), len(examples), tokens, prefix.shape[-1])
+        bias = np.full((len(examples), tokens), UNSEEN, np.float32)
+        membership = prefix.new_zeros(len(examples), tokens, count)
+        positions = []
+        for row, (example, (regions, owners)) in enumerate(zip(examples, laid, strict=True)):
+            chunks = map(example.corpus.memories.keys_and_values, example.chunks)
+            end = 0
+            for part in (prefix, *chunks):
+                memory[:, :, row, end : (end := end + part.shape[2])] = part
+            memory[:, :, row, end:] = 0
+            bias[row, :end], membership[row, np.arange(end), owners] = (
+                regions.log_relevance[owners],
+                1,
+            )
+            lengths = [len(each.tokens) for each in pools[row]]
+            positions.append(prefix_tokens + joined_length(lengths, example.relevance))
+
+        padded = (
+            np.stack([np.pad(part, (0, count - len(part)), constant_values=pad) for part in parts])
+            for parts, pad in zip(
+                zip(*(it for it, _ in laid), strict=True), (-2, 0, 1, 0), strict=True
+            )
+        )
+        states = torch.empty(0, device=network.device)
+        if heads.state:
+            states = torch.stack([*map(self._composed, examples)])
+        keys, values = memory
+        together = Pools(
+            keys, values, self._tensor(bias), membership, states, self._tensor(positions)
+        )
+        return together, Regions(*map(self._tensor, padded))
+
+    def _composed(self, example: Example) -> Tensor:
+        memories, student = example.corpus.memories, self._student
+        own = [
+            memories.state(chunk)
+            if student.base.reader
+            else chunk_state(student.memory, *memories.keys_and_values(chunk))  # it still learns
+            for chunk in example.chunks
+        ]
+        states, log_decays = (torch.stack(part).float() for part in zip(*own, strict=True))
+        relevance = self._tensor(example.relevance).float()
+        weights = state_weights(self._settings.compose, log_decays[:, None], relevance)
+        return (weights[:, 0, :, None, None] * states).sum(0)
+
+    def _tensor(self, values: object) -> Tensor:
+        return torch.as_tensor(np.asarray(values), device=self._network.device)
+
+
+def _region(example: Example, place: Place) -> int:
+    """As `regions_of` numbers them."""
+    before = example.chunks[: example.chunks.index(place[0])]
+    return 2 + place[1] + sum(1 + len(example.corpus.sentences[chunk].spans) for chunk in before)
+
+
+def _up(size: int, unit: int) -> int:
+    return int(size + -size % unit)

@@ -1,0 +1,164 @@
+"""Training a reader from a transformer, at toy size."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+from support import REPOSITORY, json_lines, needs_kernels, write_files, write_tiny_reader
+
+from statecache.config import Choices
+from statecache.model.folder import find_model
+from statecache.pipeline.confidence import Evidence, sigmoid
+from statecache.pipeline.query import Answerer
+from statecache.pipeline.setup import Setup
+from statecache.progress import SILENT
+from statecache.store.store import Store
+from statecache.train.reader.calibrate import fit
+from statecache.train.reader.course import Answering
+from statecache.train.reader.examples import Batch
+from statecache.train.recipe import read_recipe
+from statecache.train.student import Machine
+
+RECIPE = """
+objective = "reader"
+steps = 40
+held_out = ["south"]
+pool_sizes = [3]
+accumulate = 1
+validate_every = 2
+[settings]
+chunk_tokens = 96
+prefix = "<s>Notes:"
+stop = ""
+embedder = "none"
+k = 3
+[conversion]
+steps = 2
+kv_heads = 2
+d_state = 4
+rank = 2
+sources = [{ files = "squad.jsonl", questions = 2 }]
+[[sources]]
+manuals = "manuals/*"
+questions = 4
+quotations = 2
+[optimiser]
+matrices = "adamw"
+matrix_rate = 0.02
+vector_rate = 0.02
+warmup_steps = 0
+"""
+PORTS = {"north": ("Mull", "Oban", "Leith", "Wick"), "south": ("Ayr", "Troon", "Dover")}
+
+
+def labelled(port):
+    def row(question, text=None, **labels):
+        passages = [{"file": f"{port}.md", "text": text}] if text else []
+        return {"question": question, "passages": passages, **labels}
+
+    return [
+        row(f"When does the {port} boat leave?", "The boat leaves at dawn.", answer="dawn"),
+        row(f"May dogs travel from {port}?", "Dogs may not travel.", answer="no"),
+        row(f"How do I book at {port}?", "To book, call the pier.", must=[["call the pier"]]),
+        row(f"Who built {port}?"),
+    ]
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    text = "The boat leaves at dawn. Dogs may not\ntravel. To book, call the pier."
+    files = {"r.toml": RECIPE}
+    for name, ports in PORTS.items():
+        files |= {f"manuals/{name}/docs/{port}.md": f"# {port}\n\n{text}" for port in ports}
+        rows = (row for port in ports for row in labelled(port))
+        files[f"manuals/{name}/questions.jsonl"] = json_lines(*rows)
+    asked = [{"question": "When does it leave?", "answers": ["dawn"], "answer_start": 19}]
+    paragraphs = ({"title": port, "context": text, "qas": asked} for port in PORTS["north"])
+    return write_files(
+        tmp_path_factory.mktemp("data"), files | {"squad.jsonl": json_lines(*paragraphs)}
+    )
+
+
+def course_for(data, model):
+    recipe = read_recipe(data / "r.toml", {"model": str(model)})
+    return Answering(recipe, find_model(str(model)), data, Machine("cpu"), SILENT)
+
+
+def test_a_transformer_becomes_a_reader_that_points_and_is_calibrated(cli, data, tiny_llama):
+    command = ["train", data / "r.toml", "--data", data, "--threads", "1"]
+    result = cli.json(*command, "--model", tiny_llama, "-o", "out")
+    first, *_, last = (scores["loss"] for scores in result["validation"])
+    assert last < first - 0.2
+    described = json.loads((cli.folder / "out" / "reader.json").read_text())
+    assert len(described["kv_heads"]) == len(described["state_heads"]) == 2
+    assert described["confidence"]
+    assert all({*it} == {"bias", *Evidence._fields} for it in described["confidence"].values())
+
+    cli("encode", data / "manuals/south/docs", "--model", "out", "--embedder", "none")
+    cli(*command, "--model", "out", "-o", "better", "--set", "steps=2")
+    before, after = (cli.json("query", "Dogs at Ayr?", "--model", it) for it in ("out", "better"))
+    assert all(source["cached"] for source in after["sources"])  # a new adapter needs no new states
+    assert after["confidence"] != before["confidence"]
+
+
+@needs_kernels
+def test_the_trainer_computes_what_query_does(tmp_path, data, tiny_llama):
+    model = write_tiny_reader(tmp_path, tiny_llama, form="passage")
+    course = course_for(data, model)
+    examples = course._held_out[:3]  # each has its evidence in one sentence
+    with torch.no_grad():
+        losses = course._objective(Batch(examples, 2, 1, 0)).pointer
+
+    choices = Choices({"k": 3, "precision": "fp32"})
+    with (
+        Store.reading(examples[0].corpus.store, print) as store,
+        pytest.MonkeyPatch.context() as it,
+    ):
+        it.setattr("statecache.pipeline.pointing.MOST_CHECKS", 99)
+        it.setattr("statecache.pipeline.pointing.CHECK_REACH", math.inf)
+        answerer = Answerer(Setup(store, choices), SILENT)
+        for example, loss in zip(examples, losses, strict=True):
+            [(chunk, number)], corpus = example.evidence, example.corpus
+            [found] = (
+                each.evidence.sentence
+                for each in answerer.proposals(example.question.row.question)
+                if each.candidate.selected.hit.chunk.id == corpus.chunks[chunk].id
+                if each.candidate.sentence == corpus.sentences[chunk].spans[number]
+            )
+            assert found == pytest.approx(-loss.item(), abs=1e-3)
+
+
+def test_held_out_manuals_are_in_no_batch(tmp_path, data, tiny_llama):
+    batches = course_for(data, write_tiny_reader(tmp_path, tiny_llama)).batches
+    assert {it.corpus.name for number in range(40) for it in batches[number].examples} == {"north"}
+
+
+def test_the_fitted_confidence_is_the_chance_of_being_right():
+    rng = np.random.default_rng(0)
+    evidence = [Evidence(*row) for row in rng.normal(1, 2, (4000, len(Evidence._fields) - 1))]
+    chances = np.array([sigmoid(it.supported - 0.5 * it.unknown + 0.3) for it in evidence])
+    weights = fit(evidence, rng.random(len(chances)) < chances)
+    found = np.array([sigmoid(it.log_odds(weights)) for it in evidence])
+    assert np.abs(found - chances).mean() < 0.03
+
+
+def test_the_shipped_recipe_holds_out_manuals_that_have_questions():
+    folder = REPOSITORY / "configs" / "reader"
+    recipe = read_recipe(folder / "recipe.toml", {})
+    assert {*recipe.held_out} < {path.stem for path in (folder / "questions").iterdir()}
+    assert not any(name in str(recipe.conversion) for name in recipe.held_out)
+
+
+@pytest.mark.parametrize(
+    ("assignment", "complaint"),
+    [
+        ("conversion.kv_heads=9", "lower conversion.kv_heads"),
+        ('conversion.sources.0.files="none.jsonl"', "nothing matches none.jsonl"),
+        ('settings.prefix=""', "needs a prefix"),
+    ],
+)
+def test_a_recipe_that_cannot_work_is_refused(cli, data, tiny_llama, assignment, complaint):
+    options = ["--data", data, "--model", tiny_llama, "-o", "out", "--set", assignment]
+    assert complaint in cli("train", data / "r.toml", *options, exit=None).stderr
