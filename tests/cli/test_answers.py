@@ -56,7 +56,7 @@ def ask(cli):
             "compose": "picaso-r",
             "backend": "native",
             "sources": [{**source, "path": f"{n}.md"} for n in range(10)],
-            "tokens": {"reused": 1436, "read": 11, "generated": 9},
+            "tokens": {"reused": 1436, "read": 11, "generated": 9, "checked": 0},
             "timing_ms": {"startup": 0, "first_token": 5},
         }
         return cli("query", "How?", "--server", f"127.0.0.1:{server.server_port}", *options).stdout

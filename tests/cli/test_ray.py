@@ -11,7 +11,7 @@ from pathlib import Path
 from random import Random
 
 import pytest
-from support import json_lines, sentences, substance, write_files, write_model
+from support import json_lines, sentences, substance, write_files, write_model, write_tiny_reader
 
 pytest.importorskip("ray")
 
@@ -78,6 +78,14 @@ def test_a_local_cluster_gives_the_store_of_a_local_run(cli, tmp_path):
     assert cli.encode(ROWS, "--ray", "local", "--workers", "2")["chunks"]["encoded"] == 600
     assert cli.json("status")["calibration"] == "corpus"
     assert_equals_a_local_run(cli)
+
+
+def test_workers_encode_for_a_reader(cli, head, tmp_path, tiny_llama):
+    cli.model, cli.embedder = write_tiny_reader(tmp_path / "reader", tiny_llama), "none"
+    notes = {"notes.txt": "\n\n".join(sentences(30, Random(0)))}
+    cli.encode(notes, "--ray", head.address, "--workers", "1")
+    cli.encode(notes, "--store", "alone")
+    assert substance(cli.store) == substance(tmp_path / "alone")
 
 
 def test_a_local_cluster_listens_on_loopback_alone(head):

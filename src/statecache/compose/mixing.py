@@ -64,7 +64,7 @@ def check_method(config: Config, settings: Settings, is_flag: bool = False) -> N
     differs_in = method_named(name).differs_in
     if differs_in == "attended" and not config.attention:
         reason = f"is for keys and values, and {model} has none"
-    elif name == "piconcat-r" and config.attention:
+    elif name == "piconcat-r" and config.attention and not config.hybrid:
         reason = f"averages whole states, which the attention layers of {model} do not allow"
     elif is_flag and differs_in == "recurrent" and not config.has_states:
         reason = f"weighs recurrent states, and {model} has only keys and values"

@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from statecache.arrays import Floats, Tokens
-from statecache.codec.packing import RUN_PARTS, Codec, pack
+from statecache.codec.packing import RUN_PARTS, Codec, pack, unpack_part
 from statecache.compose.head_states import as_tokens, chunk_state, rotated
 from statecache.compose.mixing import Composed, add_up
 from statecache.engine.interface import Reading, Transformer, TransformerStream
@@ -134,8 +134,8 @@ class HybridStream:
         grouped = queries.reshape(len(tokens), -1, layer.heads // layer.kv_heads, layer.head_dim)
         asking = np.moveaxis(grouped[:, [*self._engine.hybrid.kv_heads]], 0, 2)
         asking = rotated(asking, positions[:, None] * np.array(layer.frequencies, np.float32))
-        keys = [kept(run.parts["keys"] * run.parts.get("keys_scale", 1)) for run in self._runs]
-        scores = asking @ np.concatenate(keys, 1, dtype=np.float32).mT[:, None]
+        keys = np.concatenate([kept(unpack_part(run.parts, "keys")) for run in self._runs], 1)
+        scores = asking @ keys.mT[:, None]
         attention = np.exp(scores - scores.max(-1, keepdims=True))
         attention /= attention.sum(-1, keepdims=True)
         return logits, attention.reshape(-1, *attention.shape[2:])

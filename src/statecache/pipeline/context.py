@@ -102,11 +102,16 @@ class Context:
         return compose(self._method, states, relevance, prefix, keys)
 
     def _mean_over_rotations(self, chunks: Sequence[Tokens]) -> State:
-        """`piconcat-r`, the slow oracle that `picaso-r` approximates."""
+        """`piconcat-r`, the slow oracle that `picaso-r` approximates.
+
+        A reader's keys and values cannot be averaged, and are those of the chunks' own order.
+        """
         mean, share = zero_state(self._reader.model.config), np.float32(1 / len(chunks))
         for turn in range(len(chunks)):
             tokens = list(chain(*chunks[turn:], *chunks[:turn]))
             [state] = self._reader.engine.read([tokens], [self._prefix])
             for total, part in zip(mean.recurrent or (), state.recurrent or (), strict=True):
                 total += share * part
+            if turn == 0:
+                mean = mean._replace(attended=state.attended)
         return mean

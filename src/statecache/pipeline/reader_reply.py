@@ -50,7 +50,7 @@ class ReaderReplier:
         listed: Sequence[Selected],
         stream: HybridStream,
     ) -> Reply:
-        """`stream` begins with the chunks as they are `selected`; the quote counts them as `listed`."""
+        """`stream` has the chunks in the order `selected`; the quote counts them as `listed`."""
         pointed, least = self._point(question, selected, stream), self._settings.min_confidence
         best = self._best(pointed.form, question, pointed)
         if pointed.form == "span" and (not best.text or self._chance(best) < SPAN_CAUTION * least):

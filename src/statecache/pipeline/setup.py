@@ -5,6 +5,7 @@ Whatever loads a model is imported only then, as an `encode` with nothing to do 
 
 import os
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -123,7 +124,7 @@ class Setup:
         elif pinned.is_copy:
             with suppress(ModelError):
                 if (model := open_model(self._folder(pinned), pinned.name)).digest == pinned.digest:
-                    return model
+                    return _as_packaged_today(model)
             raise self._damage(pinned)
         elif os.path.isdir(pinned.folder):
             model = open_model(Path(pinned.folder), pinned.name)
@@ -159,6 +160,24 @@ class Setup:
             f"{given} is {wanted!r}, but {self.store.folder} was made {made}: "
             f"leave it out, {OTHER_WAYS}"
         )
+
+
+def _as_packaged_today(kept: "Model") -> "Model":
+    """A store's copy takes the package's adapter and settings, if the same states serve both."""
+    from statecache.model.folder import ASSETS
+    from statecache.model.reader import read_reader
+    from statecache.model.weights import Weights
+
+    if kept.name in PACKAGED_MODELS:
+        folder = ASSETS / kept.name
+        weights = kept.weights if kept.reader else Weights(kept.config, folder)
+        with suppress(ModelError):
+            today = replace(
+                kept, weights=weights, settings=own_settings(folder), reader=read_reader(folder)
+            )
+            if today.digest == kept.digest:
+                return today
+    return kept
 
 
 def pin(model: "Model") -> Pinned:

@@ -31,8 +31,10 @@ def joined(config: Config, batch: Sequence[Attended], residents: ResidentStates)
             for name, whole in zip(RUN_PARTS, (keys, values), strict=True):
                 exact = parts[name] * parts.get(f"{name}_scale", 1)
                 whole[row].flatten(0, 1)[heads, own] = exact.flatten(0, 1).float()
-            bias[row, own] = run.bias if run.heads is None else 0
-            if run.heads is not None:
+            if run.heads is None:
+                bias[row, own] = float(run.bias)
+            else:
+                bias[row, own] = 0
                 by_head = head_bias[row].flatten(0, 1)
                 by_head[:, own] = -torch.inf
                 by_head[heads, own] = torch.tensor(run.bias, dtype=torch.float32, device=device)

@@ -235,7 +235,7 @@ class _Row(_Asked):
 
 
 def _write_documents(path: Path, source: ReaderSource) -> tuple[Path, list[Labelled]]:
-    lines, rows = [], []
+    lines, rows = [], list[Labelled]()
     for line, row in enumerate(islice(read_records(path, _parse), source.limit), 1):
         title, text = row.title.replace("_", " "), row.context
         lines.append(json.dumps({"title": title, "text": text}) + "\n")

@@ -111,7 +111,7 @@ class Batches(Dataset[Batch]):
             text = text.lower().rstrip("? ") or text
         prompt = self._prompt(text, question)
         if others:
-            earlier = others[rng.integers(len(others))][1].row
+            earlier = others[int(rng.integers(len(others)))][1].row
             prompt = self._turn(earlier.question, earlier.answer or "") + prompt
         return _example(asked, prompt, hits, gamma * (rng.random() > UNIFORM_SHARE))
 

@@ -1,4 +1,4 @@
-"""A reader as it is trained. engine/hybrid.py is its plain twin.
+"""A reader as it is trained. It computes what engine/hybrid.py does.
 
 A batch's tokens go through the matrices packed, with no padding. For attention each question has a
 row, in which its answer and its quotations branch from it under one mask, and share one copy of
@@ -86,7 +86,7 @@ class Network:
             qkv_proj, *others = (self._adapted(f"{at}.{name}", parameters) for name in ADAPTED)
             qkv = _before_attention(residual, norm, qkv_proj, *turns, self.config.norm_eps)
             y = attend(at, qkv)
-            residual = _after_attention(residual, y, mlp_norm, *others, self.config.norm_eps)
+            residual = _after_attention(residual, y, mlp_norm, others, self.config.norm_eps)
         return residual, torch.cat(attend.by_region, 1).float()
 
     def logits(self, residual: Tensor) -> Tensor:
@@ -201,14 +201,9 @@ def _before_attention(
 
 
 def _after_attention(
-    residual: Tensor,
-    y: Tensor,
-    norm: Tensor,
-    o_proj: Matrix,
-    gate_up_proj: Matrix,
-    down_proj: Matrix,
-    eps: float,
+    residual: Tensor, y: Tensor, norm: Tensor, matrices: Sequence[Matrix], eps: float
 ) -> Tensor:
+    o_proj, gate_up_proj, down_proj = matrices
     residual = residual + _linear(y, o_proj)
     gate, up = _linear(_norm(residual, norm, eps), gate_up_proj).chunk(2, -1)
     return residual + _linear(F.silu(gate) * up, down_proj)

@@ -1,0 +1,158 @@
+"""A reader of random parameters: the shape of its answers, and not their sense."""
+
+import json
+import shutil
+from typing import get_args
+
+import pytest
+from support import BACKENDS, Cli, needs_kernels, write_files, write_tiny_reader
+
+import statecache
+from statecache.config import MethodName
+from statecache.model import folder
+from statecache.pipeline.sentences import split
+
+NOTES = {
+    "ferry.md": "# Ferry\n\nThe ferry leaves at dawn. Dogs may not travel on the ferry.",
+    "boiler.md": "# Boiler\n\nTo start the boiler, run:\n\n```\nfire --up\n  --slowly\n```\n",
+    "birds.txt": "Puffins nest beside the ferry pier. They leave in August.",
+}
+QUESTION = "When does the ferry leave?"
+
+
+@pytest.fixture(scope="module")
+def stocked(tmp_path_factory, tiny_llama, forker):
+    def with_form(form):
+        if form not in made:
+            home = tmp_path_factory.mktemp(form)
+            made[form] = Cli(
+                home, write_tiny_reader(home / "m", tiny_llama, form=form), forker=forker
+            )
+            made[form].encode(NOTES)
+        return made[form]
+
+    made = {}
+    return with_form
+
+
+def quoted(answer):
+    quote = answer["quote"]
+    return answer["sources"][quote["source"]]["text"][quote["start"] : quote["end"]]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_span_lies_within_its_sentence_and_only_the_question_is_read(stocked, backend):
+    answer = stocked("span").json("query", QUESTION, "--trace", "--backend", backend)
+    quote, tokens = answer["quote"], answer["tokens"]
+    assert answer["answer"] == quoted(answer) != ""
+    assert quote["sentence_start"] <= quote["start"] < quote["end"] <= quote["sentence_end"]
+    assert (answer["backend"], tokens["read"]) == (backend, len(answer["trace"]["prompt_tokens"]))
+    assert tokens["checked"] > 0
+    assert all(source["cached"] for source in answer["sources"])
+
+
+def test_yes_or_no_comes_with_a_whole_sentence(stocked):
+    answer = stocked("yes-no").json("query", QUESTION)
+    text, quote = answer["sources"][answer["quote"]["source"]]["text"], answer["quote"]
+    assert answer["answer"] in (f"Yes. {quoted(answer)}", f"No. {quoted(answer)}")
+    assert (quote["start"], quote["end"]) in split(text)
+
+
+def test_a_command_keeps_its_lines_and_its_lead_in(stocked):
+    printed = stocked("passage")("query", "How do I start it?", "--path", "boiler.md", "-q").stdout
+    assert printed == "To start the boiler, run:\n\n```\nfire --up\n  --slowly\n```\n"
+
+
+def test_max_tokens_cuts_a_passage_short(stocked):
+    options = ("query", QUESTION, "--path", "birds.txt")
+    whole, cut = (stocked("passage").json(*options, *it) for it in ([], ["--max-tokens", "3"]))
+    assert cut["answer"] == quoted(cut) != ""
+    assert cut["answer"] in whole["answer"] != cut["answer"]
+
+
+def test_an_unsure_span_widens_to_its_passage_before_it_is_declined(stocked):
+    def ask(least):
+        return stocked("span").json("query", QUESTION, "--min-confidence", f"{least}")
+
+    span = ask(0)
+    passage = ask(span["confidence"] * 1.01)
+    assert span["answer"] in passage["answer"] != span["answer"]
+    declined = ask(passage["confidence"] * 1.01)
+    assert (declined["answer"], declined["declined"], declined["quote"]) == ("", True, None)
+    assert declined["sources"] == passage["sources"]
+
+
+@pytest.mark.parametrize("method", get_args(MethodName))
+def test_every_method_gives_a_quotation(stocked, method):
+    answer = stocked("passage").json("query", QUESTION, "--compose", method)
+    assert (answer["answer"], answer["compose"]) == (quoted(answer), method)
+
+
+def test_one_cached_chunk_answers_as_reading_it_does(cli, tiny_llama):
+    cli.model = write_tiny_reader(cli.folder / "m", tiny_llama, form="passage")
+    cli.encode(NOTES, "--codec", "fp32", "--precision", "fp32")
+    cached, *read = (
+        cli.json("query", QUESTION, "-k", "1", "--precision", "fp32", *options)
+        for options in ([], ["--compose", "concat"], ["--reread", "1"])
+    )
+    assert [it["confidence"] for it in read] == pytest.approx([cached["confidence"]] * 2, rel=1e-3)
+
+
+def test_a_long_question_and_named_chunks_are_answered_and_attributed(stocked):
+    cli = stocked("passage")
+    ids = [source["id"] for source in cli.json("search", QUESTION)["sources"]]
+    named = (f"--chunk={id}" for id in ids)
+    answer = cli.json("query", f"{QUESTION} " * 30, "--attribute", *named)
+    assert answer["answer"] == quoted(answer)
+    assert [source["id"] for source in answer["sources"]] == ids
+    assert all(source["attribution"]["leave_one_in"] for source in answer["sources"])
+
+
+@needs_kernels
+def test_it_answers_without_torch(stocked):
+    code = "import sys, statecache as s; s.open_store().query('pier'); print('torch' in sys.modules)"
+    assert stocked("span")(python=("-c", code)).stdout == "False\n"
+
+
+def test_a_snapshot_with_its_models_needs_no_base(cli, tiny_llama):
+    base = shutil.copytree(tiny_llama, cli.folder / "base")
+    cli.model = write_tiny_reader(cli.folder / "m", base)
+    cli.encode(NOTES)
+    before = cli.json("query", QUESTION)
+    cli("snapshot", "copy", "--with-models")
+    for gone in (base, cli.model):
+        shutil.rmtree(gone)
+    after = cli.json("query", QUESTION, "--store", "copy")
+    assert (after["answer"], after["confidence"]) == (before["answer"], before["confidence"])
+
+
+def test_an_upgrade_brings_a_new_adapter_but_never_new_states(tmp_path, tiny_llama, monkeypatch):
+    def release(**options):
+        write_tiny_reader(tmp_path / "reader", tiny_llama, **options)
+
+    def answer():
+        with statecache.open_store(tmp_path / "store") as cache:
+            found = cache.query(QUESTION)
+        assert all(source.cached for source in found.sources)
+        return found.answer
+
+    monkeypatch.setattr(folder, "ASSETS", tmp_path)
+    release(form="passage")
+    docs = write_files(tmp_path / "docs", NOTES)
+    statecache.encode(docs, tmp_path / "store", model="reader", embedder="none")
+    first = answer()
+    release(form="yes-no")
+    assert answer().startswith(("Yes. ", "No. "))
+    release(form="yes-no", seed=1)  # with another memory
+    assert answer() == first
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [({"kv_heads": [1, 9]}, "does not fit"), ({"d_state": "4"}, "does not describe a reader")],
+)
+def test_a_wrong_description_is_refused(cli, tiny_llama, changes, complaint):
+    path = write_tiny_reader(cli.folder / "m", tiny_llama) / "reader.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    write_files(cli.folder / "docs", NOTES)
+    assert complaint in cli.fails("encode", "docs", "--model", "m", "--embedder", "none", exit=1)
