@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+import tracemalloc
 
 import ml_dtypes
 import numpy as np
@@ -101,6 +102,30 @@ def test_one_changed_value_is_another_model(tiny_model, folder):
     assert find_model(str(folder)).digest == find_model(str(tiny_model)).digest
     edit_tensors(folder, lambda tensors: tensors["backbone.layers.1.mixer.D"].put(0, 9))
     assert find_model(str(folder)).digest != find_model(str(tiny_model)).digest
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_a_pickle_of_any_type_and_layout_keeps_its_values(folder, dtype, is_zip):
+    tensors = {k: torch.tensor(v).to(dtype) for k, v in take_tensors(folder).items()}
+    by_columns = {k: v.transpose(0, -1).contiguous().transpose(0, -1) for k, v in tensors.items()}
+    torch.save(by_columns, folder / "pytorch_model.bin", _use_new_zipfile_serialization=is_zip)
+    weights = find_model(str(folder)).weights
+    for name, tensor in tensors.items():
+        np.testing.assert_array_equal(weights[name], tensor.float())
+
+
+def test_converting_a_pickle_copies_no_tensor(tmp_path):
+    folder = write_model(tmp_path, tiny(d_model=128, layers=16, heads=16))
+    tensors = {k: torch.tensor(v) for k, v in take_tensors(folder).items()}
+    torch.save(tensors, path := folder / "pytorch_model.bin")
+    weights = find_model(str(folder)).weights
+    tracemalloc.start()
+    try:
+        _ = weights["backbone.norm_f.weight"]
+        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 2
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_pickle_is_converted_once_and_then_torch_is_not_imported(cli, folder):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import safetensors.numpy
@@ -24,6 +24,7 @@ SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 PICKLE_FILE = "pytorch_model.bin"
 IDLE_BUFFERS = ("rotary_emb.inv_freq",)  # which old releases of transformers saved
+STORED_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}  # as safetensors names them
 
 Readers = dict[str, Callable[[], NDArray[Any]]]
 
@@ -148,20 +149,41 @@ def _open_safetensors(path: Path) -> Readers:
 def _open_pickle(path: Path) -> Readers:
     """Convert once, so that later runs need neither torch nor pickle."""
     name = f"converted/{cached_digest([path], partial(file_digest, path))}.safetensors"
-    if converted := cached_file(name, lambda file: file.write(serialise(_unpickle(path)))):
+    if converted := cached_file(name, lambda file: _write_safetensors(file, _unpickle(path))):
         return _open_safetensors(converted)
     return {name: tensor.view for name, tensor in _unpickle(path).items()}
 
 
+def _write_safetensors(file: BinaryIO, tensors: Mapping[str, NDArray[Any]]) -> None:
+    """A tensor at a time: to write to an open file, the library would copy them all twice."""
+    names = sorted(tensors, key=lambda name: -tensors[name].itemsize)  # so that all are aligned
+    header, start = {}, 0
+    for name in names:
+        tensor = tensors[name]
+        kind, offsets = STORED_TYPES[tensor.dtype.name], (start, start := start + tensor.nbytes)
+        header[name] = {"dtype": kind, "shape": tensor.shape, "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    file.write(len(text).to_bytes(8, "little") + text)
+    for name in names:
+        file.write(tensors[name].ravel().view(np.uint8).data)
+
+
 def _unpickle(path: Path) -> dict[str, NDArray[Any]]:
+    """Views of the mapped file, unless it is from before torch 1.6, which saved no zip."""
+    import zipfile
+
+    import ml_dtypes
     import torch
 
+    def as_array(tensor: torch.Tensor) -> NDArray[Any]:
+        if tensor.dtype == torch.bfloat16:
+            return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        return (tensor if tensor.dtype == torch.float16 else tensor.float()).numpy()
+
     try:
-        tensors = torch.load(path, map_location="cpu", weights_only=True)
-        return {
-            name: (tensor if tensor.dtype == torch.float16 else tensor.float()).contiguous().numpy()
-            for name, tensor in tensors.items()
-        }
+        tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return {name: as_array(tensor.detach()) for name, tensor in tensors.items()}
     except Exception as error:  # unpickling can raise anything
         raise ModelError(
             f"{path} is damaged or holds more than tensors: fetch the model again"
