@@ -9,13 +9,17 @@ from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
+import onnx
 import pytest
 from huggingface_hub import constants
-from support import write_files
+from safetensors.numpy import save
+from support import tiny, write_embedder, write_files, write_model
 
 from statecache import hub
 from statecache.errors import DownloadError, ModelError
 from statecache.progress import Reporter
+from statecache.retrieve.embedder import Embedder, find_embedder
 
 FIRST, SECOND = "a" * 40, "b" * 40
 DOCS = {"a.txt": "The ferry leaves at dawn."}
@@ -109,6 +113,51 @@ def test_a_model_and_an_embedder_come_by_name_and_then_need_no_network(cli, mirr
     assert cli.encode(DOCS, "--store", "pinned")["chunks"]["encoded"] == 1
     assert cli.json("query", "ferry?")["sources"]
     assert mirror.requests == []
+
+
+def write_reranker(folder, model, seed):
+    """Its logit is the mean of an embedder's output."""
+    graph = onnx.load(path := write_embedder(folder, model, seed) / "model.onnx")
+    graph.graph.node.append(onnx.helper.make_node("ReduceMean", ["vectors"], ["logit"]))
+    logit = onnx.helper.make_tensor_value_info("logit", onnx.TensorProto.FLOAT, [1, 1, 1])
+    graph.graph.output[0].CopyFrom(logit)
+    onnx.save(graph, path)
+    return folder
+
+
+def test_a_borrowed_tokenizer_and_a_reranker_stay_as_first_used_and_need_no_network(
+    cli, mirror, tiny_model
+):
+    neox = "EleutherAI/gpt-neox-20b"
+    mirror.publish(neox, {"tokenizer.json": (tiny_model / "tokenizer.json").read_bytes()})
+    mirror.publish("lab/reranker", write_reranker(cli.folder / "first", tiny_model, seed=0))
+    cli.model = write_model(cli.folder / "model", tiny(vocab_size=50288))
+    (cli.model / "tokenizer.json").unlink()
+    cli.encode(DOCS)
+    ask = "query", "ferry?", "--reranker", "lab/reranker"
+    sources = cli.json(*ask)["sources"]
+
+    mirror.publish("lab/reranker", write_reranker(cli.folder / "next", tiny_model, seed=1), SECOND)
+    mirror.publish(neox, {"tokenizer.json": b"{}"}, SECOND)
+    for name in (neox, "lab/reranker"):  # as another program would
+        assert hub.locate(name, ["tokenizer.json"], "model")[1] == f"{name}@{SECOND}"
+    mirror.requests.clear()
+    assert cli.json(*ask)["sources"] == sources
+    assert mirror.requests == []
+
+
+def test_an_embedders_modules_are_fetched_with_it(mirror, tiny_embedder):
+    kinds = {"Transformer": "", "Pooling": "pool", "Dense": "dense"}
+    modules = [{"type": f"sentence_transformers.{kind}", "path": kinds[kind]} for kind in kinds]
+    files = {
+        "modules.json": json.dumps(modules).encode(),
+        "pool/config.json": b'{"pooling_mode": "max"}',
+        "dense/config.json": b'{"bias": false}',
+        "dense/model.safetensors": save({"linear.weight": np.ones((3, 8), np.float32)}),
+    }
+    mirror.publish("lab/dense", tiny_embedder)
+    mirror.publish("lab/dense", files)
+    assert Embedder(find_embedder("lab/dense"), 1, bulk=False).dimensions == 3
 
 
 def test_with_no_network_the_error_names_the_builtin_model(cli, mirror):

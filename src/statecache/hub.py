@@ -38,13 +38,21 @@ class _UnreachableError(DownloadError):
 
 
 def locate(
-    name: str, files: Sequence[str], what: str, *, sha256: Mapping[str, str] = MappingProxyType({})
+    name: str,
+    files: Sequence[str],
+    what: str,
+    *,
+    sha256: Mapping[str, str] = MappingProxyType({}),
+    follow: bool = True,
 ) -> tuple[Path, str]:
     """The folder for `name`, a path or `HUB_ID[@REVISION]`, and a name that pins it.
 
     From the Hub, those of `files` that exist are fetched. At least one must exist, unless the
     commit is cached already. One that has a digest in `sha256` must exist, and its download must
     match. `what` is the flag's name.
+
+    Without `follow`, a branch stays at the commit that it had when it was first used. That is for
+    what every query opens, and no store names by commit.
     """
     folder = Path(name).expanduser()
     if folder.is_dir():
@@ -61,7 +69,8 @@ def locate(
     hub_id, _, revision = name.partition("@")
     root = Path(constants.HF_HUB_CACHE, f"models--{hub_id.replace('/', '--')}")
     repository = _Repository(hub_id, root, what, sha256)
-    commit = repository.fetch(revision or "main", files)
+    fetch = repository.fetch if follow else repository.fetch_as_before
+    commit = fetch(revision or "main", files)
     return root / "snapshots" / commit, f"{hub_id}@{commit}"
 
 
@@ -74,9 +83,8 @@ class _Repository:
 
     def fetch(self, revision: str, files: Sequence[str]) -> str:
         """Bring `files` into the cache, all from one commit, and return that."""
-        ref = self.root / "refs" / revision
         is_pinned = _SHA1.fullmatch(revision)
-        cached = revision if is_pinned else ref.read_text().strip() if ref.is_file() else None
+        cached = revision if is_pinned else self._read_ref(revision)
         try:
             commit = revision if is_pinned else self._resolve(revision, files)
             if unknown := self._unknown(commit, files):
@@ -87,11 +95,30 @@ class _Repository:
             return cached
         if commit != cached:
             # Last, so that a branch never names a commit whose download broke off.
-            with suppress(OSError):  # a cache may be read-only
-                ref.parent.mkdir(parents=True, exist_ok=True)
-                with atomic_write(ref) as file:
-                    file.write(commit.encode())
+            self._write_ref(revision, commit)
         return commit
+
+    def fetch_as_before(self, revision: str, files: Sequence[str]) -> str:
+        """The same, at a ref of our own: other programs move the branch's."""
+        if _SHA1.fullmatch(revision):
+            return self.fetch(revision, files)
+        own = f"statecache/{revision}"
+        before = self._read_ref(own)
+        commit = self.fetch(before or self._read_ref(revision) or revision, files)
+        if commit != before:
+            self._write_ref(own, commit)
+        return commit
+
+    def _read_ref(self, name: str) -> str | None:
+        ref = self._path("refs", name)
+        return ref.read_text().strip() if ref.is_file() else None
+
+    def _write_ref(self, name: str, commit: str) -> None:
+        ref = self._path("refs", name)
+        with suppress(OSError):  # a cache may be read-only
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_write(ref) as file:
+                file.write(commit.encode())
 
     def _resolve(self, revision: str, files: Sequence[str]) -> str:
         for name in files:

@@ -93,7 +93,7 @@ def _fetch_checkpoint(name: str, sha256: Mapping[str, str] = {}) -> tuple[Path, 
     folder, pinned = hub.locate(name, small, "model", sha256=sha256)
     _read_config(folder)  # refuse an unsupported model before its weights are fetched
     if not (folder / SHARD_INDEX).exists():
-        hub.locate(pinned, [SINGLE_FILE], "model", sha256=sha256)
+        hub.locate(pinned, [CONFIG_FILE, SINGLE_FILE], "model", sha256=sha256)
     return hub.locate(pinned, weight_files(folder), "model", sha256=sha256)
 
 
@@ -156,5 +156,5 @@ def _read_config(folder: Path) -> Config:
 def _tokenizer_folder(folder: Path, config: Config) -> Path:
     fits_neox = 0 <= config.vocab_size - NEOX_VOCAB_SIZE < 128
     if fits_neox and not (folder / TOKENIZER_FILE).exists():
-        return hub.locate(NEOX_TOKENIZER, [TOKENIZER_FILE], "model")[0]
+        return hub.locate(NEOX_TOKENIZER, [TOKENIZER_FILE], "model", follow=False)[0]
     return folder

@@ -39,6 +39,11 @@ class Searcher:
         self._embedder = self._reranker = None
         if settings.retriever != "bm25" and setup.embedder:
             self._embedder = setup.encoders.embedder(setup.embedder, settings.threads, many)
+            if self._embedder.is_outdated:
+                reporter.warn(
+                    "this store's vectors were made without their embedder's own settings: "
+                    "`statecache encode` makes them again"
+                )
             with self._store.transaction():
                 self._store.nearest.map_indexes()
                 missing = self._store.vectors.count_missing()
@@ -59,7 +64,7 @@ class Searcher:
         """Best first. With `among`, the ids of some texts, only those, and all of them count."""
         settings = self._settings
         words = None if settings.retriever == "dense" else question
-        vector = self._embedder.embed(question).mean(0) if self._embedder else None
+        vector = self._embedder.embed_question(question) if self._embedder else None
         wanted = max(k, settings.candidates) if self._reranker else k
         with self._store.transaction():
             hits = best_chunks(self._store, words, vector, wanted, settings.path, among)

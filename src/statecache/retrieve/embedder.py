@@ -1,62 +1,146 @@
 """Sentence embeddings: through onnxruntime, or sentence-transformers if there is no ONNX file."""
 
-import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import reduce
 from pathlib import Path
 
+import msgspec
 import numpy as np
-from tokenizers import Encoding
+from msgspec.structs import replace
 
 from statecache.arrays import Floats
+from statecache.errors import IncompatibleError, ModelError, UnsupportedModelError
+from statecache.files import digest
 from statecache.retrieve import encoders
+from statecache.retrieve.recipe import Recipe, plain_recipe, read_recipe, unit
 from statecache.store.makeup import Pinned
 
-WINDOW_PIECES = 256  # what MiniLM was trained on; its tokenizer.json wrongly says 128
+ROLE = "embedder"
 WINDOW_OVERLAP = 32
+# E5 was trained with these, but only its card says so. So it is known by its name.
+E5_NAME = re.compile(r"\be5-(small|base|large)\b(?!-instruct)", re.IGNORECASE)
+E5_PROMPTS = {"question_prompt": "query: ", "text_prompt": "passage: "}
+
+Run = Callable[[encoders.Inputs, int], Floats]  # to one vector, of the tokens from that one on
 
 
-def find_embedder(name: str) -> Pinned:
-    return encoders.find_encoder(name, "embedder")
+def find_embedder(name: str, wanted: str | None = None) -> Pinned:
+    """Its digest names its files and a recipe: that of `wanted`, a store's digest, if any fits."""
+    found = encoders.find_encoder(name, ROLE)
+    folder = Path(found.folder)
+    with encoders.explaining_failure(folder, ROLE):
+        if wanted == found.digest:
+            return found
+        encoders.fetch_modules(found, ROLE)
+        if wanted and _recipe_with(wanted, found):
+            return replace(found, digest=wanted)
+        return replace(found, digest=_digest(found, _own_recipe(folder)))
+
+
+def is_outdated(pinned: Pinned) -> bool:
+    """Whether a store's vectors are by the plain recipe, though the embedder has another."""
+    folder = Path(pinned.folder)
+    if pinned.digest != encoders.find_encoder(pinned.folder, ROLE).digest:
+        return False
+    with suppress(ModelError), encoders.explaining_failure(folder, ROLE):
+        return _own_recipe(folder) != plain_recipe(folder)
+    return True
+
+
+def _own_recipe(folder: Path) -> Recipe:
+    recipe = read_recipe(folder)
+    repository = folder.parents[1] if folder.parent.name == "snapshots" else folder  # in the cache
+    if E5_NAME.search(repository.name) and not (recipe.question_prompt or recipe.text_prompt):
+        return replace(recipe, **E5_PROMPTS)
+    return recipe
+
+
+def _digest(files: Pinned, recipe: Recipe) -> str:
+    is_plain = recipe == plain_recipe(Path(files.folder))
+    return files.digest if is_plain else digest(files.digest, msgspec.json.encode(recipe))
+
+
+def _recipe_with(wanted: str, files: Pinned) -> Recipe | None:
+    """A question must be embedded as the store's texts were, whatever the folder is called now."""
+    folder = Path(files.folder)
+    if wanted == files.digest:
+        return plain_recipe(folder)
+    recipe = read_recipe(folder)
+    recipes = recipe, replace(recipe, **E5_PROMPTS)
+    return next((it for it in recipes if _digest(files, it) == wanted), None)
 
 
 class Embedder:
     def __init__(self, pinned: Pinned, threads: int, *, bulk: bool) -> None:
         """`bulk` trades a slower start for faster embedding."""
-        folder = Path(pinned.folder)
-        weights = encoders.weights_file(folder, "embedder")
-        with encoders.explaining_failure(folder, "embedder"):
-            self._tokenizer = encoders.load_tokenizer(folder)
-            self._tokenizer.enable_truncation(WINDOW_PIECES, stride=WINDOW_OVERLAP)
-            self._pooled = _pooled_tokens(folder / encoders.POOLING_FILE)
+        found, folder = encoders.find_encoder(pinned.folder, ROLE), Path(pinned.folder)
+        with encoders.explaining_failure(folder, ROLE):
+            if not (recipe := _recipe_with(pinned.digest, found)):
+                raise IncompatibleError(f"the embedder in {folder} has just changed: put it back")
+            self._recipe, self._tokenizer = recipe, encoders.load_tokenizer(folder)
             self._run = (
                 _open_torch(folder, threads)
-                if weights.name == encoders.TORCH_FILE
-                else encoders.open_onnx(weights, pinned.digest, threads, bulk)
+                if encoders.weights_file(folder, ROLE).name == encoders.TORCH_FILE
+                else _open_onnx(found, recipe, threads, bulk)
             )
-            self.dimensions: int = self.embed("a").shape[1]  # also proves it, and warms it
+            self.is_outdated = is_outdated(pinned)
+            self.dimensions = len(self.embed_question("a"))  # also proves it, and warms it
 
     def embed(self, text: str) -> Floats:
         """Unit vectors, (windows, dimensions): as many as it takes to cover all of `text`."""
-        first = self._tokenizer.encode(text)
-        outputs = (self._run(window) for window in (first, *first.overflowing))
-        # Some models pool by themselves, and so give one vector.
-        vectors = np.stack([np.atleast_2d(output)[self._pooled].mean(0) for output in outputs])
-        unit: Floats = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
-        return unit.astype(np.float32)
+        return self._embed(self._recipe.text_prompt, text)
+
+    def embed_question(self, question: str) -> Floats:
+        """(dimensions,)"""
+        return self._embed(self._recipe.question_prompt, question).mean(0)
+
+    def _embed(self, prompt: str, text: str) -> Floats:
+        if self._recipe.lowers_case:
+            prompt, text = prompt.lower(), text.lower()
+        unpooled = 0
+        if prompt and not self._recipe.pools_prompt:
+            special = self._tokenizer.encode(prompt).special_tokens_mask
+            unpooled = len(special) - special[-1]
+        vectors = [self._run(window, unpooled) for window in self._windows(prompt, text)]
+        return unit(np.stack(vectors)[:, : self._recipe.dimensions]).astype(np.float32)
+
+    def _windows(self, prompt: str, text: str) -> Iterator[encoders.Inputs]:
+        """Each has the special tokens, the prompt, and a stretch of the text."""
+        encoding = self._tokenizer.encode(prompt + text)
+        placed = zip(encoding.sequence_ids, encoding.offsets, strict=True)
+        is_text = np.array(
+            [it == 0 and (not prompt or end > len(prompt)) for it, (_, end) in placed]
+        )
+        frame, body = np.flatnonzero(is_text == 0), np.flatnonzero(is_text)
+        if (room := self._recipe.window - len(frame)) < 1:
+            raise ModelError("the embedder's max_seq_length leaves no room for text: raise it")
+        overlap, inputs = min(WINDOW_OVERLAP, room // 4), encoders.inputs(encoding)
+        for start in range(0, max(1, len(body) - overlap), room - overlap):
+            kept = np.sort(np.concatenate([frame, body[start : start + room]]))
+            yield {name: values[:, kept] for name, values in inputs.items()}
 
 
-def _pooled_tokens(path: Path) -> slice:
-    """Those whose vectors are averaged."""
-    pooling = json.loads(path.read_bytes()) if path.is_file() else {}
-    for mode, flag, tokens in (
-        ("cls", "pooling_mode_cls_token", slice(1)),
-        ("lasttoken", "pooling_mode_lasttoken", slice(-1, None)),
-    ):
-        if pooling.get(flag) or pooling.get("pooling_mode") == mode:
-            return tokens
-    return slice(None)
+def _open_onnx(found: Pinned, recipe: Recipe, threads: int, bulk: bool) -> Run:
+    graph = encoders.open_onnx(found, ROLE, threads, bulk)
+    steps = recipe.load_steps(Path(found.folder))
+
+    def run(inputs: encoders.Inputs, first: int) -> Floats:
+        if (output := graph(inputs)).ndim > 1:
+            pooled = recipe.pool(output, min(first, len(output) - 1))
+            return reduce(lambda vector, step: step(vector), steps, pooled)
+        if steps or first:
+            raise UnsupportedModelError(
+                f"the graph in {found.folder} pools by itself, and may or may not do what "
+                f"{encoders.MODULES_FILE} asks: export one that gives its tokens' vectors"
+            )
+        return output
+
+    return run
 
 
-def _open_torch(folder: Path, threads: int) -> encoders.Run:
+def _open_torch(folder: Path, threads: int) -> Run:
     import torch
     from sentence_transformers import SentenceTransformer
 
@@ -64,9 +148,9 @@ def _open_torch(folder: Path, threads: int) -> encoders.Run:
     model = SentenceTransformer(str(folder), device="cpu", local_files_only=True).eval()
 
     @torch.inference_mode()
-    def run(encoding: Encoding) -> Floats:
-        pieces = torch.tensor([encoding.ids])
-        features = model({"input_ids": pieces, "attention_mask": torch.ones_like(pieces)})
-        return np.asarray(features["sentence_embedding"][0], np.float32)
+    def run(inputs: encoders.Inputs, first: int) -> Floats:
+        given = {name: torch.from_numpy(inputs[name]) for name in ("input_ids", "attention_mask")}
+        features = model(given | ({"prompt_length": first} if first else {}))
+        return features["sentence_embedding"][0].float().numpy()
 
     return run

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from tokenizers import Encoding
-
 from statecache.arrays import Floats
 from statecache.errors import ModelError
 from statecache.retrieve import encoders
@@ -15,25 +13,28 @@ PAIR_PIECES = 512  # of a longer pair, the longer text loses its end
 
 class Reranker:
     def __init__(self, name: str, threads: int) -> None:
-        pinned = encoders.find_encoder(name, "reranker")
+        pinned = encoders.find_encoder(name, "reranker", follow=False)
         folder = Path(pinned.folder)
         weights = encoders.weights_file(folder, "reranker")
         with encoders.explaining_failure(folder, "reranker"):
             self._tokenizer = encoders.load_tokenizer(folder)
-            self._tokenizer.enable_truncation(PAIR_PIECES)
+            most = encoders.positions(folder).most or PAIR_PIECES
+            self._tokenizer.enable_truncation(min(most, PAIR_PIECES))
             self._run = (
                 _open_torch(folder, threads)
                 if weights.name == encoders.TORCH_FILE
-                else encoders.open_onnx(weights, pinned.digest, threads, many=True)
+                else encoders.open_onnx(pinned, "reranker", threads, many=True)
             )
-            if self._run(self._tokenizer.encode("a", "b")).size != 1:
+            if self._logits("a", "b").size != 1:
                 raise ModelError(f"{name} gives a pair no single score: use a cross-encoder")
 
     def rerank(self, question: str, hits: Sequence[Hit]) -> list[Hit]:
         """Best first, with the model's logit as the score."""
-        pairs = (self._tokenizer.encode(question, hit.chunk.headed) for hit in hits)
-        scores = (self._run(pair).item() for pair in pairs)
+        scores = (self._logits(question, hit.chunk.headed).item() for hit in hits)
         return best_first(hit._replace(score=s) for hit, s in zip(hits, scores, strict=True))
+
+    def _logits(self, question: str, text: str) -> Floats:
+        return self._run(encoders.inputs(self._tokenizer.encode(question, text)))
 
 
 def _open_torch(folder: Path, threads: int) -> encoders.Run:
@@ -45,8 +46,8 @@ def _open_torch(folder: Path, threads: int) -> encoders.Run:
     model = AutoModelForSequenceClassification.from_pretrained(folder, local_files_only=True)
 
     @torch.inference_mode()
-    def run(encoding: Encoding) -> Floats:
-        given = {name: torch.from_numpy(ids) for name, ids in encoders.inputs(encoding).items()}
+    def run(inputs: encoders.Inputs) -> Floats:
+        given = {name: torch.from_numpy(ids) for name, ids in inputs.items()}
         return model(**given).logits[0].float().numpy()
 
     return run
