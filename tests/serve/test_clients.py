@@ -3,12 +3,18 @@
 import asyncio
 import os
 import sys
+from functools import partial
 
 import openai
 import pytest
 from mcp import Client, StdioServerParameters
 
+import statecache
+from statecache.serve.stops import CutStream, cut
+from statecache.serve.tools import make_tools
+
 QUESTION = "When does the ferry leave?"
+TOOLS = [{"type": "function", "function": {"name": "weather"}}]
 MESSAGES = [
     {"role": "system", "content": "Be brief."},
     {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]},
@@ -22,6 +28,15 @@ def client(server):
     direct = openai.DefaultHttpxClient(trust_env=False)
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="-", http_client=direct) as opened:
         yield opened
+
+
+def said(client, **request):
+    """The message and why it ended, which must be the same if it is streamed."""
+    create = partial(client.chat.completions.create, model="x", messages=MESSAGES, **request)
+    [choice], chunks = create().choices, [chunk.choices[0] for chunk in create(stream=True)]
+    streamed = "".join(chunk.delta.content or "" for chunk in chunks), chunks[-1].finish_reason
+    assert streamed == (choice.message.content, choice.finish_reason)
+    return streamed
 
 
 @pytest.mark.parametrize("decode", ["span", "free"])
@@ -47,21 +62,76 @@ def test_a_completion_is_the_answer_to_the_last_message_streamed_or_not(server, 
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
-    ("fields", "phrase"),
+    ("fields", "param", "phrase"),
     [
-        ({"messages": MESSAGES[:1]}, "question is empty"),
-        ({"extra_body": {"k": 500}}, "at most 128"),
-        ({"stop": ["a", "b"]}, "only one stop"),
-        ({"n": 2}, "malformed"),
-        ({"extra_body": {"compose": "mean-kv"}}, "has none"),
+        ({"messages": MESSAGES[:1]}, "messages", "question is empty"),
+        ({"messages": MESSAGES[:2]}, "messages", "malformed"),
+        ({"k": 500}, "k", "at most 128"),
+        ({"reranker": "x"}, "reranker", "cannot be set"),
+        ({"stop": [*"abcde"]}, "stop", "<= 4"),
+        ({"max_completion_tokens": 0}, "max_completion_tokens", ">= 1"),
+        ({"n": 2}, "n", "not supported"),
+        ({"response_format": {"type": "json_object"}}, "response_format", "not supported"),
+        ({"tool_choice": "required", "tools": TOOLS}, "tool_choice", "not supported"),
+        ({"logprobs": True}, "logprobs", "not supported"),
+        ({"logit_bias": {"5": -100}}, "logit_bias", "not supported"),
+        ({"top_p": 0.5, "temperature": 1}, "top_p", "not supported"),
+        ({"compose": "mean-kv"}, None, "has none"),
     ],
-    ids=str,
+    ids=lambda value: str(value)[:30],
 )
-def test_a_bad_completion_request_raises_the_clients_own_error(client, stream, fields, phrase):
-    with pytest.raises(openai.BadRequestError, match=phrase):
+def test_a_bad_completion_request_raises_the_clients_own_error(
+    client, stream, fields, param, phrase
+):
+    with pytest.raises(openai.BadRequestError, match=phrase) as raised:
         client.chat.completions.create(
-            **{"model": "x", "messages": MESSAGES} | fields, stream=stream
+            model="x", messages=MESSAGES, stream=stream, extra_body=fields
         )
+    assert (raised.value.type, raised.value.param) == ("invalid_request_error", param)
+
+
+def test_fields_that_ask_for_nothing_change_nothing(client):
+    idle = {"response_format": {"type": "text"}, "logprobs": False, "n": 1, "presence_penalty": 0}
+    idle |= {"tools": TOOLS, "tool_choice": "auto", "top_p": 0.5, "user": "a", "stop": None}
+    assert said(client, **idle) == said(client)
+
+
+def test_a_model_is_found_by_its_id(client):
+    [model] = client.models.list()
+    assert client.models.retrieve(model.id) == model
+    with pytest.raises(openai.NotFoundError) as raised:
+        client.models.retrieve("lab/other")
+    assert (raised.value.code, raised.value.param) == ("model_not_found", "model")
+
+
+@pytest.mark.parametrize("place", [0, 3])
+@pytest.mark.parametrize("decode", ["span", "free"])
+def test_a_message_ends_before_any_of_four_stops(client, decode, place):
+    request = {"max_tokens": 12, "extra_body": {"decode": decode}}
+    whole, _ = said(client, **request)
+    stop = whole[2:5]
+    stops = [whole[:2] + "~~", "~a", "~b"]
+    stops.insert(place, stop)
+    assert said(client, stop=stops, **request) == (whole.partition(stop)[0].rstrip(), "stop")
+
+
+@pytest.mark.parametrize("size", [1, 2, 9])
+@pytest.mark.parametrize(
+    ("stops", "message"),
+    [(["c d", "bx"], "ab"), (["abc d", "b"], "a"), (["c", "bc"], "a"), (["ex"], "abc de")],
+)
+def test_the_cut_does_not_depend_on_the_pieces(stops, message, size):
+    text, pieces = "abc de", []
+    stream = CutStream(stops, pieces.append)
+    for start in range(0, len(text), size):
+        stream.add(text[start : start + size])
+    stream.finish(cut(text, stops))
+    assert "".join(pieces) == message
+
+
+def test_a_negative_seed_repeats_its_answer(client):
+    request = {"temperature": 2, "max_tokens": 8, "extra_body": {"decode": "free"}}
+    assert len({said(client, seed=seed, **request) for seed in (-1, -1, -(2**63), 1)}) == 3
 
 
 def test_a_clients_usual_ceiling_is_accepted_and_it_learns_why_nothing_was_found(client):
@@ -94,7 +164,7 @@ def test_mcp_offers_search_and_query(server):
             return (
                 (await client.list_tools()).tools,
                 await client.call_tool("search", {"question": QUESTION, "path": "ferry*"}),
-                await client.call_tool("query", {"question": QUESTION, "k": 2}),
+                await client.call_tool("query", {"question": QUESTION, "k": 2, "path": ""}),
                 await client.call_tool("query", {"question": " "}),
                 await client.call_tool("query", {"question": QUESTION, "path": "absent"}),
             )
@@ -112,6 +182,17 @@ def test_mcp_offers_search_and_query(server):
     assert "do not seem to answer this" in declined.content[0].text
     assert empty.is_error
     assert "question is empty" in empty.content[0].text
+
+
+def test_mcp_finds_a_file_whose_name_is_not_unicode(cli):
+    async def search(cache):
+        async with Client(make_tools(cache)) as client:
+            return await client.call_tool("search", {"question": QUESTION})
+
+    cli.encode({os.fsdecode(b"caf\xe9.txt"): "The ferry leaves."})
+    with statecache.open_store(cli.store) as cache:
+        [source] = asyncio.run(search(cache)).structured_content["sources"]
+    assert source["path"] == "caf?.txt"
 
 
 def test_mcp_needs_a_store(cli):

@@ -1,11 +1,15 @@
 """`serve`, and `query --server`, with a real server on loopback."""
 
 import json
+import os
 import re
+import shutil
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 from support import json_lines, tiny, write_files, write_model
@@ -113,12 +117,19 @@ def test_what_a_server_cannot_do_for_a_command_is_a_clear_error(server, cli):
         ({"question": "a", "chunk": ["a"] * 129}, "at most 128"),
         ({"question": "a", "defaults": {"max_tokens": 1025}}, "at most 1,024"),
         ({"question": "a", "template": "{question}" * 2}, "once"),
+        ({"question": "a", "unmix": 1e-320}, "at least"),
+        ({"question": "a", "defaults": {"unmix": 1e-320}}, "at least"),
+        ({"question": "a", "path": "[" * 50_000}, "length"),
         ({"question": "a", "compose": "stew"}, "use one of"),
     ],
     ids=lambda value: str(value)[:40],
 )
 def test_a_bad_request_is_a_400_that_names_the_cause(server, body, phrase):
     assert phrase in server("/query", body, status=400)["error"]["message"]
+
+
+def test_the_least_unmix_gives_an_answer(server):
+    assert server("/query", {"question": QUESTION, "unmix": 1e-6})["answer"]
 
 
 def test_a_large_body_is_refused_before_it_is_sent(server):
@@ -160,6 +171,28 @@ def test_a_token_is_asked_for_everywhere_but_the_health_check(cli, serving, note
         assert cli.json("search", "ferry", "--server", server.url)["sources"]
         cli.env = {}
         assert "token is missing" in cli.fails("search", "ferry", "--server", server.url, exit=1)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can connect as another account")
+def test_a_private_store_is_not_served_to_another_account(cli, serving, notes):
+    def status_for_nobody():
+        os.seteuid(65534)
+        try:
+            connection = server.send("/search", {"question": "ferry"})
+        finally:
+            os.seteuid(0)
+        with closing(connection):
+            return connection.getresponse().status
+
+    cli.encode(notes)
+    with TemporaryDirectory() as folder:
+        store = shutil.copytree(cli.store, Path(folder, "store"))
+        with serving(cli, "--store", store) as server:
+            assert server("/search", {"question": "ferry"})["sources"]
+            assert status_for_nobody() == 403
+            for path in (store.parent, store, store / "catalog.sqlite"):
+                path.chmod(0o755)
+            assert status_for_nobody() == 200
 
 
 def test_concurrent_questions_get_the_answers_that_they_get_alone(server):

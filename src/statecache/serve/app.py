@@ -36,7 +36,7 @@ def make_app(cache: StateCache, workers: Workers, token: str, is_local: bool) ->
         try:
             response = json_response(await workers.run(request, lambda cancel: work(own, cancel)))
         except StatecacheError as error:
-            response = error_response(error)
+            response = error_response(error, request.url.path)
         response.headers[WARNINGS_HEADER] = json.dumps(warnings.messages)
         response.headers[STORE_HEADER] = json.dumps(str(cache.folder.resolve()))
         return response
@@ -76,19 +76,20 @@ def make_app(cache: StateCache, workers: Workers, token: str, is_local: bool) ->
     posted = {"/query": query, "/search": search, "/settings": settings}
     posted["/v1/chat/completions"] = chat.complete
     got = {"/status": status, "/health": health, "/v1/models": chat.models}
+    got["/v1/models/{id:path}"] = chat.model
     routes = [Route(path, endpoint, methods=["POST"]) for path, endpoint in posted.items()]
     routes += [Route(path, endpoint) for path, endpoint in got.items()]
     failures = (StatecacheError, Refusal, HTTPException, ClientDisconnect, Exception)
     return Starlette(
         routes=routes,
-        middleware=[Middleware(Guard, token, is_local)],
+        middleware=[Middleware(Guard, cache.folder, token, is_local)],
         exception_handlers=dict.fromkeys(failures, _failed),
     )
 
 
 async def _failed(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        routes = (f"{min(route.methods)} {route.path}" for route in request.app.routes)
+        routes = (f"{min(route.methods)} {route.path_format}" for route in request.app.routes)
         message = f"there is no {request.method} {request.url.path}: use {', '.join(routes)}"
         error = Refusal(error.status_code, "no_route", message)
-    return error_response(error)
+    return error_response(error, request.url.path)

@@ -5,97 +5,85 @@ import secrets
 import threading
 import time
 from collections.abc import AsyncIterator, Callable
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
-import msgspec
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from statecache.api import StateCache
-from statecache.errors import UsageError
 from statecache.pipeline.answer import Answer
-from statecache.pipeline.question import check_question
-from statecache.serve.protocol import CLOSEST, DECLINED, MOST, REQUEST_SETTINGS
-from statecache.serve.requests import converted, read_object, within_limits
+from statecache.serve.completion import Completion, read_completion, unsupported
+from statecache.serve.protocol import CLOSEST, DECLINED
+from statecache.serve.requests import Refusal, read_object
 from statecache.serve.responses import as_json, described, json_response
+from statecache.serve.stops import CutStream, cut
 from statecache.serve.warnings import Warnings
 from statecache.serve.workers import Workers, unless_hung_up
 
 MODEL = "statecache"  # a request's own `model` is ignored: it can load nothing
 
 
-class _Part(msgspec.Struct):
-    type: Literal["text"]
-    text: str
-
-
-class _Message(msgspec.Struct):
-    role: str
-    content: Any = None  # only the last one of the user's need be text
-
-
-class _StreamOptions(msgspec.Struct):
-    include_usage: bool | None = None
-
-
-class _Body(msgspec.Struct):
-    messages: list[_Message]
-    stream: bool = False
-    stream_options: _StreamOptions = msgspec.field(default_factory=_StreamOptions)
-    n: Literal[1] = 1
-
-    @property
-    def question(self) -> str:
-        said = next((it.content for it in reversed(self.messages) if it.role == "user"), None)
-        if isinstance(said, str):
-            return said
-        return "\n".join(part.text for part in converted(said or [], list[_Part]))
+class _Finished(NamedTuple):
+    content: str
+    reason: str
+    usage: dict[str, object]
+    extras: dict[str, Any]  # the fields that are ours
 
 
 class Chat:
     def __init__(self, cache: StateCache, workers: Workers) -> None:
-        self._cache, self._workers, self._started = cache, workers, int(time.time())
+        self._cache, self._workers, started = cache, workers, int(time.time())
+        self._model = {"id": MODEL, "object": "model", "created": started, "owned_by": MODEL}
 
     async def models(self, request: Request) -> Response:
-        model = {"id": MODEL, "object": "model", "created": self._started, "owned_by": MODEL}
-        return json_response({"object": "list", "data": [model]})
+        return json_response({"object": "list", "data": [self._model]})
+
+    async def model(self, request: Request) -> Response:
+        if (name := request.path_params["id"]) != MODEL:
+            message = f"there is no model {name[:80]}: use {MODEL}"
+            raise Refusal(404, "model_not_found", message, "model")
+        return json_response(self._model)
 
     async def complete(self, request: Request) -> Response:
-        fields = await read_object(request)
-        body, warnings = converted(fields, _Body), Warnings()
-        cache = self._cache.using(warnings, **_options(fields))
-        check_question(body.question)
+        asked = read_completion(await read_object(request))
         head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time())}
         head["model"] = MODEL
+        if asked.stream:
+            return await self._stream(request, asked, head)
+        finished = await self._workers.run(request, lambda cancel: self._ask(asked, cancel))
+        message = {"role": "assistant", "content": finished.content, "refusal": None}
+        choices = [_choice(finished.reason, message=message)]
+        whole = {"object": "chat.completion", "choices": choices, "usage": finished.usage}
+        return json_response(head | whole | finished.extras)
 
-        def ask(cancel: threading.Event, give: Callable[[str], None] | None = None) -> _Finished:
-            answer = cache.query(body.question, on_text=give, cancel=cancel)
-            if answer.declined and give:
-                give(_content(answer))
-            is_cut = not answer.declined and answer.tokens.generated >= cache.load().max_tokens
-            ours = ("declined", "confidence", "quote", "sources")
-            extras = {name: getattr(answer, name) for name in ours}
-            return answer, "length" if is_cut else "stop", extras | {"warnings": warnings.messages}
+    def _ask(
+        self, asked: Completion, cancel: threading.Event, give: Callable[[str], None] | None = None
+    ) -> _Finished:
+        cache, stops = self._cache.using(warnings := Warnings(), **asked.options), asked.stops or []
+        settings = cache.load()
+        if settings.temperature and asked.top_p < 1:  # it cannot change the likeliest token
+            raise unsupported("top_p", 1)
+        if asked.stops is not None and settings.decode == "free":
+            # A quoting model keeps its own, which is how it has learnt to end an answer.
+            cache = cache.using(stop=next(iter(stops), ""))
+        stream = CutStream(stops, give)
+        answer = cache.query(asked.question, on_text=stream.add, cancel=cancel)
+        stream.finish(content := cut(_content(answer), stops))
+        ran_out = content == answer.answer and answer.tokens.generated >= settings.max_tokens
+        ours = ("declined", "confidence", "quote", "sources")
+        extras = {name: getattr(answer, name) for name in ours} | {"warnings": warnings.messages}
+        return _Finished(content, "length" if ran_out else "stop", _usage(answer), extras)
 
-        if body.stream:
-            return await self._stream(request, ask, head, bool(body.stream_options.include_usage))
-        answer, reason, extras = await self._workers.run(request, ask)
-        message = {"role": "assistant", "content": _content(answer)}
-        choices = [{"index": 0, "message": message, "finish_reason": reason}]
-        whole = {"object": "chat.completion", "choices": choices, "usage": _usage(answer)}
-        return json_response(head | whole | extras)
-
-    async def _stream(
-        self, request: Request, ask: Callable[..., "_Finished"], head: dict[str, Any], usage: bool
-    ) -> Response:
+    async def _stream(self, request: Request, asked: Completion, head: dict[str, Any]) -> Response:
         pieces, loop = asyncio.Queue[str | None](), asyncio.get_running_loop()
+        head = head | {"object": "chat.completion.chunk"}
+        head |= {"usage": None} if asked.include_usage else {}
 
         def give(piece: str) -> None:
             loop.call_soon_threadsafe(pieces.put_nowait, piece)
 
         def event(delta: object, reason: str | None = None, **others: object) -> str:
-            choices = [{"index": 0, "delta": delta, "finish_reason": reason}]
-            chunk = {**head, "object": "chat.completion.chunk", "choices": choices, **others}
+            chunk = {**head, "choices": [_choice(reason, delta=delta)], **others}
             return f"data: {as_json(chunk)}\n\n"
 
         async def events(piece: str | None) -> AsyncIterator[str]:
@@ -104,15 +92,15 @@ class Chat:
                 yield event({"content": piece})
                 piece = await pieces.get()
             if error := result.exception():
-                yield f"data: {as_json(described(error)[1])}\n\n"
+                yield f"data: {as_json(described(error, request.url.path)[1])}\n\n"
                 return
-            answer, reason, extras = result.result()
-            yield event({}, reason, **extras)
-            if usage:
-                yield event({}, choices=[], usage=_usage(answer))
+            finished = result.result()
+            yield event({}, finished.reason, **finished.extras)
+            if asked.include_usage:
+                yield event({}, choices=[], usage=finished.usage)
             yield "data: [DONE]\n\n"
 
-        result = self._workers.start(lambda cancel: ask(cancel, give))
+        result = self._workers.start(lambda cancel: self._ask(asked, cancel, give))
         result.add_done_callback(lambda _: pieces.put_nowait(None))
         first = asyncio.ensure_future(pieces.get())
         try:  # until the first piece, a failure can still have its own status
@@ -122,9 +110,6 @@ class Chat:
             result.cancel()
             raise
         return _Events(events(first.result()), result.cancel)
-
-
-_Finished = tuple[Answer, str, dict[str, Any]]  # why it ended, and the fields that are ours
 
 
 class _Events(StreamingResponse):
@@ -141,20 +126,8 @@ class _Events(StreamingResponse):
             self._stop()
 
 
-def _options(fields: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI's names are mostly ours. Its other fields are ignored, as its clients send many."""
-    options = {name: value for name, value in fields.items() if name in REQUEST_SETTINGS}
-    if "max_completion_tokens" in fields:
-        options["max_tokens"] = fields["max_completion_tokens"]
-    if isinstance(options.get("max_tokens"), int):  # clients send a ceiling, not a wish
-        options["max_tokens"] = min(options["max_tokens"], MOST["max_tokens"])
-    if options.get("seed") == -1:  # which some send for none
-        del options["seed"]
-    if isinstance(stops := options.get("stop"), list):
-        if len(stops) > 1:
-            raise UsageError("there can be only one stop sequence: give one")
-        options |= {"stop": stops[0]} if options.pop("stop") else {}
-    return within_limits(options, REQUEST_SETTINGS)
+def _choice(reason: str | None, **said: object) -> dict[str, object]:
+    return {"index": 0, **said, "logprobs": None, "finish_reason": reason}
 
 
 def _content(answer: Answer) -> str:

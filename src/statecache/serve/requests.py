@@ -18,9 +18,9 @@ MOST_BODY_BYTES = 2**20
 class Refusal(Exception):
     """Of the request as such, where a command has no like error."""
 
-    def __init__(self, status: int, code: str, message: str) -> None:
+    def __init__(self, status: int, code: str, message: str, field: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.code = status, code
+        self.status, self.code, self.field = status, code, field
         self.headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status)
 
 
@@ -60,11 +60,11 @@ async def read_object(request: Request) -> dict[str, Any]:
     return {name: it for name, it in converted(value, dict).items() if it is not None}
 
 
-def converted(value: object, kind: type[Kind]) -> Kind:
+def converted(value: object, kind: type[Kind], what: str = "the body") -> Kind:
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
-        raise UsageError(f"the body is malformed ({error}): mend it".replace("`", "")) from error
+        raise UsageError(f"{what} is malformed ({error}): mend it".replace("`", "")) from error
 
 
 async def read_asked(request: Request, own: tuple[str, ...], settings: tuple[str, ...]) -> Asked:

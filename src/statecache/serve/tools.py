@@ -1,6 +1,7 @@
 """`search` and `query` as tools of the Model Context Protocol."""
 
 import asyncio
+import json
 import threading
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -9,7 +10,7 @@ import msgspec
 from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from statecache import __version__
 from statecache.api import StateCache
@@ -19,7 +20,11 @@ from statecache.serve.warnings import Warnings
 
 Question = Annotated[str, Field(description="A question in plain words.")]
 Count = Annotated[int | None, Field(ge=1, le=MOST["k"], description="How many passages to use.")]
-Glob = Annotated[str | None, Field(description="Only documents whose path matches, such as *.md.")]
+Glob = Annotated[
+    str | None,
+    Field(description="Only documents whose path matches, such as *.md. Empty, it is as absent."),
+    AfterValidator(lambda glob: glob or None),  # models fill in every argument
+]
 
 
 def make_tools(cache: StateCache) -> MCPServer:
@@ -55,6 +60,7 @@ async def _result_of(cache: StateCache, ask: Callable[[StateCache], object]) -> 
         result = await asyncio.to_thread(ask, cache.using(warnings := Warnings()))
     except StatecacheError as error:
         raise ToolError(str(error)) from error
-    return msgspec.to_builtins(result) | (
-        {"warnings": warnings.messages} if warnings.messages else {}
-    )
+    fields = msgspec.to_builtins(result)
+    fields |= {"warnings": warnings.messages} if warnings.messages else {}
+    # The protocol is UTF-8, and a file's name need not be.
+    return json.loads(json.dumps(fields, ensure_ascii=False).encode(errors="replace"))
