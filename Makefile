@@ -2,10 +2,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
-# The folder of public data sets, for `builtin` and `test-slow`: see docs/evaluation.md.
+# The folder of public data sets, for `builtin`, `reader` and `test-slow`: see docs/evaluation.md.
 DATA ?= data
 
-.PHONY: bench bench-gpu demo test test-slow lint install builtin clean
+.PHONY: bench bench-gpu demo test test-slow lint install builtin reader clean
 
 demo: $(READY)
 	$(BIN)/statecache demo
@@ -33,8 +33,8 @@ lint: $(READY)
 install: $(READY)
 
 # A step allocates the same large tensors again and again, which glibc would give back each time.
-builtin: export MALLOC_MMAP_MAX_ = 0
-builtin: export MALLOC_TRIM_THRESHOLD_ = 8000000000
+builtin reader: export MALLOC_MMAP_MAX_ = 0
+builtin reader: export MALLOC_TRIM_THRESHOLD_ = 8000000000
 builtin: $(READY)
 	$(BIN)/statecache train configs/builtin.toml --data $(DATA) -o runs/builtin --threads 2
 	$(BIN)/statecache train configs/train/weighers.toml --data $(DATA) -o runs/weighed \
@@ -44,6 +44,12 @@ builtin: $(READY)
 	$(BIN)/statecache calibrate --store runs/text -o runs/weighed/calibration.safetensors
 	cd runs/weighed && cp config.json model.safetensors weigher.safetensors statecache.toml \
 		calibration.safetensors tokenizer.json $(CURDIR)/src/statecache/assets/builtin
+
+reader: $(READY)
+	$(BIN)/python scripts/fetch_manuals.py $(DATA)
+	$(BIN)/statecache train configs/reader/recipe.toml --data $(DATA) -o runs/reader --threads 2
+	cd runs/reader && cp reader.json reader.safetensors statecache.toml \
+		$(CURDIR)/src/statecache/assets/reader
 
 clean:
 	rm -rf .venv build dist

@@ -110,8 +110,10 @@ def test_a_long_question_and_named_chunks_are_answered_and_attributed(stocked):
 
 @needs_kernels
 def test_it_answers_without_torch(stocked):
-    code = "import sys, statecache as s; s.open_store().query('pier'); print('torch' in sys.modules)"
-    assert stocked("span")(python=("-c", code)).stdout == "False\n"
+    code = "import sys, statecache; statecache.open_store().query('pier'); print(*sys.modules)"
+    loaded = stocked("span")(python=("-c", code)).stdout.split()
+    assert "statecache.engine.hybrid" in loaded
+    assert "torch" not in loaded
 
 
 def test_a_snapshot_with_its_models_needs_no_base(cli, tiny_llama):
