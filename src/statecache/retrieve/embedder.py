@@ -143,8 +143,10 @@ def _open_onnx(found: Pinned, recipe: Recipe, threads: int, bulk: bool) -> Run:
 def _open_torch(folder: Path, threads: int) -> Run:
     import torch
     from sentence_transformers import SentenceTransformer
+    from transformers import logging
 
     torch.set_num_threads(threads)
+    logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     model = SentenceTransformer(str(folder), device="cpu", local_files_only=True).eval()
 
     @torch.inference_mode()
