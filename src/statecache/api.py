@@ -13,7 +13,7 @@ from statecache.files import as_paths
 from statecache.pipeline.answer import Answer, Found
 from statecache.pipeline.question import check_question
 from statecache.progress import SILENT, Reporter
-from statecache.store.location import locate
+from statecache.store.location import locate, named_store, require_own
 
 if TYPE_CHECKING:
     from statecache.model.state import State
@@ -40,7 +40,9 @@ def encode(
     """
     from statecache.pipeline import encode as pipeline
 
-    folder, choices = locate(store, config, settings)
+    folder, choices = locate(store, config, settings, reporter.warn)
+    if not named_store(store):
+        require_own(folder)
     named = as_paths([paths] if isinstance(paths, str | os.PathLike) else paths)
     options = pipeline.Options.of(choices, rebuild=rebuild, dry_run=dry_run)
     return pipeline.encode(folder, named, choices, reporter, options)
@@ -56,7 +58,7 @@ def open_store(
     """Open `store`, or else the nearest one. `settings` hold for every question."""
     from statecache.pipeline.loaded import Keeper
 
-    folder, choices = locate(store, config, settings)
+    folder, choices = locate(store, config, settings, reporter.warn)
     keeper = Keeper(folder, choices, many=True)
     with keeper.turn(reporter):  # so that a missing store, or other settings than its own, fail now
         return StateCache(keeper, choices, reporter)

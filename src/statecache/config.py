@@ -4,9 +4,12 @@ A flag comes first, then STATECACHE_*, then the TOML file, then what the store r
 model's own statecache.toml, then the default.
 """
 
+import codecs
+import io
 import math
 import os
 import re
+import reprlib
 import tomllib
 from collections import ChainMap
 from collections.abc import Callable, Mapping
@@ -25,6 +28,8 @@ ENVIRONMENT_PREFIX = "STATECACHE_"
 BUILTIN, READER = PACKAGED_MODELS = "builtin", "reader"
 DEFAULT_TEXT_FIELD = "text"
 NO_EMBEDDER = NO_RERANKER = "none"
+MOST_GLOB_CHARS = 1000  # matching can take the square of that
+LEAST_RIDGE = 1e-6
 
 Backend = Literal["auto", "reference", "native", "mamba-ssm"]
 # It must end in text of its own, as an answer's first token is read off the prompt's last.
@@ -87,6 +92,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     text_field: Annotated[str, Meta(min_length=1)] = DEFAULT_TEXT_FIELD
+    encoding: str = ""
     max_state_size: int | None = None  # in bytes
     max_time: float = math.inf  # this and the next in seconds
     wait: float = 0.0
@@ -99,7 +105,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
     k: Annotated[int, Meta(ge=1, le=1024)] = 5
     retriever: RetrieverName = "hybrid"
-    path: str | None = None
+    path: Annotated[str, Meta(max_length=MOST_GLOB_CHARS)] | None = None
     reranker: str = NO_RERANKER
     candidates: Annotated[int, Meta(ge=1, le=1024)] = 20
     compose: MethodName = "picaso-r"
@@ -136,6 +142,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
 SETTING_NAMES = Settings.__struct_fields__
 LISTED = ("include", "exclude")
+_MODELS = ("model", "embedder", "reranker")
 # These steer a run, and shape no answer.
 RUN_SETTINGS = SETTING_NAMES[SETTING_NAMES.index("include") : SETTING_NAMES.index("k")]
 # These may differ from one question to the next.
@@ -150,15 +157,27 @@ class Choices:
     standing: Values = field(default_factory=dict)
 
     @classmethod
-    def gather(cls, flags: Values, file: Path | None) -> "Choices":
+    def gather(
+        cls, flags: Values, file: Path | None, if_found: Callable[[str], None] | None = None
+    ) -> "Choices":
+        """A `file` that was found may be anyone's. `if_found` is told what it may not set."""
         from_environment = {
             name: _checked(name, value, variable)
             for name in SETTING_NAMES
             if (value := os.environ.get(variable := ENVIRONMENT_PREFIX + name.upper()))
         }
+        from_file = _with_folders_beside(file, read_settings(file)) if file else {}
+        if file and if_found:
+            for name in _reaching_out(file, from_file):
+                del from_file[name]
+                if name not in flags and name not in from_environment:
+                    if_found(
+                        f"{name} in {file} is ignored, as it leads outside that folder: if you "
+                        "trust the file, name it with --config or STATECACHE_CONFIG"
+                    )
         return cls(
             {name: _checked(name, value, flag_name(name)) for name, value in flags.items()},
-            (_with_folders_beside(file, read_settings(file)) if file else {}) | from_environment,
+            from_file | from_environment,
         )
 
     def resolve(self, *fallbacks: Values) -> Settings:
@@ -194,8 +213,11 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def own_settings(model_folder: Path) -> Values:
+    """A model is a stranger's work, so it too has no say in where text goes or what is loaded."""
     path = model_folder / SETTINGS_FILE
-    return read_settings(path) if os.path.isfile(path) else {}
+    values = read_settings(path) if os.path.isfile(path) else {}
+    barred = _reaching_out(path, values)
+    return {name: value for name, value in values.items() if name not in barred}
 
 
 def as_toml(settings: Values) -> bytes:
@@ -221,11 +243,26 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 def _with_folders_beside(file: Path, values: dict[str, Any]) -> dict[str, Any]:
     """A folder that a settings file names is relative to that file, wherever the command runs."""
-    for name in ("model", "embedder", "reranker"):
+    for name in _MODELS:
         value = values.get(name, BUILTIN)
         if value not in (*PACKAGED_MODELS, NO_EMBEDDER) and os.path.isdir(file.parent / value):
             values[name] = str((file.parent / value).absolute())
     return values
+
+
+def _reaching_out(file: Path, values: Values) -> list[str]:
+    """Those that send text to a server or a cluster, or load what does not lie beside `file`."""
+
+    def is_harmless(name: str, value: Any) -> bool:
+        if name in ("server", "ray"):
+            return value == ("" if name == "server" else "local")
+        own = PACKAGED_MODELS if name == "model" else (NO_EMBEDDER, getattr(Settings(), name))
+        if name not in _MODELS or value in own:
+            return True
+        is_folder = Path(value).is_absolute() and os.path.isdir(value)
+        return is_folder and Path(value).resolve().is_relative_to(file.parent.resolve())
+
+    return [name for name, value in values.items() if not is_harmless(name, value)]
 
 
 def in_units(value: object, units: Units, where: str) -> float:
@@ -250,11 +287,26 @@ def _checked(name: str, value: object, where: str) -> Any:
         value = os.fspath(value)
     kind = Settings.__annotations__[name]
     try:
-        return msgspec.convert(value, kind, strict=False)
+        converted = msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError as error:
         words = [word for word in get_args(kind) if isinstance(word, str)]
         expected = f"use one of {', '.join(words)}" if words else _in_words(error)
-        raise UsageError(f"{where} cannot be {value!r}: {expected}") from error
+        shown = reprlib.repr(value) if len(str(value)) > 200 else repr(value)
+        raise UsageError(f"{where} cannot be {shown}: {expected}") from error
+    if name == "unmix" and 0 < converted < LEAST_RIDGE:
+        raise UsageError(f"{where} cannot be {value!r}: use 0, or at least {LEAST_RIDGE:g}")
+    return _text_encoding(converted, where) if name == "encoding" and converted else converted
+
+
+def _text_encoding(name: str, where: str) -> str:
+    """By Python's own name for it, so that another spelling has no file read again."""
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)  # which refuses such codecs as base64
+        return codecs.lookup(name).name
+    except (LookupError, ValueError) as error:
+        raise UsageError(
+            f"{where} cannot be {name!r}: name an encoding, such as cp1252, koi8-r or shift_jis"
+        ) from error
 
 
 def _in_words(error: msgspec.ValidationError) -> str:

@@ -7,9 +7,9 @@ import pytest
 from support import contents, json_lines, substance, write_embedder, write_files, write_model
 
 from statecache.config import Choices
+from statecache.corpus import sandbox
 from statecache.corpus.readers import read_file
 from statecache.model import folder
-from statecache.pipeline import intake
 from statecache.pipeline.encode import encode
 from statecache.progress import SILENT
 
@@ -124,13 +124,13 @@ def test_builtin_means_the_stores_own_copy_until_a_rebuild(cli, monkeypatch):
 
 def test_a_file_that_changes_while_it_is_read_is_read_again(cli, monkeypatch):
 
-    def read_then_edit(path, *arguments):
-        yield from read_file(path, *arguments)
+    def read_then_edit(path, *arguments, **options):
+        yield from read_file(path, *arguments, **options)
         path.write_text(FERRY.replace("dawn", "dusk"))
 
     cli.encode({"a.txt": PUFFINS})
     write_files(cli.folder, {"docs/a.txt": FERRY})
-    monkeypatch.setattr(intake, "read_file", read_then_edit)
+    monkeypatch.setattr(sandbox, "read_file", read_then_edit)
     encode(cli.store, [], Choices(), SILENT)
     assert cli.json("search", "dawn")["sources"][0]["stale"]
     cli("encode")

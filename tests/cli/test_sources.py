@@ -90,6 +90,30 @@ def test_another_text_field_has_the_rows_read_again(cli):
     assert cli.json("encode", "docs/s.jsonl")["documents"]["added"] == 1
 
 
+def test_an_encoding_is_remembered_with_its_source_and_has_its_files_read_again(cli):
+    def text(name):
+        return cli.json("show", name)["chunks"][0]["text"]
+
+    greek = "Πλοίο φεύγει."
+    cli.encode({"a.txt": greek.encode("cp737"), "b.txt": "Café."}, "--encoding", "cp437")
+    assert text("a.txt") != greek
+    assert cli.json("encode", "docs", "--encoding", "CP737")["chunks"]["encoded"] == 1
+    cli.encode({"c.txt": f"{greek}!".encode("cp737")})
+    assert [*map(text, ("a.txt", "b.txt", "c.txt"))] == [greek, "Café.", f"{greek}!"]
+    assert "--encoding=cp737" in cli("status").stdout
+    cli("encode", "--encoding", "", exit=None)
+    assert cli.json("status")["rules"] == {}
+    for wrong in ("klingon", "base64"):
+        assert "such as cp1252" in cli.fails("encode", "--encoding", wrong, exit=2)
+
+
+def test_every_run_says_which_kinds_it_passed_over(cli):
+    first = cli.encode(alike("a.txt", "b.png", "x/c.PNG", "d.tar.gz", "e.log"), "--exclude=*.log")
+    counts = {"reasons": {"pattern": 1, "kind": 3}, "kinds": {".png": 2, ".tar.gz": 1}}
+    assert first["left_out"] == cli.json("encode")["left_out"] == counts | {"paths": None}
+    assert "2 .png, 1 .tar.gz" in cli("encode").stdout
+
+
 def test_what_is_removed_stays_out_until_it_is_named_again(cli):
     cli.encode(alike("a.txt", "sub/b.txt", "sub/c.txt") | {"secret.txt": "The password."})
     assert cli.json("rm", "secret.txt", "docs/sub")["documents"]["removed"] == 3

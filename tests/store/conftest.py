@@ -1,6 +1,10 @@
+import json
+import os
 import shutil
+import sqlite3
 import subprocess
 import sys
+import tarfile
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +24,24 @@ def full(cli, prefixed_model, tiny_embedder):
     """Its stores have every part: a prefix state, vectors and FAISS files."""
     cli.model, cli.embedder = prefixed_model, tiny_embedder
     return cli
+
+
+@pytest.fixture
+def thaw(cli):
+    def unpack(version, name):
+        """As the command's store. Returns each command that was run on it, with its JSON."""
+        frozen = Path(__file__).with_name("frozen") / f"format-{version}.tar.xz"
+        with tarfile.open(frozen) as archive:
+            members = [it for it in archive if it.name.startswith(f"{name}/")]
+            archive.extractall(cli.folder, members, filter="data")
+        shutil.move(cli.folder / name / "store", cli.store)
+        docs = os.fsencode(shutil.move(cli.folder / name / "docs", cli.folder))
+        with closing(sqlite3.connect(cli.store / "catalog.sqlite")) as catalog, catalog:
+            sql = "UPDATE sources SET path = ?1, root = ?1 WHERE CAST(path AS TEXT) LIKE '%/docs'"
+            catalog.execute(sql, [docs])  # as if they had always lain here
+        return json.loads((cli.folder / name / "recorded.json").read_text())
+
+    return unpack
 
 
 @pytest.fixture(scope="session")

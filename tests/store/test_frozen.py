@@ -1,12 +1,7 @@
 """A store that a release has written opens whole, and answers as it did, in every later one."""
 
-import json
-import shutil
-import tarfile
-from pathlib import Path
-
 import pytest
-from support import contents, substance
+from support import contents, substance, write_files
 
 from statecache.config import Choices
 from statecache.pipeline.setup import Setup
@@ -14,18 +9,13 @@ from statecache.store.catalog import FORMAT
 from statecache.store.faiss_files import MappedIndex, windows_of
 from statecache.store.store import Store
 
-STORES = ("mamba2", "granite", "llama", "mamba1")
+STORES = [*((1, name) for name in ("mamba2", "granite", "llama", "mamba1")), (2, "granite")]
+WORDS = ("--retriever", "bm25")
 
 
-@pytest.fixture(params=[(n, name) for n in range(1, FORMAT + 1) for name in STORES], ids=str)
-def recorded(request, cli):
-    """Unpacks it as the command's store. Gives each command that was run then, with its JSON."""
-    version, name = request.param
-    with tarfile.open(Path(__file__).with_name("frozen") / f"format-{version}.tar.xz") as archive:
-        archive.extractall(cli.folder, filter="data")
-    shutil.move(cli.folder / name / "store", cli.store)
-    shutil.move(cli.folder / name / "docs", cli.folder)
-    return json.loads((cli.folder / name / "recorded.json").read_text())
+@pytest.fixture(params=STORES, ids=lambda store: "{}-{}".format(*store))
+def recorded(request, thaw):
+    return thaw(*request.param)
 
 
 def only(fields, *names):
@@ -36,7 +26,9 @@ def test_it_opens_whole_and_answers_as_it_did(cli, recorded):
     before, [(_, status), (_, listed), *asked] = contents(cli.store), recorded
     cli("check", "--deep")
     held = ("codec", "calibration", "chunk_tokens", "documents", "chunks", "states", "pending")
-    assert only(cli.json("status"), *held, "rules") == only(status, *held, "rules")
+    now = cli.json("status")
+    assert only(now, *held) == only(status, *held)
+    assert [*now["rules"].values()] == [*status["rules"].values()]
     for now, then in zip(*(by_path(it) for it in (cli.json("ls"), listed)), strict=True):
         assert only(now, "path", "chunks", "states") == only(then, "path", "chunks", "states")
 
@@ -54,17 +46,26 @@ def test_it_opens_whole_and_answers_as_it_did(cli, recorded):
 
 
 def test_it_takes_new_text_and_encodes_none_of_the_old_again(cli, recorded):
-    (_, status), *_ = recorded
-    (cli.folder / "docs/forgotten.txt").write_text("Puffins nest on the cliffs.")
-    # Its own source is gone. While that stands in the store, the run fails, but does its work.
-    chunks = cli.json("encode", "docs", "--exclude", "*.log", exit=1)["chunks"]
+    (_, status), _, (arguments, then), *_ = recorded
+    before = substance(cli.store)
+    idle = cli.json("encode")
+    assert (idle["tokens"], idle["documents"]["unchanged"]) == (0, status["documents"])
+    assert cli.json("status")["format"] == FORMAT
+    assert only(substance(cli.store), "chunks", "states") == only(before, "chunks", "states")
+    for old in then["sources"]:
+        [chunk] = cli.json("show", old["id"])["chunks"]
+        assert only(chunk, "text", "cached") == {"text": old["text"], "cached": True}
+    assert cli.json(*arguments)["tokens"]["read"] == then["tokens"]["read"]
+
+    write_files(cli.folder, {"docs/new.txt": "Puffins nest on the cliffs."})
+    chunks = cli.json("encode")["chunks"]
     assert (chunks["encoded"], chunks["pending"]) == (1, 0)
-    cli("rm", status["sources"][0])
-    assert cli.paths("final", "--retriever", "bm25") == ["long.md"]
+    assert cli.paths("final", *WORDS)[0] == "long.md"
+    assert cli.paths("puffins on the cliffs", *WORDS)[0] == "new.txt"
+    cli("rm", "docs/long.md")
     cli("gc")
     cli("check", "--deep")
-    assert cli.json("status")["states"] == status["states"] + 1
-    assert cli.paths("puffins on the cliffs", "--retriever", "bm25")[0] == "forgotten.txt"
+    assert cli.paths("final", *WORDS) == []
 
 
 def test_its_keys_words_and_indexes_are_what_would_be_made_now(cli, recorded):
@@ -76,6 +77,7 @@ def test_its_keys_words_and_indexes_are_what_would_be_made_now(cli, recorded):
         index = MappedIndex(store.indexes.map(file))
         windows, ids = windows_of(next(store.vectors.pages(file.ids)), store.vectors.dimensions())
         assert all(id in index.search(it, 50, None) for it, id in zip(windows, ids, strict=True))
+    cli("gc")  # as any writer, it migrates
     held = substance(cli.store)["words"]
     with Store.writing(cli.store, pytest.fail) as store, store.transaction():
         store.words.rebuild()

@@ -63,3 +63,13 @@ def test_a_read_only_store_serves_a_reader_who_cannot_see_its_makers_files(cli, 
     [best, *_] = cli.json("query", "What sails?", "--embedder", minilm)["sources"]
     assert (best["path"], best["cached"]) == ("a.txt", True)
     assert "permission" in cli.fails("encode", exit=1)
+
+
+def test_a_read_only_store_of_format_1_is_queried_as_it_is(cli, thaw):
+    _, _, (arguments, then) = thaw(1, "llama")
+    for path in (*cli.store.rglob("*"), cli.store):
+        path.chmod(0o555)
+    now = cli.json(*arguments)
+    assert [source["id"] for source in now["sources"]] == [it["id"] for it in then["sources"]]
+    assert "permission" in cli.fails("encode", exit=1)
+    assert cli.json("status")["format"] == 1

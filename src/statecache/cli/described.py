@@ -18,6 +18,7 @@ GROUPS: dict[str, dict[str, tuple[str | None, str]]] = {
         "include": ("GLOB", "Read only what matches; repeatable, and remembered."),
         "exclude": ("GLOB", "Leave out what matches; repeatable, and remembered."),
         "text_field": ("NAME", "The field of a JSON row that holds its text; remembered."),
+        "encoding": ("NAME", "Of the files that are not Unicode, such as cp1251; remembered."),
         "max_state_size": (
             "SIZE",
             "The most room for states, such as 20G, or 0 for none; remembered. At first it is "
@@ -58,7 +59,10 @@ GROUPS: dict[str, dict[str, tuple[str | None, str]]] = {
             "Search for quotations from this many first tokens, and answer with their consensus. "
             "Sampling does not use it.",
         ),
-        "unmix": ("X", "Above 0, the ridge of unmixing; only for a model that was trained so."),
+        "unmix": (
+            "X",
+            "From 1e-6, the ridge of unmixing; only for a model that was trained so.",
+        ),
         "chunk_prior": (
             "X",
             "A quotation's odds are multiplied by its chunk's relevance, to this power. Without a "

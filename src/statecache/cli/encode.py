@@ -4,21 +4,25 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from msgspec.structs import astuple
 
 from statecache.cli.options import ENCODING, ENGINE, Call, command
-from statecache.cli.terminal import say
+from statecache.cli.terminal import from_here, safe_name, say
 from statecache.errors import Exit, UsageError
 from statecache.files import as_paths
 from statecache.progress import counted
+from statecache.store.location import require_own
 
 if TYPE_CHECKING:
     from statecache.pipeline.encode import Encoded
+    from statecache.pipeline.left_out import LeftOut
 
 STDIN = "-"
+KINDS_NAMED = 20
 
 
 @command(
-    *(*ENCODING, "include", "exclude", "text_field"),
+    *(*ENCODING, "include", "exclude", "text_field", "encoding"),
     *("max_state_size", "max_time", "wait", "strict", "ray", "workers", *ENGINE, "store"),
 )
 def encode(
@@ -44,7 +48,8 @@ def encode(
     """Read files once, and store each chunk's state.
 
     Each PATH joins the store's sources. Then whatever has changed in any source is encoded.
-    It reads text, Markdown, code, PDF, DOCX, HTML, EPUB, tables and JSON.
+    It reads text, code, PDF, office files, web pages, books, mail, tables and JSON. In a folder it
+    leaves out keys, credentials, links to elsewhere and what git ignores: --dry-run lists them.
     """
     from statecache.pipeline import encode as pipeline
     from statecache.pipeline.piped import spooled
@@ -54,9 +59,11 @@ def encode(
         raise UsageError("--name applies only to stdin: give - as a path, or leave it out")
     if is_piped and dry_run:
         raise UsageError("--dry-run would use up stdin: save that to a file first")
+    if not call.names_store:
+        require_own(call.store)
     named = as_paths([path for path in paths or () if path != STDIN])
     with ExitStack() as stack:
-        spool = spooled(sys.stdin.buffer, name, settings.text_field) if is_piped else None
+        spool = spooled(sys.stdin.buffer, name, settings) if is_piped else None
         options = pipeline.Options.of(
             call.choices,
             spool=stack.enter_context(spool) if spool else None,
@@ -73,6 +80,7 @@ def encode(
 
 def print_encoded(result: "Encoded") -> None:
     counts, chunks = result.documents, result.chunks
+    _print_left_out(result.left_out)
     outcomes = ((name, getattr(counts, name)) for name in counts.__struct_fields__)
     say("documents  " + (", ".join(f"{n:,} {name}" for name, n in outcomes if n) or "none"))
     rest = ((chunks.pending, "pending"), (chunks.capped, "past the size limit"))
@@ -81,3 +89,16 @@ def print_encoded(result: "Encoded") -> None:
     if result.tokens:
         rate = f"{result.tokens / result.seconds:,.0f} a second"
         say(f"read       {counted(result.tokens, 'token')} in {result.seconds:.1f} s, {rate}")
+
+
+def _print_left_out(left_out: "LeftOut") -> None:
+    from statecache.pipeline.left_out import REASONS
+
+    for root, path, reason in map(astuple, left_out.paths or ()):
+        say(f"{from_here(root, path)}{'/' * path.endswith('/')}: {REASONS[reason].why}")
+    if reasons := [f"{n:,} {REASONS[it].label}" for it, n in left_out.reasons.items()]:
+        hint = " (--dry-run lists them)" * (left_out.paths is None)
+        say(f"left out   {', '.join(reasons)}{hint}")
+    if kinds := [f"{n:,} {safe_name(suffix)}" for suffix, n in left_out.kinds.items()]:
+        rest = f" and {len(kinds) - KINDS_NAMED:,} other kinds" * (len(kinds) > KINDS_NAMED)
+        say(f"not read   {', '.join(kinds[:KINDS_NAMED])}{rest}")

@@ -24,7 +24,7 @@ from statecache.config import (
     flag_name,
 )
 from statecache.errors import Exit, StatecacheError, UsageError
-from statecache.store.location import locate
+from statecache.store.location import locate, named_store
 
 if TYPE_CHECKING:
     from statecache.api import StateCache
@@ -164,14 +164,14 @@ def _parameter(name: str) -> inspect.Parameter:
 
 def _make_call(given: dict[str, Any]) -> Call:
     flags = {name: given[name] for name in SETTING_NAMES if name in given}
-    store, choices = locate(given.get("store"), given.get("config"), flags)
-    _tame_libraries(choices.resolve().threads)
     hub.REPORTER.set(reporter := TerminalReporter(given["quiet"]))
+    store, choices = locate(given.get("store"), given.get("config"), flags, reporter.warn)
+    _tame_libraries(choices.resolve().threads)
     known = {ENVIRONMENT_PREFIX + name.upper() for name in (*SETTING_NAMES, *_OTHER_VARIABLES)}
     for variable in sorted(os.environ.keys() - known):
         if variable.startswith(ENVIRONMENT_PREFIX):
             reporter.warn(f"{variable} is not a setting, and has no effect: check its spelling")
-    is_named = bool(given.get("store") or os.environ.get(f"{ENVIRONMENT_PREFIX}STORE"))
+    is_named = bool(named_store(given.get("store")))
     return Call(store, choices, given["json"], given["quiet"], reporter, is_named)
 
 

@@ -12,8 +12,8 @@ from statecache.progress import counted
 def rm(call: Call, paths: Annotated[list[str], typer.Argument(metavar="PATH...")]) -> None:
     """Forget sources, folders or files.
 
-    They stay out until `encode` names them again. Your files are not touched, but what came from
-    stdin is deleted.
+    No word of them is left in the store, and they stay out until `encode` names them again. Your
+    files are not touched, but what came from stdin is deleted.
     """
     from statecache.pipeline.forget import forget
 

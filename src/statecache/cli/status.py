@@ -19,6 +19,7 @@ def _as_flags(rules: Rules | None) -> str:
     flags = [f"--include={pattern}" for pattern in rules.include or ()]
     flags += [f"--exclude={pattern}" for pattern in rules.exclude or ()]
     flags += [f"--text-field={rules.text_field}"] if rules.text_field else []
+    flags += [f"--encoding={rules.encoding}"] if rules.encoding else []
     return f"  {' '.join(flags)}"
 
 

@@ -3,22 +3,17 @@
 import os
 import re
 from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cache
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePosixPath
+from typing import Literal
 
 import msgspec
 from msgspec.structs import astuple
 
+from statecache.corpus.gitignore import Ignores, patterns_in, verdict
 from statecache.errors import UsageError
 from statecache.files import digest
 
-if TYPE_CHECKING:
-    from pathspec import GitIgnoreSpec
-
-GITIGNORE = ".gitignore"
 Patterns = tuple[str, ...]
 
 
@@ -28,25 +23,28 @@ class Rules(msgspec.Struct, frozen=True, omit_defaults=True):
     include: Patterns | None = None
     exclude: Patterns | None = None
     text_field: str | None = None
+    encoding: str | None = None  # of the files that are not Unicode
 
     def over(self, older: "Rules") -> "Rules":
         pairs = zip(astuple(self), astuple(older), strict=True)
         return Rules(*(old if new is None else new for new, old in pairs))
 
     def added_to(self, older: "Rules") -> "Rules":
-        """Patterns add up, and an empty one clears those before it."""
+        """Patterns add up. An empty pattern, or encoding, clears what was before it."""
 
         def joined(old: Patterns | None, new: Patterns | None) -> Patterns | None:
             kept = () if "" in (new or ()) else old or ()
             return tuple(dict.fromkeys(filter(None, (*kept, *(new or ()))))) or None
 
         patterns = joined(older.include, self.include), joined(older.exclude, self.exclude)
-        return Rules(*patterns, self.text_field or older.text_field)
+        encoding = self.over(older).encoding or None
+        return Rules(*patterns, self.text_field or older.text_field, encoding)
 
     def below(self, folder: str) -> "Rules":
         """What a source at `folder` takes over, so that nothing excluded comes in through it."""
         anchor = re.compile(rf"^/?{re.escape(folder)}/(?=.)")
-        return Rules(None, tuple(anchor.sub("/", p) for p in self.exclude or ()), self.text_field)
+        exclude = tuple(anchor.sub("/", pattern) for pattern in self.exclude or ())
+        return Rules(None, exclude, self.text_field, self.encoding)
 
     def says_anything(self) -> bool:
         return any(astuple(self.added_to(Rules())))
@@ -57,11 +55,12 @@ class Rules(msgspec.Struct, frozen=True, omit_defaults=True):
             self.include or standing.include,
             (*(standing.exclude or ()), *(self.exclude or ())),
             self.text_field or standing.text_field,
+            self.encoding or standing.encoding or None,
         )
 
     def check(self) -> None:
         for pattern in filter(None, (*(self.include or ()), *(self.exclude or ()))):
-            if not _compiled((pattern,)).patterns:
+            if not patterns_in(os.fsencode(pattern)):
                 raise UsageError(f"{pattern!r} is not a pattern: write it as in .gitignore")
 
 
@@ -69,66 +68,37 @@ class Rules(msgspec.Struct, frozen=True, omit_defaults=True):
 class Sieve:
     """What passes in one folder of a source. Paths are relative to the source."""
 
-    include: Patterns = ()
-    exclude: Patterns = ()
+    include: bytes = b""  # a pattern on each line
+    exclude: bytes = b""
     skipped: frozenset[str] = frozenset()  # these very files and folders
-    # Each .gitignore from the innermost out: what to cut from a path, what to put before it, and
-    # the file's lines.
-    ignores: tuple[tuple[int, str, Patterns], ...] = ()
+    ignores: Ignores = field(default_factory=Ignores)
 
     @classmethod
     def of(cls, source: Path, rules: Rules, skipped: Iterable[str] = ()) -> "Sieve":
-        include, exclude = (tuple(filter(None, p or ())) for p in (rules.include, rules.exclude))
-        sieve = cls(include, exclude, frozenset(skipped))
-        inherited = replace(sieve, ignores=_ignores_above(source))
-        return sieve if inherited._is_ignored("") else inherited  # it was named all the same
+        lines = ("\n".join(filter(None, it or ())) for it in (rules.include, rules.exclude))
+        include, exclude = map(os.fsencode, lines)
+        ignores = Ignores.above(source) if os.path.isdir(source) else Ignores()
+        return cls(include, exclude, frozenset(skipped), ignores)
 
     def entering(self, source: Path, folder: str) -> "Sieve":
-        lines = _read_gitignore(source / folder)
-        return replace(self, ignores=((len(folder), "", lines), *self.ignores)) if lines else self
+        return replace(self, ignores=self.ignores.entering(source, folder))
 
-    def passes(self, path: str) -> bool:
-        """A folder's path ends with a slash. Hidden names are the walk's concern."""
-        if path.rstrip("/") in self.skipped or self._is_ignored(path):
-            return False
-        if self.exclude and _compiled(self.exclude).match_file(path):
-            return False
-        return path.endswith("/") or not self.include or _compiled(self.include).match_file(path)
+    def why_not(self, path: str) -> Literal["skipped", "gitignore", "pattern"] | None:
+        """A folder's path ends with a slash. The folders above it have passed."""
+        if path.rstrip("/") in self.skipped:
+            return "skipped"
+        if self.exclude and verdict(self.exclude, path):
+            return "pattern"
+        if self.ignores.cover(path):
+            return "gitignore"
+        return "pattern" if self.include and not self._includes(path) else None
 
     def fingerprint(self) -> str:
         return digest(self.include, self.exclude, self.ignores)
 
-    def _is_ignored(self, path: str) -> bool:
-        for cut, prefix, lines in self.ignores:
-            if (verdict := _compiled(lines).check_file(prefix + path[cut:]).include) is not None:
-                return verdict
-        return False
-
-
-@cache
-def _compiled(lines: Patterns) -> "GitIgnoreSpec":
-    from pathspec import GitIgnoreSpec
-
-    patterns: list[Any] = []
-    for line in lines:
-        with suppress(ValueError):  # git passes over a malformed line too
-            patterns.extend(GitIgnoreSpec.from_lines([line]).patterns)
-    return GitIgnoreSpec([pattern for pattern in patterns if pattern.include is not None])
-
-
-def _ignores_above(source: Path) -> tuple[tuple[int, str, Patterns], ...]:
-    """Up to the top of the repository that holds `source`, if one does."""
-    above = []
-    for folder in (source, *source.parents):
-        if folder != source:
-            above.append(folder)
-        if os.path.exists(folder / ".git"):
-            found = ((0, f"{source.relative_to(each)}/", _read_gitignore(each)) for each in above)
-            return tuple(ignore for ignore in found if ignore[2])
-    return ()
-
-
-def _read_gitignore(folder: Path) -> Patterns:
-    if not os.path.isfile(path := folder / GITIGNORE):
-        return ()
-    return tuple(path.read_text("utf-8-sig", errors="surrogateescape").splitlines())
+    def _includes(self, path: str) -> bool:
+        if path.endswith("/"):
+            return True
+        folders = (f"{folder}/" for folder in PurePosixPath(path).parents[:-1])
+        verdicts = (verdict(self.include, each) for each in (path, *folders))
+        return next((found for found in verdicts if found is not None), False)

@@ -1,16 +1,23 @@
-"""Find the files of a source."""
+"""Find the files of a source, and say why the others are left out."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import xxhash
 
-from statecache.corpus.patterns import GITIGNORE, Sieve
+from statecache.corpus.gitignore import GIT, GITIGNORE
+from statecache.corpus.patterns import Sieve
+from statecache.corpus.readers import Kind, kind_of
+from statecache.corpus.secrets import is_secret_name
 from statecache.files import signature
 
-_MARKS_OF_A_STORE = {"catalog.sqlite", "lock"}  # as store/location.py, a layer above, names them
+# As store/location.py, a layer above, names them.
+_STORE, _MARKS_OF_A_STORE = ".statecache", {"catalog.sqlite", "lock"}
+
+Reason = Literal["secret", "link", "hidden", "gitignore", "pattern", "kind", "special", "empty"]
 
 
 class Listing(NamedTuple):
@@ -18,12 +25,23 @@ class Listing(NamedTuple):
     names: list[str]  # of all that is neither hidden nor a folder
     sieve: Sieve
     fingerprint: str = ""  # it changes with any of those files, and with what passes
+    barred: frozenset[str] = frozenset()  # the names of the links that are not followed
+    passed_over: Sequence[tuple[str, Reason]] = ()  # hidden names, and subfolders
     has_sifted: bool = False  # a subfolder did not pass
+    is_named: bool = False  # the source is this one file, which no rule keeps out
     error: OSError | None = None
 
-    def paths(self) -> Iterator[str]:
-        paths = (self.folder + name for name in sorted(self.names))
-        return filter(self.sieve.passes, paths)
+    def files(self) -> Iterator[tuple[str, Kind | Reason]]:
+        """Each path, with how it is read or why it is not."""
+        for name in sorted(self.names):
+            path = self.folder + name
+            if (why := self.sieve.why_not(path)) != "skipped":
+                yield path, why or ("link" if name in self.barred else self._kind(path))
+
+    def _kind(self, path: str) -> Kind | Reason:
+        if not is_secret_name(path):
+            return kind_of(path) or "kind"
+        return (self.is_named and (kind_of(path) or kind_of("unmarked"))) or "secret"
 
 
 def absolute(path: Path) -> Path:
@@ -45,52 +63,64 @@ def may_be_file(path: Path) -> bool:
 
 
 def walk(source: Path, sieve: Sieve) -> Iterator[Listing]:
-    """Hidden names and stores are passed over, and links to folders are not followed."""
-    if not source.is_dir():  # a file that was named passes every pattern
-        yield Listing("", [source.name], Sieve())
+    """Stores are passed over, as is whatever `sieve` skips, without a word."""
+    if not source.is_dir():
+        yield Listing("", [source.name], Sieve(), is_named=True)
         return
-    waiting = [("", sieve)]
+    waiting, for_links = [("", sieve)], replace(sieve, include=b"")
     while waiting:
         folder, sieve = waiting.pop()
         try:
-            listing, subfolders = _list(source, folder, sieve)
+            listing, subfolders = _list(source, folder, sieve, for_links)
         except OSError as error:
             yield Listing(folder, [], sieve, error=error)
             continue
-        passing = [path for path in sorted(subfolders, reverse=True) if listing.sieve.passes(path)]
-        waiting += [(path, listing.sieve) for path in passing]
-        yield listing._replace(has_sifted=len(passing) < len(subfolders))
+        whys = {path: listing.sieve.why_not(path) for path in sorted(subfolders, reverse=True)}
+        waiting += [(path, listing.sieve) for path, why in whys.items() if not why]
+        sifted = ((path, why) for path, why in whys.items() if why and why != "skipped")
+        passed_over = sorted([*listing.passed_over, *sifted])
+        yield listing._replace(passed_over=passed_over, has_sifted=any(whys.values()))
 
 
 def reaches(source: Path, sieve: Sieve, path: Path) -> bool:
     """Whether a walk of `source` comes to `path`, which lies below it."""
-    folder = ""
+    folder, below = "", sieve
     for name in path.relative_to(source).parts:
         here = source / folder
         if name.startswith(".") or all(os.path.exists(here / mark) for mark in _MARKS_OF_A_STORE):
             return False
-        sieve = sieve.entering(source, folder)
+        below = below.entering(source, folder)
         folder += name + "/" * os.path.isdir(here / name)
-        if not sieve.passes(folder):
+        if below.why_not(folder):
             return False
-    return True
+    if is_secret_name(folder):
+        return False
+    return not path.is_symlink() or _is_followed(source, replace(sieve, include=b""), path)
 
 
-def _list(source: Path, folder: str, sieve: Sieve) -> tuple[Listing, list[str]]:
+def _is_followed(source: Path, sieve: Sieve, link: Path) -> bool:
+    """Only to a file that the walk comes to anyway, or a link would be a way around every rule."""
+    source, target = Path(os.path.realpath(source)), Path(os.path.realpath(link))
+    if not target.is_relative_to(source) or not os.path.isfile(target):
+        return False
+    return reaches(source, sieve, target)
+
+
+def _list(source: Path, folder: str, sieve: Sieve, for_links: Sieve) -> tuple[Listing, list[str]]:
     """This loop is all that an idle run does for each file."""
-    names, subfolders, hasher = [], [], xxhash.xxh3_128()
+    names, hidden, links, subfolders, hasher = [], set(), [], [], xxhash.xxh3_128()
     descriptor = os.open(source / folder, os.O_RDONLY | os.O_DIRECTORY)  # spares each stat the path
     try:
         for entry in os.scandir(descriptor):
             name = entry.name
-            if name == GITIGNORE:
-                sieve = sieve.entering(source, folder)
-            elif name.startswith("."):
-                pass
+            if name.startswith("."):
+                hidden.add(name)
             elif entry.is_dir(follow_symlinks=False):
                 subfolders.append(f"{folder}{name}/")
             else:
                 names.append(name)
+                if entry.is_symlink():
+                    links.append(name)
                 try:
                     seen = signature(entry.stat())
                 except OSError as error:
@@ -100,6 +130,13 @@ def _list(source: Path, folder: str, sieve: Sieve) -> tuple[Listing, list[str]]:
         os.close(descriptor)
     if _MARKS_OF_A_STORE.issubset(names):
         return Listing(folder, [], sieve), []
+    if GIT in hidden or GITIGNORE in hidden:
+        sieve = sieve.entering(source, folder)
+    barred = sorted(it for it in links if not _is_followed(source, for_links, source / folder / it))
     skipped = sorted(sieve.skipped.intersection(folder + name for name in names if sieve.skipped))
-    hasher.update(ascii((skipped, sieve.fingerprint())).encode())
-    return Listing(folder, names, sieve, hasher.hexdigest()), subfolders
+    hasher.update(ascii((skipped, barred, sieve.fingerprint())).encode())
+    passed_over: list[tuple[str, Reason]] = [
+        (folder + name, "hidden") for name in hidden - {GIT, GITIGNORE, _STORE}
+    ]
+    listing = Listing(folder, names, sieve, hasher.hexdigest(), frozenset(barred), passed_over)
+    return listing, subfolders

@@ -7,8 +7,9 @@ from typing import Any
 
 import msgspec
 
+from statecache.config import MOST_GLOB_CHARS
 from statecache.corpus.walk import absolute
-from statecache.errors import InputError
+from statecache.errors import InputError, UsageError
 from statecache.progress import Reporter
 from statecache.store.chunks import Chunk, FileSummary
 from statecache.store.store import Store
@@ -44,6 +45,8 @@ class Shown(msgspec.Struct):
 
 def list_files(folder: Path, glob: str | None, reporter: Reporter) -> list[ListedFile]:
     """A glob matches as `--path` does; a folder's path stands for all that is in it."""
+    if len(glob or "") > MOST_GLOB_CHARS:
+        raise UsageError(f"the glob is over {MOST_GLOB_CHARS:,} characters: shorten it")
     with Store.reading(folder, reporter.warn) as store, store.transaction():
         files = store.chunks.files()
         if glob is not None and not (files := _matching(files, glob)):
@@ -70,7 +73,8 @@ def show(folder: Path, name: str, reporter: Reporter) -> Shown:
         else:
             files = store.chunks.files()
             cited = re.fullmatch(r"(.+):(\d{1,12})", name, re.DOTALL)
-            cited = None if _matching(files, name) else cited  # a file may be named so
+            if cited and _matching(files, re.sub(r"[\[*?]", r"[\g<0>]", name)):
+                cited = None  # a file is named so
             place = locate(files, Path(cited[1] if cited else name))
             [file, *others] = files_under(files, place)
             if others or Path(*file.origin[:2]) != place:

@@ -15,12 +15,14 @@ import msgspec
 
 from statecache.config import Choices
 from statecache.corpus.patterns import Rules
+from statecache.corpus.sandbox import Sandbox
 from statecache.corpus.walk import absolute
 from statecache.errors import InputError
 from statecache.files import FINE_TICK_NS
 from statecache.pipeline import piped
 from statecache.pipeline.budget import Budget
-from statecache.pipeline.intake import DocumentCounts
+from statecache.pipeline.intake import DocumentCounts, Intake
+from statecache.pipeline.left_out import LeftOut, Tally
 from statecache.pipeline.scope import Scope, require_text
 from statecache.pipeline.setup import Setup
 from statecache.pipeline.sync import Failure, Sync
@@ -75,6 +77,7 @@ class Encoded(msgspec.Struct):
     seconds: float  # of forward passes, codec and shard writes
     failed: list[Failure]
     finished: bool  # False if the time ran out
+    left_out: LeftOut
 
 
 def encode(
@@ -86,8 +89,20 @@ def encode(
 ) -> Encoded:
     """Add `paths` to the store's sources, then bring it up to date with all of them."""
     options, sources = options or Options(), [absolute(path) for path in paths]
+    with closing(Sandbox()) as sandbox:
+        return _encode(folder, sources, choices, reporter, options, sandbox)
+
+
+def _encode(
+    folder: Path,
+    sources: Sequence[Path],
+    choices: Choices,
+    reporter: Reporter,
+    options: Options,
+    sandbox: Sandbox,
+) -> Encoded:
     budget = Budget(options.max_time_s)
-    will_read = _refuse_early(folder, sources, choices, reporter, options)
+    will_read = _refuse_early(folder, sources, choices, reporter, options, sandbox)
     new = None if has_store(folder) else _choose_makeup(None, choices, options)
 
     warn = reporter.warn
@@ -105,8 +120,11 @@ def encode(
         setup.check_and_remember(will_read=will_read)
         began_ns = _remember(store, sources, reporter, options)
 
-        sync = Sync(setup, budget, reporter)
+        intake = Intake(setup, sandbox, budget, options.max_time_s)
+        tally = Tally(reporter, dry_run=options.dry_run)
+        sync = Sync(store, intake, tally, budget, reporter)
         sync.run()
+        sandbox.close()  # the model can use the memory
         if options.rebuild:
             from statecache.pipeline.calibrate import drop_if_outgrown
 
@@ -124,7 +142,9 @@ def encode(
         if options.stamp and not options.dry_run:
             _stamp(options.stamp, changed_ns, surely=changed_ns != began_ns)
 
-    result = Encoded(sync.counts, chunks, *work[1:], sync.failures, not budget.ran_out)
+    result = Encoded(
+        sync.counts, chunks, *work[1:], sync.failures, not budget.ran_out, tally.result()
+    )
     if sync.out_of_reach:
         paths_named = shlex.join(map(str, sync.out_of_reach))
         raise InputError(
@@ -152,7 +172,12 @@ def _catch_up(setup: Setup, budget: Budget, reporter: Reporter, options: Options
 
 
 def _refuse_early(
-    folder: Path, sources: Sequence[Path], choices: Choices, reporter: Reporter, options: Options
+    folder: Path,
+    sources: Sequence[Path],
+    choices: Choices,
+    reporter: Reporter,
+    options: Options,
+    sandbox: Sandbox,
 ) -> bool:
     """Before the store is made or changed. Returns whether there is a new source to read."""
     options.rules.within(options.standing_rules).check()
@@ -182,9 +207,9 @@ def _refuse_early(
     if not is_new:
         with Store.reading(folder, reporter.warn) as store, store.transaction():
             known = {source.path for source in store.sources.all()}
-            remembered = Rules(text_field=Scope(store.sources).text_field_at(named[0]))
+            remembered = Scope(store.sources).reading_at(named[0])
     if has_new := not known.issuperset(named):
-        require_text(named, options.rules.within(options.standing_rules.over(remembered)))
+        require_text(named, options.rules.within(options.standing_rules.over(remembered)), sandbox)
     return has_new
 
 

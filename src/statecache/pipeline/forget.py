@@ -6,7 +6,7 @@ from pathlib import Path
 from statecache.corpus.walk import absolute
 from statecache.pipeline.browse import files_under, locate
 from statecache.pipeline.budget import Budget
-from statecache.pipeline.upkeep import drop_unwanted, write_indexes
+from statecache.pipeline.upkeep import scrub
 from statecache.progress import Reporter
 from statecache.store.location import require_store
 from statecache.store.store import Store
@@ -29,8 +29,8 @@ def forget(folder: Path, names: Sequence[Path], reporter: Reporter, wait_s: floa
                 for place in places:
                     if place.is_relative_to(source.path):
                         store.sources.forget(source, str(place.relative_to(source.path)))
-        with store.transaction():
-            drop_unwanted(store)
-        write_indexes(store, Budget())
-        store.tidy()
+            for place in places:
+                store.sources.unname(place)
+            store.set_must_scrub()  # if this run is cut short, the next `encode` does it
+        scrub(store, Budget(), reporter)
     return removed

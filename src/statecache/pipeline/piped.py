@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from statecache.config import Settings
 from statecache.corpus.contents import Document
 from statecache.corpus.readers import kind_of, read_file
 from statecache.errors import UsageError
@@ -17,7 +18,7 @@ from statecache.store.store import Store
 
 
 @contextmanager
-def spooled(stream: BinaryIO, name: str | None, text_field: str) -> Iterator[Path]:
+def spooled(stream: BinaryIO, name: str | None, settings: Settings) -> Iterator[Path]:
     """In a temporary file, so that a slow pipe does not hold the store's lock."""
     if name is not None and not (
         re.fullmatch(r"[^./][^/]*", name) and name.isprintable() and kind_of(name)
@@ -29,7 +30,8 @@ def spooled(stream: BinaryIO, name: str | None, text_field: str) -> Iterator[Pat
         if name is None:  # named by its contents, so that it replaces no earlier input
             kind = kind_of(path.name)
             assert kind
-            is_rows = isinstance(next(read_file(path, kind, text_field), None), Document)
+            rows = read_file(path, kind, settings.text_field, encoding=settings.encoding or None)
+            is_rows = isinstance(next(rows, None), Document)
             stem = f"stdin-{file_digest(path)[:8]}"
             path = path.rename(path.with_name(f"{stem}.{'jsonl' if is_rows else 'txt'}"))
         yield path

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from statecache.config import BUILTIN, Choices
+from statecache.config import PACKAGED_MODELS, Choices
 from statecache.errors import DamagedStoreError, StatecacheError
 from statecache.files import copy_file, file_digest
 from statecache.pipeline.budget import Budget
@@ -106,7 +106,8 @@ def _restore_copy(store: Store, file: Listed) -> None:
             original = Path(find_embedder(pinned.name).folder, name)
         if file_digest(original) == file.checksum:
             return copy_file(original, store.folder / file.path)
-    remedy = "run `statecache encode --rebuild`" if pinned.name == BUILTIN else "snapshot it anew"
+    is_packaged = is_model and pinned.name in PACKAGED_MODELS
+    remedy = "run `statecache encode --rebuild`" if is_packaged else "snapshot it anew"
     raise DamagedStoreError(
         f"{store.folder / file.path} is damaged, and its original is not at hand: "
         f"restore it from a backup, or {remedy}"

@@ -1,16 +1,22 @@
 """Which paths are sources, and which source a path belongs to."""
 
 import os
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 
 from statecache.config import DEFAULT_TEXT_FIELD
 from statecache.corpus.contents import Contents, Document, Problem
 from statecache.corpus.patterns import Rules, Sieve
-from statecache.corpus.readers import KINDS_READ, kind_of, read_file
+from statecache.corpus.readers import KINDS_READ, Kind
+from statecache.corpus.sandbox import GaveUp, Job, ReaderFailed, Sandbox
+from statecache.corpus.secrets import holds_secret
 from statecache.corpus.walk import reaches, root_of, walk
 from statecache.errors import InputError
 from statecache.store.sources import Source, Sources
+
+LOOK_S = 3.0  # for some text; after that, the run itself finds out
 
 
 class Scope:
@@ -29,6 +35,8 @@ class Scope:
         for path in sorted(set(paths or self._by_path)):  # a folder sorts before its contents
             for outer in self._above(path) if paths else ():
                 self._sources.recall(outer, str(path.relative_to(outer.path)))
+            if paths and os.path.isfile(path) and not self._sources.lies_in_store(path):
+                self._sources.name(path)
             if known := self._by_path.get(path):
                 if (rules := given.added_to(known.rules)) != known.rules:
                     self._sources.set_rules(known, rules)
@@ -38,9 +46,11 @@ class Scope:
                 added.append(path)
         return added
 
-    def text_field_at(self, path: Path) -> str | None:
+    def reading_at(self, path: Path) -> Rules:
+        """The text field and the encoding that a new source there would have."""
         outer = next(self._above(path), None)
-        return (self.rules(outer) if outer else self._standing).text_field
+        rules = self.rules(outer) if outer else self._standing
+        return Rules(text_field=rules.text_field, encoding=rules.encoding)
 
     def divide(self) -> tuple[dict[Source, list[str]], list[Source]]:
         """The sources to read, each with the paths to skip; and those that others take over."""
@@ -88,40 +98,53 @@ class Scope:
         return reaches(outer.path, sieve, path)
 
 
-def require_text(paths: Sequence[Path], rules: Rules) -> None:
+def require_text(paths: Sequence[Path], rules: Rules, sandbox: Sandbox) -> None:
     """Refuse paths that are missing, or hold nothing to read, before the store is touched."""
     for path in paths:
         if not path.exists():
             raise InputError(f"{path} does not exist: check the path")
-    first_problem = None
-    for item in (item for source in paths for item in contents_of(source, rules)):
-        if isinstance(item, Document):
-            return
-        first_problem = first_problem or item.reason
-    where = paths[0] if len(paths) == 1 else "any of the paths"
-    remedy = f"give it some {KINDS_READ} that is not hidden, excluded or in a .gitignore"
-    raise InputError(f"nothing to read in {where}: {first_problem or remedy}")
+    first_problem, deadline = None, time.monotonic() + LOOK_S
+
+    def read(job: Job) -> Contents:
+        return sandbox.read(job, lambda _: time.monotonic() > deadline)
+
+    with suppress(GaveUp):
+        for item in (item for source in paths for item in _contents(source, rules, read)):
+            if isinstance(item, Document):
+                return
+            first_problem = first_problem or item.reason
+        where = paths[0] if len(paths) == 1 else "any of the paths"
+        remedy = f"give it some {KINDS_READ} that is not hidden, secret, excluded or ignored by git"
+        raise InputError(f"nothing to read in {where}: {first_problem or remedy}")
 
 
 def contents_of(source: Path, rules: Rules, *, prose_only: bool = False) -> Contents:
     """What `encode` would read there. Each problem names its file."""
+
+    def read(job: Job) -> Contents:
+        return iter(()) if prose_only and job.kind.markup == "code" else sandbox.read(job)
+
+    with closing(Sandbox()) as sandbox:
+        yield from _contents(source, rules, read)
+
+
+def _contents(source: Path, rules: Rules, read: Callable[[Job], Contents]) -> Contents:
     root, text_field = root_of(source), rules.text_field or DEFAULT_TEXT_FIELD
     for listing in walk(source, Sieve.of(source, rules)):
         if listing.error:
             yield Problem(f"{root / listing.folder}: {unreadable(listing.error)}")
-        for name in listing.paths():
+        for name, kind in listing.files():
             try:
-                kind = kind_of(name)
-                if kind and (kind.markup != "code" or not prose_only) and (root / name).is_file():
-                    yield from (
-                        _placed(it, name) for it in read_file(root / name, kind, text_field)
-                    )
+                if isinstance(kind, Kind) and (root / name).is_file():
+                    for item in read(Job(root / name, kind, text_field, rules.encoding)):
+                        if isinstance(item, Problem):
+                            yield Problem(f"{name}: {item.reason}")
+                        elif listing.is_named or not holds_secret(name, item):
+                            yield item
+            except ReaderFailed as error:
+                yield Problem(f"{name}: {error}")
             except OSError as error:
                 yield Problem(f"{name}: {unreadable(error)}")
-
-
-def _placed(item: Document | Problem, name: str) -> Document | Problem:
-    return item if isinstance(item, Document) else Problem(f"{name}: {item.reason}")
 
 
 def unreadable(error: OSError) -> str:

@@ -71,7 +71,12 @@ def catch_up(
     setup: Setup, budget: Budget, reporter: Reporter, workers: "Workers | None" = None
 ) -> Work:
     """Vectors come before states, as a query can make a state for itself."""
-    store, pending = setup.store, plan(setup, reporter)
+    store = setup.store
+    with store.transaction():
+        must_scrub = store.must_scrub()
+    if must_scrub and not budget.is_spent():
+        scrub(store, budget, reporter)
+    pending = plan(setup, reporter)
     store.tidy()
     if pending is None:
         return Work()
@@ -112,6 +117,19 @@ def catch_up(
         store.set_settled(not budget.ran_out)
     store.tidy()
     return work
+
+
+def scrub(store: Store, budget: Budget, reporter: Reporter) -> None:
+    """Leave no trace of removed text: its words can be told from its state and its vector too."""
+    with store.transaction():
+        drop_unwanted(store)
+    store.tidy()
+    compact_shards(store, budget, reporter)
+    write_indexes(store, budget, purge=True)
+    store.tidy()
+    if not budget.is_spent():
+        budget.note_work()
+        store.scrub_catalog()
 
 
 def _here() -> "Workers":

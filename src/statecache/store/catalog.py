@@ -37,6 +37,16 @@ class DamagedCatalogError(DamagedStoreError):
         self.reason = str(reason)
 
 
+def require_sqlite(*, writer: bool) -> None:
+    # The first has RETURNING, and the second FILTER.
+    least, use = ((3, 35), "writing") if writer else ((3, 30), "reading")
+    if sqlite3.sqlite_version_info < least:
+        raise StatecacheError(
+            f"this Python has SQLite {sqlite3.sqlite_version}, and {use} a store needs "
+            f"{least[0]}.{least[1]} or later: upgrade SQLite, or use a Python from uv or conda"
+        )
+
+
 def _path_matches(path: bytes, glob: bytes) -> bool:
     return fnmatchcase(os.fsdecode(path), os.fsdecode(glob))
 
@@ -103,11 +113,22 @@ class Catalog:
 
     def become(self, other: "Catalog") -> None:
         """Take the whole of `other`, in one commit."""
+        deadline = time.monotonic() + PATIENCE_S
+
+        def stop_waiting(status: int, *_pages: int) -> None:
+            if status == sqlite3.SQLITE_BUSY and time.monotonic() > deadline:
+                raise LockedError(f"another program holds {self.path}: close it")
+
         with self._explaining_errors():
             self.execute("PRAGMA cache_spill = ON")  # or all of it would wait in memory
-            other._connection.backup(self._connection)
+            other._connection.backup(self._connection, progress=stop_waiting)
             if self._stat:  # it is not private
                 self.execute("PRAGMA cache_spill = OFF")
+
+    def vacuum(self) -> None:
+        """Write every page anew. Even `secure_delete` leaves copies of the rows that once moved."""
+        with self._explaining_errors():
+            self.execute("VACUUM")
 
     @contextmanager
     def transaction(self) -> Iterator[None]:

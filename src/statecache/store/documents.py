@@ -9,6 +9,8 @@ from statecache.store.catalog import Catalog
 from statecache.store.sources import Folder
 from statecache.store.words import Words
 
+UNREAD = "signature = NULL, digest = NULL, bookmark = NULL"
+
 
 class File(NamedTuple):
     id: int
@@ -17,6 +19,17 @@ class File(NamedTuple):
     digest: str | None
     problem: str | None
     reading: int
+    read_as: str | None
+    has_secret: bool
+    bookmark: str | None
+
+
+class Known(NamedTuple):
+    """A document, as an earlier reading left it."""
+
+    id: int
+    digest: str
+    metadata: str | None
 
 
 class Place(NamedTuple):
@@ -41,17 +54,20 @@ class Documents:
         rows = self._catalog.rows(known, *place) or self._catalog.rows(new, *place, folder.id)
         return File(*rows[0])
 
-    def file_ids(self, folder: Folder) -> list[int]:
-        return self._catalog.column("SELECT id FROM files WHERE folder_id = ?", folder.id)
+    def files_in(self, folder: Folder) -> dict[str, int]:
+        """Their ids, by their paths."""
+        rows = self._catalog.execute("SELECT path, id FROM files WHERE folder_id = ?", folder.id)
+        return {os.fsdecode(path): file_id for path, file_id in rows}
 
     def save_file(self, file: File) -> None:
         sql = """
-            UPDATE files SET modified = ?2, signature = ?3, digest = ?4, problem = ?5, reading = ?6
+            UPDATE files SET modified = ?2, signature = ?3, digest = ?4, problem = ?5, reading = ?6,
+                read_as = ?7, has_secret = ?8, bookmark = ?9
             WHERE id = ?1"""
         self._catalog.execute(sql, *file)
 
     def mark_unread(self, file_id: int, problem: str) -> None:
-        sql = "UPDATE files SET signature = NULL, digest = NULL, problem = ? WHERE id = ?"
+        sql = f"UPDATE files SET {UNREAD}, problem = ? WHERE id = ?"
         self._catalog.execute(sql, problem, file_id)
 
     def count_in_file(self, file_id: int) -> int:
@@ -65,29 +81,41 @@ class Documents:
             self._catalog.note_change()
         return count
 
-    def put(
-        self, file: File, document: Document, line: int | None, digest: str
-    ) -> tuple[int, str | None]:
-        """Note a document as met in this reading of `file`. Returns its id and former digest.
-
-        If the digest differs, the document is left without chunks.
-        """
-        sql = (
-            "SELECT id, digest FROM documents WHERE file_id = ? AND key = ? AND reading < ? LIMIT 1"
+    def unmet(self, file: File, key: str) -> Known | None:
+        """A document of that key which this reading of `file` has not met yet."""
+        sql = """
+            SELECT id, digest, metadata FROM documents
+            WHERE file_id = ? AND key = ? AND reading < ? LIMIT 1"""
+        return next(
+            (Known(*row) for row in self._catalog.rows(sql, file.id, key, file.reading)), None
         )
-        known = self._catalog.rows(sql, file.id, document.key, file.reading)
-        known_id, former = known[0] if known else (None, None)
-        document_id = self._catalog.value(
+
+    def put(
+        self, file: File, known: Known | None, document: Document, line: int | None, digest: str
+    ) -> int:
+        """Note a document as met in this reading. With no `digest` it is left without chunks."""
+        document_id: int = self._catalog.value(
             """INSERT INTO documents VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)
             ON CONFLICT (id) DO UPDATE SET reading = ?4, digest = ?5, line = ?6, metadata = ?7
             RETURNING id""",
-            *(known_id, file.id, document.key, file.reading),
+            *(known and known.id, file.id, document.key, file.reading),
             *(digest, line, document.metadata),
         )
-        if former != digest:
+        if known and not digest:
             self._catalog.execute("DELETE FROM chunks WHERE document_id = ?", document_id)
         self._catalog.note_change()
-        return document_id, former
+        return document_id
+
+    def finish(self, document_id: int, digest: str) -> None:
+        """It has all its chunks."""
+        self._catalog.execute("UPDATE documents SET digest = ? WHERE id = ?", digest, document_id)
+
+    def texts_of(self, document_id: int) -> list[str]:
+        """Of its chunks, in order."""
+        sql = """
+            SELECT substr(text, lead_chars + 1) FROM chunks CROSS JOIN texts ON id = text_id
+            WHERE document_id = ? ORDER BY chunks.rowid"""
+        return self._catalog.column(sql, document_id)
 
     def remove_unmet(self, file: File) -> int:
         """Remove the documents that this reading of `file` did not meet; returns how many."""
@@ -111,11 +139,12 @@ class Documents:
             INSERT INTO chunks
             SELECT ?1, id, file_id, ?3, ?4, ?5, ?6, ?7 FROM documents WHERE id = ?2"""
         self._catalog.execute(sql, name, document_id, text_id, *place)
+        self._catalog.note_change()
 
     def cut_again(self) -> None:
         """Have the next run read every file, and cut every document anew."""
         self._catalog.execute("UPDATE folders SET fingerprint = NULL")
-        self._catalog.execute("UPDATE files SET signature = NULL, digest = NULL")
+        self._catalog.execute(f"UPDATE files SET {UNREAD}")
         self._catalog.execute("UPDATE documents SET digest = ''")
         self._catalog.execute("DELETE FROM facts WHERE name = 'has_old_chunks'")
 

@@ -7,6 +7,7 @@ from statecache.files import digest
 from statecache.progress import counted
 from statecache.store.calibrations import Calibrations
 from statecache.store.catalog import Catalog
+from statecache.store.documents import UNREAD
 from statecache.store.needs import Needs
 from statecache.store.words import Words
 
@@ -79,7 +80,5 @@ def _have_read_again(catalog: Catalog, text_id: int) -> None:
     files = f"SELECT file_id FROM documents WHERE id IN ({documents})"
     folders = f"SELECT folder_id FROM files WHERE id IN ({files})"
     catalog.execute(f"UPDATE documents SET digest = '' WHERE id IN ({documents})", text_id)
-    catalog.execute(
-        f"UPDATE files SET signature = NULL, digest = NULL WHERE id IN ({files})", text_id
-    )
+    catalog.execute(f"UPDATE files SET {UNREAD} WHERE id IN ({files})", text_id)
     catalog.execute(f"UPDATE folders SET fingerprint = NULL WHERE id IN ({folders})", text_id)

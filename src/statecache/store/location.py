@@ -2,9 +2,10 @@
 
 import fcntl
 import os
+import stat
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from statecache.config import ENVIRONMENT_PREFIX, SETTINGS_FILE, Choices, Values
@@ -16,25 +17,54 @@ DEFAULT_NAME = ".statecache"
 CATALOG, LOCK, GITIGNORE = "catalog.sqlite", "lock", ".gitignore"
 SHARDS, MODELS, PIPED = "shards", "models", "piped"
 LOCK_POLL_S = 0.1
+_FOR_OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
 
 def default_store() -> Path:
-    """The nearest store at or above the working folder, else a new one in it."""
-    here = Path.cwd()
-    candidates = (folder / DEFAULT_NAME for folder in (here, *here.parents))
-    return next(filter(Path.is_dir, candidates), here / DEFAULT_NAME)
+    """The working folder's own, else the nearest above it that is the user's, else a new one."""
+    own = Path.cwd() / DEFAULT_NAME
+    above = (folder / DEFAULT_NAME for folder in own.parents[1:])
+    usable = (store for store in above if os.path.isdir(store) and not _is_anothers(store))
+    return own if os.path.isdir(own) else next(usable, own)
+
+
+def named_store(store: str | os.PathLike[str] | None) -> Path | None:
+    store = store or os.environ.get(f"{ENVIRONMENT_PREFIX}STORE")
+    return Path(store).expanduser() if store else None
 
 
 def locate(
-    store: str | os.PathLike[str] | None, config: str | os.PathLike[str] | None, flags: Values
+    store: str | os.PathLike[str] | None,
+    config: str | os.PathLike[str] | None,
+    flags: Values,
+    warn: Callable[[str], None],
 ) -> tuple[Path, Choices]:
     """The store and the settings that a caller means, by its arguments and its environment."""
-    store = store or os.environ.get(f"{ENVIRONMENT_PREFIX}STORE")
-    config = config or os.environ.get(f"{ENVIRONMENT_PREFIX}CONFIG")
-    folder = Path(store).expanduser() if store else default_store()
+    folder = named_store(store) or default_store()
+    if config := config or os.environ.get(f"{ENVIRONMENT_PREFIX}CONFIG"):
+        return folder, Choices.gather(flags, Path(config).expanduser())
     beside = folder.absolute().parent / SETTINGS_FILE
-    file = Path(config).expanduser() if config else beside if beside.is_file() else None
-    return folder, Choices.gather(flags, file)
+    return folder, Choices.gather(flags, beside if beside.is_file() else None, if_found=warn)
+
+
+def require_own(folder: Path) -> None:
+    """Of a store that was found and not named, before any text goes into it."""
+    if _is_anothers(folder):
+        raise InputError(
+            f"{folder} belongs to another user, who could read your text there: give --store to "
+            "name it, or a store of your own"
+        )
+
+
+def is_shared(folder: Path) -> bool:
+    return bool(folder.stat().st_mode & _FOR_OTHERS)
+
+
+def make_private(folder: Path) -> bool:
+    """The folder alone, so that one `chmod` shares all that is in it. False if that failed."""
+    with suppress(PermissionError):
+        folder.chmod(stat.S_IMODE(folder.stat().st_mode) & ~_FOR_OTHERS)
+    return not is_shared(folder)
 
 
 def has_store(folder: Path) -> bool:
@@ -78,6 +108,13 @@ def locked(folder: Path, wait_s: float) -> Iterator[None]:
                     ) from None
                 time.sleep(LOCK_POLL_S)
         yield
+
+
+def _is_anothers(folder: Path) -> bool:
+    """Or another's link."""
+    return os.path.exists(folder) and {folder.stat().st_uid, folder.lstat().st_uid} != {
+        os.geteuid()
+    }
 
 
 def _is_free(folder: Path) -> bool:

@@ -8,6 +8,15 @@ _TO_FORMAT_2 = (
     "ALTER TABLE texts ADD COLUMN labels TEXT NOT NULL DEFAULT ''",
     "ALTER TABLE chunks ADD COLUMN heading TEXT",
     "ALTER TABLE chunks ADD COLUMN lead_chars INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE sources DROP COLUMN text_field",
+    "ALTER TABLE folders DROP COLUMN ignored",
+    "ALTER TABLE folders ADD COLUMN left_out TEXT",
+    "ALTER TABLE files ADD COLUMN read_as TEXT",  # which has the next `encode` read each again
+    "ALTER TABLE files ADD COLUMN has_secret INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE files ADD COLUMN bookmark TEXT",
+    "UPDATE folders SET fingerprint = NULL",
+    "CREATE TABLE named (path BLOB PRIMARY KEY)",
+    "INSERT INTO named SELECT path FROM sources WHERE path != root AND substr(path, 1, 1) = x'2f'",
     "DROP TABLE words",
     """CREATE VIRTUAL TABLE words USING fts5 (
         terms, content = '', tokenize = "porter unicode61 categories 'L* N* Co Mc Mn'"
@@ -29,6 +38,7 @@ def migrate(catalog: Catalog) -> bool:
                 copy.execute(statement)
             Words(copy).rebuild()
             copy.set_fact("has_old_chunks", True)
+            copy.set_fact("must_scrub", True)  # the `rm` of format 1 left words behind
             copy.execute(f"PRAGMA user_version = {FORMAT}")
         catalog.become(copy)
     return True

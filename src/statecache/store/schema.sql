@@ -7,8 +7,7 @@ CREATE TABLE sources (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
     path BLOB NOT NULL UNIQUE,  -- absolute, or relative to the store for text that was piped in
     root BLOB NOT NULL,
-    rules TEXT NOT NULL,  -- JSON: its own patterns and text field
-    text_field TEXT  -- that its files were read with
+    rules TEXT NOT NULL  -- JSON: its own patterns, text field and encoding
 );
 
 -- Files and folders that `rm` has taken out of a source.
@@ -18,14 +17,17 @@ CREATE TABLE forgotten (
     PRIMARY KEY (source_id, path)
 );
 
+-- Files that `encode` was given by their own paths, and which are read even if they hold a secret.
+CREATE TABLE named (path BLOB PRIMARY KEY);
+
 CREATE TABLE folders (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
     source_id INTEGER NOT NULL REFERENCES sources ON DELETE CASCADE,
     path BLOB NOT NULL,
     fingerprint TEXT,  -- of its listing; while that matches, none of its files is looked up
     documents INTEGER NOT NULL DEFAULT 0,
-    ignored INTEGER NOT NULL DEFAULT 0,
     problem TEXT,
+    left_out TEXT,  -- JSON: how many of its files, by reason or by suffix
     UNIQUE (source_id, path)
 );
 
@@ -39,6 +41,9 @@ CREATE TABLE files (
     digest TEXT,
     problem TEXT,
     reading INTEGER NOT NULL DEFAULT 0,  -- counts the times it was read
+    read_as TEXT,  -- the readers' version, the text field and the encoding; NULL from format 1
+    has_secret INTEGER NOT NULL DEFAULT 0,  -- for which a document of it was left out
+    bookmark TEXT,  -- JSON: where the time ran out in it
     UNIQUE (source_id, path)
 );
 CREATE INDEX files_by_folder ON files (folder_id);
@@ -48,7 +53,7 @@ CREATE TABLE documents (
     file_id INTEGER NOT NULL REFERENCES files ON DELETE CASCADE,
     key TEXT NOT NULL,
     reading INTEGER NOT NULL,  -- the last of its file's readings that met it
-    digest TEXT NOT NULL,
+    digest TEXT NOT NULL,  -- empty while it lacks chunks
     line INTEGER,  -- NULL where the file has no lines to speak of
     metadata TEXT
 );

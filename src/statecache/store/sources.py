@@ -22,8 +22,8 @@ class Folder(NamedTuple):
     id: int
     source_id: int
     fingerprint: str | None
-    documents: int  # these two counts hold only along with the fingerprint
-    ignored: int
+    documents: int  # this and the next hold only along with the fingerprint
+    left_out: str | None
     problem: str | None
 
 
@@ -46,13 +46,6 @@ class Sources:
     def set_rules(self, source: Source, rules: Rules) -> None:
         self._catalog.execute("UPDATE sources SET rules = ? WHERE id = ?", _json(rules), source.id)
 
-    def read_with(self, source: Source, text_field: str) -> None:
-        """If that is another field than last time, its files count as unread."""
-        sql = "UPDATE sources SET text_field = ?1 WHERE id = ?2 AND text_field IS NOT ?1"
-        if self._catalog.execute(sql, text_field, source.id).rowcount:
-            sql = "UPDATE files SET signature = NULL, digest = NULL WHERE source_id = ?"
-            self._catalog.execute(sql, source.id)
-
     def count_documents(self, source: Source, folder: str = "") -> int:
         sql = """
             SELECT count(*) FROM documents JOIN files ON files.id = file_id
@@ -60,11 +53,30 @@ class Sources:
         return int(self._catalog.value(sql, source.id, os.fsencode(folder)))
 
     def is_piped(self, source: Source) -> bool:
-        return source.path.is_relative_to(self._store)
+        return self.lies_in_store(source.path)
 
-    def is_read(self, source: Source) -> bool:
-        """Whether a source of one file has been read to its end, and gave text."""
-        return bool(self._catalog.value("SELECT digest FROM files WHERE source_id = ?", source.id))
+    def lies_in_store(self, path: Path) -> bool:
+        return path.is_relative_to(self._store)
+
+    def is_read(self, source: Source, read_as: str) -> bool:
+        """Whether a source of one file has been read in that way to its end, and gave text."""
+        sql = "SELECT digest FROM files WHERE source_id = ? AND read_as = ?"
+        return bool(self._catalog.value(sql, source.id, read_as))
+
+    def is_named(self, file: Path) -> bool:
+        return bool(self._catalog.value("SELECT 1 FROM named WHERE path = ?", os.fsencode(file)))
+
+    def name(self, file: Path) -> None:
+        if self._catalog.execute(
+            "INSERT OR IGNORE INTO named VALUES (?)", os.fsencode(file)
+        ).rowcount:
+            self._catalog.execute("""
+                UPDATE folders SET fingerprint = NULL WHERE left_out LIKE '%"secret"%'""")
+
+    def unname(self, place: Path) -> None:
+        """That file, or all below that folder."""
+        sql = "DELETE FROM named WHERE path = ?1 OR substr(path, 1, length(?2)) = ?2"
+        self._catalog.execute(sql, os.fsencode(place), os.fsencode(f"{place}/"))
 
     def standing_rules(self) -> Rules:
         return msgspec.convert(self._catalog.fact("standing_rules") or {}, Rules)
@@ -106,7 +118,7 @@ class Sources:
 
     def save_folder(self, folder: Folder) -> None:
         sql = """
-            UPDATE folders SET fingerprint = ?3, documents = ?4, ignored = ?5, problem = ?6
+            UPDATE folders SET fingerprint = ?3, documents = ?4, left_out = ?5, problem = ?6
             WHERE id = ?1 AND source_id = ?2"""
         self._catalog.execute(sql, *folder)
 
@@ -123,8 +135,7 @@ class Sources:
 
     def _name(self, path: Path) -> bytes:
         """What lies in the store moves with it."""
-        is_inside = path.is_relative_to(self._store)
-        return os.fsencode(path.relative_to(self._store) if is_inside else path)
+        return os.fsencode(path.relative_to(self._store) if self.lies_in_store(path) else path)
 
 
 def _json(rules: Rules) -> str:

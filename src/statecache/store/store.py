@@ -14,7 +14,7 @@ from statecache.errors import IncompatibleError
 from statecache.files import atomic_write, make_folder
 from statecache.store import location
 from statecache.store.calibrations import Calibrations
-from statecache.store.catalog import FORMAT, START_AFRESH, Catalog
+from statecache.store.catalog import FORMAT, START_AFRESH, Catalog, require_sqlite
 from statecache.store.chunks import Chunks
 from statecache.store.documents import Documents
 from statecache.store.indexes import Indexes
@@ -53,6 +53,7 @@ class Store:
     @classmethod
     @contextmanager
     def reading(cls, folder: Path, warn: Warn) -> Iterator["Store"]:
+        require_sqlite(writer=False)
         resolved = folder.resolve()  # once, as it may be a link that is about to be switched
         location.require_store(resolved)
         with closing(Catalog(resolved / location.CATALOG, writer=False)) as catalog:
@@ -66,6 +67,7 @@ class Store:
         cls, folder: Path, warn: Warn, wait_s: float = 0, *, migrating: bool = True
     ) -> Iterator["Store"]:
         """The store may be new: its catalog's format is then 0."""
+        require_sqlite(writer=True)
         folder = folder.resolve()
         location.require_store_or_room(folder)
         with (
@@ -75,17 +77,24 @@ class Store:
             store = cls(catalog, warn)
             if catalog.format:
                 store.makeup()  # refuses one that it cannot read, before anything is written
+            elif not location.make_private(folder):
+                warn(
+                    f"others may read {folder}, and its mode cannot be changed: name another folder"
+                )
             if migrating and migrate(catalog):
                 warn(
                     f"{folder} now has format {FORMAT}. Unchanged files keep their chunks and "
                     "states: `statecache encode --rebuild` cuts them at their sections"
                 )
+                if location.is_shared(folder):
+                    warn(f"others may read the text in {folder}: `chmod go=` on it stops that")
             yield store
 
     @classmethod
     @contextmanager
     def rehearsing(cls, folder: Path, warn: Warn) -> Iterator["Store"]:
         """With a private copy of the catalog, or a new one. The caller touches no file."""
+        require_sqlite(writer=True)
         location.require_store_or_room(folder := folder.resolve())
         with Catalog.private(folder / location.CATALOG) as copy:
             if location.has_store(folder):
@@ -208,6 +217,23 @@ class Store:
             if self.is_settled()
             else self.needs.counts()
         )
+
+    def must_scrub(self) -> bool:
+        """Whether text has been taken out of which no trace may stay."""
+        return bool(self.catalog.fact("must_scrub"))
+
+    def set_must_scrub(self) -> None:
+        self.catalog.set_fact("must_scrub", True)
+
+    def scrub_catalog(self) -> None:
+        """The last step of scrubbing. It works on a copy, so that readers go on meanwhile."""
+        with Catalog.private(self.catalog.path) as copy:
+            copy.become(self.catalog)
+            with copy.transaction():
+                Words(copy).compact()
+                copy.execute("DELETE FROM facts WHERE name = 'must_scrub'")
+            copy.vacuum()
+            self.catalog.become(copy)
 
     def tidy(self) -> None:
         """Delete what a killed run or an earlier commit left, and make what holds no data."""

@@ -8,7 +8,6 @@ from pathlib import PurePosixPath
 
 from statecache.store.catalog import Catalog
 
-MERGED_PAGES = 500
 LABELLING_FILES = 16  # a text in more files than this is found by the names of the first
 
 _normalize = unicodedata.ucd_3_2_0.normalize  # the one version of Unicode that every Python has
@@ -87,15 +86,8 @@ class Words:
             self._label_and_add(text_id, text.decode(errors="replace"), self._labels(text_id))
 
     def compact(self) -> None:
-        """Removed texts take room until the index's segments are merged."""
-        pages = -MERGED_PAGES  # negative starts a full merge, and positive goes on with it
-        while True:
-            before = self._catalog.value("SELECT total_changes()")
-            self._catalog.execute("INSERT INTO words (words, rank) VALUES ('merge', ?)", pages)
-            if self._catalog.value("SELECT total_changes()") - before < 2:  # it found no work
-                return
-            pages = MERGED_PAGES
-            self._catalog.commit_if_due()
+        """The words of removed texts stay in the index until its segments are merged."""
+        self._catalog.execute("INSERT INTO words (words) VALUES ('optimize')")
 
     def _labels(self, text_id: int) -> str:
         sql = """

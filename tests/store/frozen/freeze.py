@@ -1,12 +1,14 @@
 """Write format-N.tar.xz: a tiny store of each family and codec, and what each answered.
 
-    PYTHONPATH=tests python tests/store/frozen/freeze.py
+    PYTHONPATH=tests python tests/store/frozen/freeze.py [STORE...]
 
-Run it once, when a format is released. Never write one again: later code must open it as it is.
+Until a format is released one store will do, and may be written again. At its release, freeze them
+all, and never again: later code must open them as they are.
 """
 
 import json
 import shutil
+import sys
 import tarfile
 from pathlib import Path
 from random import Random
@@ -64,6 +66,7 @@ def freeze(name, config, codec, rows, variants):
         "rows.jsonl": json_lines(*({"id": at, "text": text, "year": 1871} for at, text in texts)),
         "ferry/times.md": "The ferry leaves for 東京 at nine.\n",
         "long.md": "# \ufb01nal \uff21 caf\u00e9\n\n" + ".\n\n".join(sentences(5, Random(1), 30)),
+        "Guide.md": "---\ntitle: Việt\n---\n# हिन्दी\n\n## كِتَاب\n\nGive `--dry-run` to the ferry.\n",
         "forgotten.txt": "This was taken out.\n",
         "excluded.log": "This was never read.\n",
     }
@@ -86,8 +89,8 @@ def anonymous(member):
 
 if __name__ == "__main__":
     with tarfile.open(Path(__file__).with_name(f"format-{FORMAT}.tar.xz"), "x:xz") as archive:
-        for name, made_of in STORES.items():
-            freeze(name, *made_of)
+        for name in sys.argv[1:] or STORES:
+            freeze(name, *STORES[name])
             for kept in ("store", "docs", "recorded.json"):
                 archive.add(FOLDER / name / kept, f"{name}/{kept}", filter=anonymous)
     shutil.rmtree(FOLDER)
