@@ -1,6 +1,18 @@
 import gzip
+import json
 
-from corpus.samples import SCAN, epub, pdf, word
+from corpus.samples import (
+    SCAN,
+    deck,
+    epub,
+    letter,
+    mailbox,
+    open_document,
+    pdf,
+    saved,
+    word,
+    workbook,
+)
 
 
 def test_every_kind_is_found_at_its_place_and_unreadable_files_are_named(cli):
@@ -36,3 +48,31 @@ def test_every_kind_is_found_at_its_place_and_unreadable_files_are_named(cli):
     }
     assert sources["a.PDF"]["page"] == 3
     assert sources["e.md"]["metadata"] == {"title": "Boats"}
+
+
+def test_mail_sheets_slides_and_cells_are_found_at_their_places(cli):
+    sent = letter("Tickets", "See the list.")
+    sent.add_attachment(word("The ferry is gold."), "application", "zip", filename="list.docx")
+    cells = [{"cell_type": "markdown", "source": it} for it in ("# Boats", "The ferry is teal.")]
+    files = {
+        "a.mbox": mailbox(sent),
+        "mail/cur/1772438400.M1P2.host:2,S": bytes(letter("Paint", "The ferry is red.")),
+        "b.xlsx": saved(workbook(Fleet=[[], ["Boat", "Seats"], ["Ferry", 40]])),
+        "c.pptx": saved(deck(("Plans", "None."), ("Colours", "The ferry is blue."))),
+        "d.ipynb": json.dumps({"cells": cells}),
+        "e.odt": open_document("text", "<text:p>The ferry is green.</text:p>"),
+        "f.rtf": r"{\rtf1 The ferry is grey.}",
+        "g.xml": "\n<boat>The ferry is pink.</boat>",
+    }
+    cli.encode(files)
+    sources = cli.json("search", "ferry", "-k", "20", "--retriever", "bm25")["sources"]
+    assert {it["path"]: (it["heading"], it["line"], it["page"]) for it in sources} == {
+        "a.mbox": ("Tickets > list.docx", 1, None),
+        "mail/cur/1772438400.M1P2.host:2,S": ("Paint", None, None),
+        "b.xlsx": ("Fleet", 3, None),
+        "c.pptx": ("Colours", None, 2),
+        "d.ipynb": ("Boats", 2, None),
+        "e.odt": (None, None, None),
+        "f.rtf": (None, None, None),
+        "g.xml": (None, 2, None),
+    }

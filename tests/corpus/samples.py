@@ -2,8 +2,11 @@
 
 import io
 import zipfile
+from email.message import EmailMessage
 
 import docx
+import openpyxl
+import pptx
 
 from statecache.corpus.contents import Document, Problem
 from statecache.corpus.readers import kind_of, read_file
@@ -24,7 +27,12 @@ def read(folder, name, content, **options):
 
 
 def pdf(*pages, locked=False):
+    """A page is its lines, or a list of (x, y, text) with a size if that is not 12."""
+
     def drawing(page):
+        if isinstance(page, list):
+            shown = "BT /F {3} Tf {0} {1} Td ({2}) Tj ET"
+            return " ".join(shown.format(*item, 12) for item in page)
         if page is SCAN:
             return "612 0 0 792 0 0 cm BI /W 1 /H 1 /CS /G /BPC 8 ID x EI"
         lines = " ".join(f"({line}) '" for line in page.splitlines())
@@ -70,6 +78,66 @@ def zipped(members):
             if content is not None:
                 archive.writestr(name, content)
     return stream.getvalue()
+
+
+def open_document(kind, body, styles=""):
+    prefixes = {name: name for name in ("office", "text", "table", "style")}
+    prefixes["fo"] = "xsl-fo-compatible"
+    spaces = " ".join(
+        f'xmlns:{prefix}="urn:oasis:names:tc:opendocument:xmlns:{name}:1.0"'
+        for prefix, name in prefixes.items()
+    )
+    content = f"""<office:document-content {spaces}>
+        <office:automatic-styles>{styles}</office:automatic-styles>
+        <office:body><office:{kind}>{body}</office:{kind}></office:body>
+        </office:document-content>"""
+    return zipped(
+        {"mimetype": f"application/vnd.oasis.opendocument.{kind}", "content.xml": content}
+    )
+
+
+def workbook(**sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    return book
+
+
+def deck(*slides):
+    """Each slide is its title and its text."""
+    slideshow = pptx.Presentation()
+    for title, text in slides:
+        slide = slideshow.slides.add_slide(slideshow.slide_layouts[1])
+        slide.shapes.title.text, slide.placeholders[1].text = title, text
+    return slideshow
+
+
+def letter(subject, text, **options):
+    message = EmailMessage()
+    message["Subject"], message["From"] = subject, "Zoë <zoe@example.org>"
+    message["Date"] = "Mon, 02 Mar 2026 09:00:00 +0100"
+    message.set_content(text, **options)
+    return message
+
+
+def mailbox(*messages):
+    return b"".join(b"From - Mon Mar  2 09:00:00 2026\n" + bytes(it) + b"\n" for it in messages)
+
+
+def edited(archive, edit):
+    """`edit` takes the members, as text by name, and gives them back."""
+    with zipfile.ZipFile(io.BytesIO(archive)) as source:
+        members = {name: source.read(name).decode("latin-1") for name in source.namelist()}
+    return zipped({name: text.encode("latin-1") for name, text in edit(members).items()})
+
+
+def text_of(folder, name, content, **options):
+    documents, problems = read(folder, name, content, **options)
+    assert not problems
+    return "\n\n".join(document.text for document in documents)
 
 
 def epub(*chapters, changes=None):

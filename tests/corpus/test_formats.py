@@ -53,7 +53,7 @@ def test_docx_keeps_tables_where_they_stand(tmp_path):
     assert document.text.split("\n\n") == [
         "Harbour office",
         "## Fares",
-        "| Adult | 4 |\n|  | Child or dog | | 2 | |",
+        "| Adult | Adult | 4 |\n|  | Child or dog | | 2 | |",
         "- Pay aboard.",
     ]
     assert (json.loads(document.metadata), problems) == ({"title": "Boats"}, [])
@@ -67,7 +67,7 @@ def test_docx_reads_as_if_tracked_changes_were_accepted(tmp_path):
         <w:moveFrom><w:r><w:t>soon</w:t></w:r></w:moveFrom>
         <w:ins><w:r><w:t>late.</w:t></w:r></w:ins></w:p></w:sdtContent></w:sdt>"""
     source.element.body.insert(0, parse_xml(control))
-    assert read(tmp_path, "a.docx", saved(source))[0][0].text == "Leaves\tlate."
+    assert read(tmp_path, "a.docx", saved(source))[0][0].text == "Leaves late."
 
 
 @pytest.mark.parametrize(
@@ -114,8 +114,18 @@ def test_odd_html_keeps_its_text(tmp_path, page, text):
     assert read(tmp_path, "a.htm", page)[0][0].text == text
 
 
-def test_html_too_deep_to_parse_in_linear_time_is_refused(tmp_path):
-    assert "20,000 deep" in read(tmp_path, "a.html", "<div>" * 20_001)[1][0]
+@pytest.mark.parametrize(
+    "page",
+    ["<div>" * 20_001, "<b><span></x>" * 10_001, "<i>" * 15_000 + "<br>" * 30_000],
+    ids=["blocks", "inline", "long and deep"],
+)
+def test_html_too_deep_to_parse_in_linear_time_is_refused(tmp_path, page):
+    assert "20,000 deep" in read(tmp_path, "a.html", page)[1][0]
+
+
+def test_tags_that_close_themselves_are_not_counted_as_deep(tmp_path):
+    [document], _ = read(tmp_path, "a.html", "<table>" + "<tr><td><font>a" * 11_000)
+    assert document.text.count("| a |") == 11_000
 
 
 def test_epub_follows_its_spine(tmp_path):

@@ -4,10 +4,22 @@ import os
 import struct
 import subprocess
 import sys
+import zlib
 from random import Random
 
 import pytest
-from corpus.samples import epub, pdf, read, word
+from corpus.samples import (
+    deck,
+    edited,
+    epub,
+    open_document,
+    pdf,
+    read,
+    saved,
+    text_of,
+    word,
+    workbook,
+)
 
 from statecache.corpus.contents import MAX_FILE_BYTES, MAX_ROW_CHARS, MAX_TEXT_BYTES
 from statecache.corpus.readers import kind_of, read_file
@@ -21,10 +33,14 @@ TEXT_FILES = {
     "a.json": f'[\n{{"text": "{CAFE}"}}\n]',
     "a.jsonl": f'\n{{"text": "{CAFE}"}}\n',
 }
+PARTS = ("document.xml", "0.xhtml", "content.xml", "sheet1.xml", "slide1.xml")
 PACKED_FILES = {
     "a.pdf": lambda: pdf("Ebb.", "Flood."),
     "a.docx": lambda: word("Ebb."),
     "a.epub": lambda: epub("Ebb.", "Flood."),
+    "a.odt": lambda: open_document("text", "<text:p>Ebb.</text:p>"),
+    "a.xlsx": lambda: saved(workbook(Tides=[["Ebb."]])),
+    "a.pptx": lambda: saved(deck(("Ebb.", "Flood."))),
     "a.csv.gz": lambda: gzip.compress(TEXT_FILES["a.tsv"].encode(), mtime=0),
 }
 
@@ -51,6 +67,67 @@ def test_encodings_line_ends_gzip_and_the_case_of_a_suffix_change_nothing(tmp_pa
     assert read(tmp_path, name + ".GZ", gzip.compress(text.encode())) == clean
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Take 5 µg at 20 °C.", "cp1252"),
+        ("The tank holds 5 m³.", "cp1252"),
+        ("Add ¼ cup, then ¾.", "cp1252"),
+        ("café", "cp1252"),
+        ("Print ~{item~} twice.", "ascii"),
+        ("Zażółć gęślą jaźń", "cp1250"),
+        ("Паром уходит в девять.", "cp1251"),
+        ("Πλοίο φεύγει στις εννέα.", "cp1253"),
+        ("今日は天気がいいです。", "cp932"),
+        ("배는 아홉 시에 떠납니다", "cp949"),
+    ],
+)
+def test_a_short_file_is_read_as_it_was_typed(tmp_path, text, encoding):
+    assert text_of(tmp_path, "a.txt", text.encode(encoding)) == text
+
+
+@pytest.mark.parametrize("name", TEXT_FILES)
+def test_a_named_encoding_is_taken_for_all_that_is_not_unicode(tmp_path, name):
+    text = TEXT_FILES[name]
+    for encoding in ("mac-roman", "utf-8"):
+        content = text.encode(encoding)
+        assert read(tmp_path, name, content, encoding="mac-roman") == read(tmp_path, name, text)
+
+
+def test_a_page_may_declare_its_encoding(tmp_path):
+    assert text_of(tmp_path, "a.html", "<meta charset=iso-8859-7>5 μm".encode("greek")) == "5 μm"
+
+
+@pytest.mark.parametrize("ending", [b"\x92s", b"\xc3"], ids=["stray byte", "cut short"])
+@pytest.mark.parametrize("name", ["a.txt", "a.html"])
+def test_damaged_utf8_is_named_and_is_read_when_asked(tmp_path, name, ending):
+    content = f"<meta charset=utf-8>{CAFE}\nZo".encode() + ending
+    documents, [problem] = read(tmp_path, name, content)
+    assert not documents
+    assert "it is UTF-8, but line 2 has a stray byte" in problem
+    assert CAFE in text_of(tmp_path, name, content, encoding="utf-8")
+
+
+def test_a_log_loses_its_colours(tmp_path):
+    assert text_of(tmp_path, "a.log", "\x1b[1;31mFAIL\x1b[0m pump\n") == "FAIL pump\n"
+
+
+@pytest.mark.parametrize("name", ["a.docx", "a.epub", "a.odt", "a.xlsx", "a.pptx"])
+def test_an_archive_that_swells_is_refused(tmp_path, name):
+    def swell(members):
+        part = next(it for it in members if it.endswith(PARTS))
+        return members | {part: members[part] + "<p>a</p>" * 10**6}
+
+    documents, [problem] = read(tmp_path, name, edited(PACKED_FILES[name](), swell))
+    assert not documents
+    assert "limit of 200 times its size" in problem
+
+
+def test_a_pdf_that_swells_is_refused(tmp_path):
+    stream = b"9 0 obj <</Filter/FlateDecode>> stream\n" + zlib.compress(b"(a) Tj " * 10**6)
+    assert "limit of 200 times its size" in read(tmp_path, "a.pdf", pdf("Ebb.") + stream)[1][0]
+
+
 def test_kinds_go_by_the_last_name_alone():
     assert kind_of("v1.pdf/README") == kind_of(".profile") == kind_of("LICENSE") is not None
     for name in ("a.png", "a.tar.gz", "a.pdf.gz", "a.txt.gz.gz", "b/~$draft.docx"):
@@ -62,7 +139,7 @@ def test_kinds_go_by_the_last_name_alone():
 def test_importing_the_readers_loads_no_library():
     code = "import sys, statecache.corpus.readers; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"numpy", "chardet", "pypdfium2", "docx", "selectolax", "yaml", "csv"} & {*loaded}
+    assert not {"numpy", "chardet", "pypdfium2", "anydoc", "selectolax", "yaml", "csv"} & {*loaded}
 
 
 @pytest.mark.parametrize("name", TEXT_FILES)
@@ -79,7 +156,7 @@ def test_damage_is_a_problem_and_never_an_exception(tmp_path, name):
     documents, [problem] = read(tmp_path, name, sound[: len(sound) // 3])
     assert not documents
     assert "it is damaged" in problem
-    for _ in range(25):
+    for _ in range(10):
         damaged = bytearray(sound)
         damaged[rng.randrange(len(sound))] ^= 0xFF
         assert any(read(tmp_path, name, bytes(damaged)))

@@ -60,10 +60,39 @@ def test_a_row_knows_its_first_line_and_the_title(tmp_path):
         ("a,b,c\n1\n2,3\n", ["a: 1", "a: 2\nb: 3"]),
         ('a\tb, c\n5" nail\tx, y\n', ['a: 5" nail\nb, c: x, y']),
         ("Boats\na,b\n1,2\n", ["a: 1\nb: 2"]),
-        ("Boat,,Fare,\na,b,c,d\n1,,,4\n", ["a: 1\nd: 4"]),
+        ("Boat,,Fare,\na,b,c,d\n1,,,4\n", ["boat a: 1\nfare d: 4"]),
         ("a,b\n", []),
+        (
+            "Zone,Fare,\n,Adult,Child\nN,4,2\nS,,1\n",
+            ["zone: N\nfare adult: 4\nfare child: 2", "zone: S\nfare child: 1"],
+        ),
+        (
+            ",,crew\nA,B,4\nA,C,9\n",
+            [f"column 1: A\ncolumn 2: {it}" for it in ("B\ncrew: 4", "C\ncrew: 9")],
+        ),
+        ("Tern,4\nSkua,3\n", ["column 1: Tern\ncolumn 2: 4", "column 1: Skua\ncolumn 2: 3"]),
+        ("Boat,2024,2025\nTern,4,5\n", ["boat: Tern\n2024: 4\n2025: 5"]),
+        (
+            "Note\nWet, cold\nDry, warm\nFog, calm\n",
+            ["note: Wet, cold", "note: Dry, warm", "note: Fog, calm"],
+        ),
+        ("Fare\n1,50\n2,75\n3,00\n", ["fare: 1,50", "fare: 2,75", "fare: 3,00"]),
     ],
-    ids=["one column", "unnamed column", "short rows", "tsv", "title", "groups", "header alone"],
+    ids=[
+        "one column",
+        "unnamed column",
+        "short rows",
+        "tsv",
+        "title",
+        "groups",
+        "header alone",
+        "header of two rows",
+        "few names",
+        "no header",
+        "years",
+        "prose",
+        "decimal commas",
+    ],
 )
 def test_tables_of_other_shapes(tmp_path, content, expected):
     assert texts(tmp_path, "a.csv", content) == expected
@@ -75,8 +104,9 @@ def test_tables_of_other_shapes(tmp_path, content, expected):
         ("a;b,c\n1;2,3\n", 0, "sep=;"),
         ("a,b\n1,2\n3,4,5\n6,7\n", 2, "line 3: the row has 3 cells"),
         ('a,b\n1,2\n3,"4\n5,6\n', 1, "lines 3 to 4: a quote is left open"),
+        ('a\tb\n"x\t1\ny 2"\t3\nz\t4\n', 1, "lines 2 to 3: quotes join"),
     ],
-    ids=["two separators", "long row", "open quote"],
+    ids=["two separators", "long row", "open quote", "inches"],
 )
 def test_an_ambiguous_table_names_the_cause(tmp_path, content, kept, cause):
     documents, [problem] = read(tmp_path, "a.csv", content)
@@ -103,7 +133,7 @@ def test_a_row_is_known_by_its_id(tmp_path, name, before, after):
         ("a.jsonl", '{"Body": "Ebb", "n": 1}\r\n{" BODY ": "Flood"}\r\n', [1, 2]),
         ("a.json", '{"body": "Ebb", "n": 1}\n{"body": "Flood"}\n', [1, 2]),
         ("a.json", '\n[\n {"body": "Ebb",\n  "n": 1},\n {"body": "Flood"}\n]', [3, 5]),
-        ("a.json", '{"a": [1], "b":\n[{"body": "Ebb", "n": 1}, {"body": "Flood"}]}', [2, 2]),
+        ("a.json", '{"b":\n[{"body": "Ebb", "n": 1}, {"body": "Flood"}]}', [2, 2]),
         ("a.json", '[{"body": "Ebb", "n": 1}, {"body": "Flood"}]'.encode("utf-16"), [1, 1]),
     ],
     ids=["lines", "other case", "lines named json", "list", "list in an object", "utf-16"],
@@ -113,6 +143,13 @@ def test_json_rows_take_their_text_from_the_chosen_field(tmp_path, name, content
     found = [(document.text, document.metadata) for document in documents]
     assert (found, problems) == ([("Ebb", '{"n": 1}'), ("Flood", None)], [])
     assert [document.row for document in documents] == lines
+
+
+def test_what_stands_beside_rows_is_kept(tmp_path):
+    content = '{"about": "Tides of the sound", "links": [{"text": "Ebb"}]}'
+    assert texts(tmp_path, "a.json", content) == ['{"about": "Tides of the sound"}', "Ebb"]
+    notes = "".join(f"Note {n} on how the fares were gathered.\n" for n in range(5))
+    assert texts(tmp_path, "a.csv", notes + TABLE + "Auk,1,\n" * 6)[0] == notes.strip()
 
 
 def test_one_object_is_a_row_if_it_has_the_field_and_else_plain_text(tmp_path):

@@ -4,7 +4,7 @@ import errno
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 MAX_FILE_BYTES = 2_000_000_000  # of the kinds that are mostly pictures, or read a row at a time
 MAX_TEXT_BYTES = 256_000_000  # of text or markup that is held in memory whole
@@ -18,6 +18,7 @@ class Options(NamedTuple):
 
     text_field: str = "text"
     encoding: str | None = None  # of the files that are not Unicode
+    depth: int = 0  # how many files this one lies within, as an attachment does
 
 
 class Document(NamedTuple):
@@ -28,10 +29,18 @@ class Document(NamedTuple):
     paged: bool = False  # if so, `text` is its pages joined by form feeds
 
     @property
+    def fields(self) -> dict[str, Any]:
+        return json.loads(self.metadata or "{}")
+
+    @property
     def title(self) -> str | None:
-        fields = json.loads(self.metadata or "{}")
-        titles = (value for name, value in fields.items() if name.strip().lower() == "title")
+        titles = (value for name, value in self.fields.items() if name.strip().lower() == "title")
         return next((title for title in titles if isinstance(title, str)), None)
+
+    def with_metadata(self, /, **fields: Any) -> "Document":
+        """With those of `fields` that are not empty, besides its own."""
+        merged = self.fields | {name: it for name, it in fields.items() if it not in (None, "")}
+        return self._replace(metadata=json.dumps(merged) if merged else None)
 
 
 class Problem(NamedTuple):

@@ -5,6 +5,7 @@ import io
 import re
 
 import chardet
+import webencodings
 from chardet.registry import lookup_encoding
 
 from statecache.corpus.contents import Unreadable
@@ -19,6 +20,9 @@ _OFFERED_FROM = {
     3: "cp1250 cp1251 cp932 gb18030",
     12: "cp1253 cp1254 cp1255 cp1256 cp1257 cp874 koi8-r euc_jp big5 cp949",
 }
+_DECLARED = re.compile(
+    rb"""<(?:meta|\?xml)\b[^<>]*?(?:charset|encoding)\s*=\s*["']?([\w-]+)""", re.I
+)
 
 
 class NotText(Unreadable):
@@ -48,6 +52,19 @@ def as_text(data: bytes, encoding: str | None = None) -> io.TextIOWrapper:
     if not (name := name if name in _UNICODE.split() else encoding or name):
         raise NotText("it is not text in a common encoding; name its own with --encoding")
     return io.TextIOWrapper(io.BytesIO(data), name)
+
+
+def markup_text(data: bytes, encoding: str | None) -> str:
+    """Of HTML or XML, which may declare its encoding."""
+    declared = _DECLARED.search(data, 0, 4096)
+    return as_text(data, encoding or codec_of(declared and declared[1].decode())).read()
+
+
+def codec_of(label: str | None) -> str | None:
+    """As browsers understand a declared charset. None for Unicode, which shows for itself."""
+    found = webencodings.lookup(label or "")
+    is_known = found and not found.name.startswith(("utf-", "x-user", "replacement"))
+    return found.codec_info.name if is_known and "ascii" not in str(label).lower() else None
 
 
 def _offered(data: bytes, encoding: str | None) -> list[str]:

@@ -1,9 +1,10 @@
 """Which files are read, and by which reader."""
 
 import os
+import re
 import stat
 from importlib import import_module
-from io import BufferedReader
+from io import BufferedReader, BytesIO
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ from statecache.corpus.contents import (
     Unreadable,
     require_within,
 )
+
+MAX_ENCLOSURES = 10  # a message forwarded in a message, and so on
 
 
 class Kind(NamedTuple):
@@ -34,7 +37,7 @@ def _binary(reader: str, markup: Markup) -> Kind:
 
 _PROSE = "txt text rst adoc asciidoc org tex wiki"
 _CODE = """asm awk bash bat c cc cfg clj cmake conf cpp cs css cu cxx dart diff el erl ex exs f90
-    fish go gradle graphql h hh hpp hs ini java jl js jsx kt lisp log lua m mjs mk ml nim nix patch
+    fish go gradle graphql h hh hpp hs ini java jl js jsx kt lisp lua m mjs mk ml nim nix patch
     php pl proto ps1 py pyi pyx r rb rs scala scss sh sql svelte swift tcl tf toml ts tsx v vim vue
     yaml yml zig zsh"""
 # What people call a kind, its suffixes, and how it is read.
@@ -42,16 +45,25 @@ _KINDS = (
     ("text", _PROSE, Kind("text")),
     ("Markdown", "md markdown mdown mdx qmd rmd", Kind("markdown", "markdown")),
     ("source code", _CODE, Kind("text", "code")),
+    ("logs", "log", Kind("log", "code")),
     ("PDF", "pdf", _binary("pdf", "plain")),
-    ("DOCX", "docx", _binary("word", "markdown")),
+    ("DOCX", "docx docm dotx", _binary("word", "markdown")),
+    ("ODT", "odt", _binary("odt", "markdown")),
+    ("RTF", "rtf", Kind("rtf", "markdown", lines=False)),
+    ("PPTX", "pptx pptm", _binary("slides", "markdown")),
     ("HTML", "html htm xhtml", Kind("webpage", "markdown", lines=False)),
     ("EPUB", "epub", _binary("epub", "markdown")),
+    ("XML", "xml", Kind("xml_file", "code")),
+    ("notebooks", "ipynb", Kind("notebook", "markdown")),
+    ("mail", "eml mht mhtml", Kind("mail", lines=False)),
+    ("mailboxes", "mbox mbx", Kind("mbox", max_bytes=None)),
+    ("spreadsheets", "xlsx xlsm xls ods", _binary("spreadsheet", "plain")),
     ("CSV, TSV", "csv tsv", Kind("table")),
     ("JSON", "json", Kind("json_file")),
     ("JSON Lines", "jsonl ndjson", Kind("json_lines", max_bytes=None)),
 )
 _BY_SUFFIX = {suffix: kind for _, suffixes, kind in _KINDS for suffix in suffixes.split()}
-_BY_SUFFIX[""] = Kind("unmarked")
+_BY_SUFFIX[""] = Kind("unmarked", max_bytes=None)  # it may be a mailbox
 _BY_GZIPPED_SUFFIX = {
     suffix: kind._replace(gzipped=True, max_bytes=kind.max_bytes or MAX_FILE_BYTES)
     for suffix, kind in _BY_SUFFIX.items()
@@ -59,12 +71,16 @@ _BY_GZIPPED_SUFFIX = {
 }
 KINDS_READ = f"{', '.join(name for name, *_ in _KINDS[:-1])} or {_KINDS[-1][0]}"
 SUFFIXES = " ".join(_BY_SUFFIX)
+# Maildir names a message by the time and the host, and then adds its flags.
+_MAILDIR = re.compile(r"(?:^|/)(?:(?:cur|new)/\d{9,}\.[^/]+\.[^/]+|\d{9,}\.[^/]*[:;!]2,[A-Za-z]*)$")
 
 
 def kind_of(path: str) -> Kind | None:
     name = path.rpartition("/")[2].lower()
-    if name.startswith("~$"):  # Word's mark that a document is open
+    if name.startswith("~$"):  # Office's mark that a document is open
         return None
+    if _MAILDIR.search(path):
+        return _BY_SUFFIX["eml"]
     stem, _, suffix = name.removesuffix(".gz").rpartition(".")
     return (_BY_GZIPPED_SUFFIX if name.endswith(".gz") else _BY_SUFFIX).get(suffix if stem else "")
 
@@ -76,16 +92,21 @@ def read_file(
 
     `encoding` is the name of a Python codec, for text that is not Unicode.
     """
-    read = import_module(f"statecache.corpus.formats.{kind.reader}").read
-    try:
-        with open(path, "rb", opener=_open_without_waiting) as file:
-            for item in read(_checked(file, kind), Options(text_field, encoding)):
-                if isinstance(item, Problem) or item.text.strip():
-                    yield item
-    except Unreadable as error:
-        yield Problem(str(error))
-    except UnicodeError as error:
-        yield Problem(f"it is not valid text ({error}); save it as UTF-8, or give --encoding")
+    with open(path, "rb", opener=_open_without_waiting) as file:
+        status = os.fstat(file.fileno())
+        if stat.S_ISREG(status.st_mode):
+            yield from _read(file, status.st_size, kind, Options(text_field, encoding))
+        else:
+            yield Problem("it is a pipe or a device; save what it gives to a file")
+
+
+def read_enclosed(name: str, data: bytes, options: Options) -> Contents:
+    """The same for a file within a file. One of a kind that is not read gives nothing."""
+    if options.depth >= MAX_ENCLOSURES:
+        yield Problem(f"files are nested over the limit of {MAX_ENCLOSURES} deep; save it apart")
+    elif kind := kind_of(name):
+        inner = options._replace(depth=options.depth + 1)
+        yield from _read(BufferedReader(BytesIO(data)), len(data), kind, inner)
 
 
 def _open_without_waiting(path: str, flags: int) -> int:
@@ -93,13 +114,22 @@ def _open_without_waiting(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NONBLOCK)
 
 
-def _checked(file: BufferedReader, kind: Kind) -> BufferedReader:
-    status = os.fstat(file.fileno())
-    if not stat.S_ISREG(status.st_mode):
-        raise Unreadable("it is a pipe or a device; save what it gives to a file")
+def _read(file: BufferedReader, size: int, kind: Kind, options: Options) -> Contents:
+    read = import_module(f"statecache.corpus.formats.{kind.reader}").read
+    try:
+        for item in read(_checked(file, size, kind), options):
+            if isinstance(item, Problem) or item.text.strip():
+                yield item
+    except Unreadable as error:
+        yield Problem(str(error))
+    except UnicodeError as error:
+        yield Problem(f"it is not valid text ({error}); save it as UTF-8, or give --encoding")
+
+
+def _checked(file: BufferedReader, size: int, kind: Kind) -> BufferedReader:
     if kind.max_bytes is None:
         return file
-    require_within(status.st_size, kind.max_bytes, "it is")
+    require_within(size, kind.max_bytes, "it is")
     if not kind.gzipped:
         return file
 

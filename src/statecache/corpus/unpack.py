@@ -1,10 +1,13 @@
-"""Open gzip and zip files, once it is known that they unpack within the limits."""
+"""Open what is compressed, once it is known to unpack within the limits."""
 
 import gzip
 import io
+import re
 import zipfile
-from collections.abc import Iterable
-from typing import BinaryIO
+import zlib
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any, BinaryIO
 
 from statecache.corpus.contents import (
     MAX_FILE_BYTES,
@@ -14,7 +17,15 @@ from statecache.corpus.contents import (
     require_within,
 )
 
+Element = Any  # lxml's, which has no types
+
 BLOCK_BYTES = 1 << 20
+# A parsed tag takes a hundred times its bytes. Real markup packs to a fifth or a fiftieth.
+MAX_SWELLING = 200
+SWELLING_FROM_BYTES = 5_000_000
+OLE_SIGNATURE = b"\xd0\xcf\x11\xe0"  # of Office's old formats, and of its new ones when locked
+_PDF_STREAM = re.compile(rb"stream\r?\n(?=[\x08\x18\x28\x38\x48\x58\x68\x78])")
+_PDF_PICTURE = re.compile(rb"/Subtype\s*/Image|/EmbeddedFile")
 LOCKED = "it is locked with a password; save a copy without one"
 
 
@@ -42,12 +53,83 @@ def open_zip(file: BinaryIO) -> zipfile.ZipFile:
     if any(member.flag_bits & 1 for member in members):
         raise Unreadable(LOCKED)
     if {member.compress_type for member in members} - {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}:
-        # DOCX and EPUB allow no others, and `zipfile` unpacks those without a bound.
+        # These formats allow no others, and `zipfile` unpacks those without a bound.
         raise zipfile.BadZipFile("it is not compressed with deflate")
     require_within(sum(member.file_size for member in members), MAX_FILE_BYTES, "unpacked, it is")
     return archive
 
 
-def require_parsable(markup: Iterable[zipfile.ZipInfo]) -> None:
-    size = sum(member.file_size for member in markup)
-    require_within(size, MAX_TEXT_BYTES, "unpacked, its text is")
+def require_parsable(markup: Iterable[zipfile.ZipInfo], limit: int = MAX_TEXT_BYTES) -> None:
+    sizes = [(member.compress_size, member.file_size) for member in markup]
+    require_within(sum(size for _, size in sizes), limit, "unpacked, its text is")
+    swollen = (size for packed, size in sizes if size > MAX_SWELLING * packed)
+    _require_little_swelling(sum(swollen))
+
+
+def require_modest_streams(pdf: bytes) -> None:
+    """PDFium unpacks a stream whole. This measures the deflated ones, but for pictures."""
+    swollen = end = 0
+    for start in (match.end() for match in _PDF_STREAM.finditer(pdf)):
+        head = pdf[max(0, start - 2000) : start].rpartition(b"endobj")[2]
+        if start < end or _PDF_PICTURE.search(head):
+            continue
+        inflater, size, end = zlib.decompressobj(), 0, start
+        with suppress(zlib.error):
+            while end < len(pdf) and not inflater.eof:
+                size += len(inflater.decompress(pdf[end : (end := end + 4096)]))
+                require_within(size, MAX_TEXT_BYTES, "unpacked, a part of it is")
+                _require_little_swelling(swollen + size * (size > MAX_SWELLING * (end - start)))
+        end = min(end, len(pdf)) - len(inflater.unused_data)
+        swollen += size * (size > MAX_SWELLING * (end - start))
+
+
+def _require_little_swelling(swollen_bytes: int) -> None:
+    if swollen_bytes > SWELLING_FROM_BYTES:
+        raise Unreadable(
+            f"unpacked, it swells over the limit of {MAX_SWELLING} times its size; "
+            "save it anew, or exclude it"
+        )
+
+
+def markup_parts(archive: zipfile.ZipFile, limit: int = MAX_TEXT_BYTES) -> list[str]:
+    """The names of an office file's parts that are no pictures or other objects."""
+    members = [it for it in archive.infolist() if it.filename.lower().endswith((".xml", ".rels"))]
+    require_parsable(members, limit)
+    return [member.filename for member in members]
+
+
+def read_part(archive: zipfile.ZipFile, name: str) -> bytes:
+    require_parsable([archive.getinfo(name)])
+    return archive.read(name)
+
+
+def parse_xml(archive: zipfile.ZipFile, name: str) -> Element:
+    from lxml import etree
+
+    parser = etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True)
+    return etree.fromstring(read_part(archive, name), parser)
+
+
+def title_in(archive: zipfile.ZipFile, name: str) -> str | None:
+    return parse_xml(archive, name).findtext(".//{*}title") if name in archive.NameToInfo else None
+
+
+def require_open_document(archive: zipfile.ZipFile) -> None:
+    """OpenDocument encrypts part by part, and says so in its manifest."""
+    name = "META-INF/manifest.xml"
+    if name in archive.NameToInfo and b"encryption-data" in read_part(archive, name):
+        raise Unreadable(LOCKED)
+
+
+def repacked(archive: zipfile.ZipFile, kept: Iterable[str], edited: Mapping[str, Element]) -> bytes:
+    """For a library to read. All other parts are emptied, so that no picture is ever unpacked."""
+    from lxml import etree
+
+    names = {*kept, "mimetype"}
+    with zipfile.ZipFile(stream := io.BytesIO(), "w") as copy:
+        for name in archive.NameToInfo:
+            if name in edited:
+                copy.writestr(name, etree.tostring(edited[name], encoding="utf-8"))
+            else:
+                copy.writestr(name, read_part(archive, name) if name in names else b"")
+    return stream.getvalue()

@@ -5,7 +5,6 @@ import posixpath
 from collections.abc import Iterator
 from typing import BinaryIO
 from urllib.parse import unquote
-from xml.etree.ElementTree import Element, fromstring
 from zipfile import ZipFile
 
 from statecache.corpus.contents import (
@@ -16,9 +15,9 @@ from statecache.corpus.contents import (
     Unreadable,
     naming_damage,
 )
-from statecache.corpus.decoding import as_text
+from statecache.corpus.decoding import markup_text
 from statecache.corpus.formats.webpage import parse, visible_text
-from statecache.corpus.unpack import open_zip, require_parsable
+from statecache.corpus.unpack import Element, open_zip, parse_xml, require_parsable
 
 _ENCRYPTION = "META-INF/encryption.xml"
 _METADATA_TAGS = {"title": "title", "author": "creator"}
@@ -27,16 +26,16 @@ _METADATA_TAGS = {"title": "title", "author": "creator"}
 def read(stream: BinaryIO, options: Options) -> Contents:
     with naming_damage("EPUB"):
         archive = open_zip(stream)
-        container = _xml(archive, "META-INF/container.xml")
+        container = parse_xml(archive, "META-INF/container.xml")
         package_path = next(container.iterfind(".//{*}rootfile")).attrib["full-path"]
-        package = _xml(archive, package_path)
+        package = parse_xml(archive, package_path)
         spine = dict.fromkeys(_spine(package, posixpath.dirname(package_path)))
         members = {member.filename: member for member in archive.infolist()}
         if _ENCRYPTION in members and not spine.keys().isdisjoint(_encrypted(archive)):
             raise Unreadable("it is locked by DRM; get an open copy")
         chapters = [members[path] for path in spine if path in members]
         require_parsable(chapters)
-        markups = (as_text(archive.read(chapter)).read() for chapter in chapters)
+        markups = (markup_text(archive.read(chapter), options.encoding) for chapter in chapters)
         texts = (visible_text(parse(markup, xhtml=True)) for markup in markups)
         text = "\n\n".join(filter(None, texts))
 
@@ -46,11 +45,6 @@ def read(stream: BinaryIO, options: Options) -> Contents:
         yield Document(text, metadata=_metadata(package))
     elif not missing:
         yield Problem("its chapters hold no text; if they are pictures, read them with OCR")
-
-
-def _xml(archive: ZipFile, path: str) -> Element:
-    require_parsable([archive.getinfo(path)])
-    return fromstring(archive.read(path))
 
 
 def _spine(package: Element, folder: str) -> Iterator[str]:
@@ -66,7 +60,7 @@ def _spine(package: Element, folder: str) -> Iterator[str]:
 
 def _encrypted(archive: ZipFile) -> Iterator[str]:
     """Open books have such files too: their fonts."""
-    references = _xml(archive, _ENCRYPTION).iterfind(".//{*}CipherReference")
+    references = parse_xml(archive, _ENCRYPTION).iterfind(".//{*}CipherReference")
     return (unquote(reference.get("URI", "")) for reference in references)
 
 

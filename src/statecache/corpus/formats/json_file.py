@@ -35,7 +35,10 @@ def read(stream: BinaryIO, options: Options) -> Contents:
     elif isinstance(value, list) and any(isinstance(item, dict) for item in value):
         yield from _rows(text, (span for span, _ in _parts(text, start)), text_field)
     elif isinstance(value, dict) and any(_holds_rows(v, text_field) for v in value.values()):
-        del value  # or it would be in memory twice
+        if rest := {name: it for name, it in value.items() if not _holds_rows(it, text_field)}:
+            members = json.dumps(rest, ensure_ascii=False).encode(errors="replace").decode()
+            yield Document(members, row=text.count("\n", 0, start) + 1)
+        del value, rest  # or it would be in memory twice
         lists = [at for (at, _), part in _parts(text, start) if _holds_rows(part, text_field)]
         yield from _rows(text, (span for at in lists for span, _ in _parts(text, at)), text_field)
     else:

@@ -1,14 +1,9 @@
-"""DOCX, with headings, lists and tables marked as in Markdown, where the chunker knows them."""
+"""DOCX. anydoc reads the body; headers, footers and embedded parts are moved into it first."""
 
-import json
-import re
+import posixpath
 from collections.abc import Iterator
-from typing import Any, BinaryIO
-
-import docx
-from docx.opc.constants import RELATIONSHIP_TYPE
-from docx.oxml import parse_xml
-from docx.oxml.ns import qn
+from typing import BinaryIO
+from zipfile import ZipFile
 
 from statecache.corpus.contents import (
     Contents,
@@ -18,96 +13,110 @@ from statecache.corpus.contents import (
     Unreadable,
     naming_damage,
 )
-from statecache.corpus.unpack import open_zip, require_parsable
+from statecache.corpus.formats import office
+from statecache.corpus.readers import kind_of, read_enclosed
+from statecache.corpus.unpack import (
+    OLE_SIGNATURE,
+    Element,
+    markup_parts,
+    open_zip,
+    parse_xml,
+    read_part,
+    repacked,
+    title_in,
+)
 
-Element = Any  # lxml's, which has no types
-
-_OLE_SIGNATURE = b"\xd0\xcf\x11\xe0"
-_PARAGRAPH, _TABLE, _ROW, _CELL, _TEXT = map(qn, ("w:p", "w:tbl", "w:tr", "w:tc", "w:t"))
-_TEXT_BOX, _MATH_TEXT = qn("w:txbxContent"), qn("m:t")
-_CHARACTERS = {qn("w:tab"): "\t", qn("w:br"): "\n", qn("w:cr"): "\n", qn("w:noBreakHyphen"): "-"}
-_INLINE = (_TEXT, _MATH_TEXT, _TEXT_BOX, *_CHARACTERS)
-_UNSEEN = {
-    *map(qn, ("w:del", "w:moveFrom", "w:pPr")),  # tracked deletions, and tab stops
-    "{http://schemas.openxmlformats.org/markup-compatibility/2006}Fallback",  # a second copy
-}
-_STYLE, _NUMBERING = (f"{qn('w:pPr')}/{qn(tag)}" for tag in ("w:pStyle", "w:numPr"))
-_AFTER_BODY = (RELATIONSHIP_TYPE.FOOTNOTES, RELATIONSHIP_TYPE.ENDNOTES, RELATIONSHIP_TYPE.FOOTER)
+_OFF = ("0", "false", "off")
+_UNSEEN = ("vanish", "strike", "dstrike")
 
 
 def read(stream: BinaryIO, options: Options) -> Contents:
-    if stream.read(len(_OLE_SIGNATURE)) == _OLE_SIGNATURE:
+    if stream.read(len(OLE_SIGNATURE)) == OLE_SIGNATURE:
         raise Unreadable("it is locked with a password, or is an old .doc; save it as plain DOCX")
     with naming_damage("DOCX"):
-        members = open_zip(stream).infolist()
-        require_parsable(m for m in members if m.filename.lower().endswith((".xml", ".rels")))
-        document = docx.Document(stream)
-        marks = {style.style_id: _mark(style.name or "") for style in document.styles}
-        parts = [
-            *_parts(document, RELATIONSHIP_TYPE.HEADER),
-            document.element,
-            *(part for relation in _AFTER_BODY for part in _parts(document, relation)),
-        ]
-        # Sections often have the same header.
-        texts = dict.fromkeys("\n\n".join(_blocks(part, marks)) for part in parts)
-        title = _title(document)
-    if text := "\n\n".join(filter(None, texts)):
-        yield Document(text, metadata=json.dumps({"title": title}) if title else None)
-    elif any(member.filename.startswith("word/media/") for member in members):
+        archive = open_zip(stream)
+        names = markup_parts(archive)
+        [main] = _related(archive, "", "officeDocument").values()
+        parts = {
+            name: parse_xml(archive, name)
+            for name in names
+            if name == main or name.endswith(("styles.xml", "notes.xml"))
+        }
+        body = parts[main].find("{*}body")
+        body[:0] = _margins(archive, main, "header")
+        body.extend(_margins(archive, main, "footer"))
+        yield from _embed(archive, main, body, options)
+        for part in parts.values():
+            _restyle(part)
+        text = office.text_of(repacked(archive, names, parts), "docx")
+        title = title_in(archive, "docProps/core.xml")
+    if text:
+        yield Document(text).with_metadata(title=title)
+    elif any(name.startswith("word/media/") for name in archive.namelist()):
         yield Problem("it holds pictures but no text; read them with OCR")
 
 
-def _title(document: Any) -> str:
-    """python-docx makes one up for a file that has no properties."""
-    relations = document.part.package.rels.values()
-    has_properties = any(r.reltype == RELATIONSHIP_TYPE.CORE_PROPERTIES for r in relations)
-    return document.core_properties.title if has_properties else ""
+def _related(archive: ZipFile, part: str, relation: str) -> dict[str, str]:
+    """The names of the parts that `part` has this relation to, by the relation's id."""
+    folder, name = posixpath.split(part)
+    path = posixpath.join(folder, "_rels", f"{name}.rels")
+    return {
+        it.get("Id"): posixpath.normpath(posixpath.join(folder, it.get("Target"))).lstrip("/")
+        for it in (parse_xml(archive, path) if not part or path in archive.NameToInfo else ())
+        if it.get("Type", "").endswith(f"/{relation}") and it.get("TargetMode") != "External"
+    }
 
 
-def _parts(document: Any, relation: str) -> Iterator[Element]:
-    related = (r.target_part for r in document.part.rels.values() if r.reltype == relation)
-    return (parse_xml(part.blob) for part in sorted(related, key=lambda part: part.partname))
+def _margins(archive: ZipFile, main: str, relation: str) -> list[Element]:
+    names = sorted({*_related(archive, main, relation).values()} & archive.NameToInfo.keys())
+    parts = (parse_xml(archive, name) for name in names)
+    distinct = {"".join(part.itertext()): part for part in parts}  # sections often share theirs
+    return [block for part in distinct.values() for block in part]
 
 
-def _mark(style_name: str) -> str:
-    if heading := re.fullmatch(r"title|heading ([1-6])", style_name, re.IGNORECASE):
-        return "#" * int(heading[1] or 1) + " "
-    return "- " if style_name.lower().startswith(("list bullet", "list number")) else ""
+def _embed(archive: ZipFile, main: str, body: Element, options: Options) -> Iterator[Problem]:
+    """Programs that write reports put in HTML, RTF or DOCX whole, for Word to convert."""
+    targets = _related(archive, main, "aFChunk")
+    for chunk in [*body.iter("{*}altChunk")]:
+        name = targets.pop(_attribute(chunk, "id"), None)
+        if name and not kind_of(name):
+            yield Problem(f"its part {name} is of a kind that is not read; save it anew in Word")
+        for item in read_enclosed(name, read_part(archive, name), options) if name else ():
+            if isinstance(item, Problem):
+                yield Problem(f"its part {name}: {item.reason}")
+                continue
+            for text in item.text.split("\n\n"):
+                chunk.addprevious(paragraph := _beside(chunk, "p"))
+                paragraph.append(run := _beside(chunk, "r"))
+                for line in text.splitlines():
+                    run.extend([words := _beside(chunk, "t"), _beside(chunk, "br")])
+                    words.text = "".join(c if c >= " " else " " for c in line)
 
 
-def _outermost(parent: Element, *tags: str) -> Iterator[Element]:
-    """Looks inside content controls, links and tracked insertions, as python-docx does not."""
-    for child in parent:
-        if child.tag in tags:
-            yield child
-        elif child.tag not in _UNSEEN:
-            yield from _outermost(child, *tags)
+def _restyle(part: Element) -> None:
+    """As `office` explains."""
+    for style in part.iter("{*}rPr"):
+        values = {it.tag.rpartition("}")[2]: _attribute(it, "val") for it in style.iter("{*}*")}
+        for old in [*style.iterchildren("{*}b", "{*}i", *(f"{{*}}{tag}" for tag in _UNSEEN))]:
+            style.remove(old)
+        new = {}
+        if shift := values.get("vertAlign"):
+            new = {"b": shift == "superscript", "i": shift == "subscript"}
+        if unseen := [values[tag] not in _OFF for tag in _UNSEEN if tag in values]:
+            new["strike"] = any(unseen)
+        for tag, is_on in new.items():
+            style.append(flag := _beside(style, tag))
+            flag.set(flag.tag.removesuffix(tag) + "val", str(int(is_on)))
+    for ruby in [*part.iter("{*}ruby")]:  # its base stays, in the run around it
+        ruby.getparent().replace(ruby, base := _beside(ruby, "t"))
+        base.text = "".join(it.text or "" for it in ruby.iterfind("{*}rubyBase//{*}t"))
 
 
-def _blocks(parent: Element, marks: dict[str, str]) -> Iterator[str]:
-    for block in _outermost(parent, _PARAGRAPH, _TABLE):
-        if block.tag == _TABLE:
-            if table := "\n".join(_table_rows(block)):
-                yield table
-        elif text := "".join(map(_inline_text, _outermost(block, *_INLINE))).strip():
-            style = block.find(_STYLE)
-            mark = marks.get(style.get(qn("w:val"))) if style is not None else ""
-            yield (mark or "- " * (block.find(_NUMBERING) is not None)) + text
+def _attribute(element: Element, name: str) -> str:
+    """Strict DOCX has other namespaces."""
+    return next((value for key, value in element.items() if key.endswith(f"}}{name}")), "")
 
 
-def _inline_text(element: Element) -> str:
-    if element.tag == _TEXT_BOX:
-        return "\n" + "\n".join(_blocks(element, {})) + "\n"
-    return _CHARACTERS.get(element.tag) or element.text or ""
-
-
-def _table_rows(table: Element) -> Iterator[str]:
-    for row in _outermost(table, _ROW):
-        cells = [_cell_text(cell) for cell in _outermost(row, _CELL)]
-        if any(cells):
-            yield f"| {' | '.join(cells)} |"
-
-
-def _cell_text(cell: Element) -> str:
-    is_covered = cell.vMerge == "continue"  # by the cell above, with which it was merged
-    return "" if is_covered else " ".join(" ".join(_blocks(cell, {})).split())
+def _beside(element: Element, name: str) -> Element:
+    """A new element in the same namespace."""
+    return element.makeelement(f"{element.tag.partition('}')[0]}}}{name}")

@@ -1,0 +1,136 @@
+"""From the rows of a table or a sheet to documents, with a line `column: value` for each cell."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain, islice, pairwise, takewhile, zip_longest
+from typing import NamedTuple
+
+from statecache.corpus.contents import Contents, Document, Problem, Unreadable
+from statecache.corpus.sections import JOINT, TITLE_CHARS
+from statecache.files import digest
+
+SAMPLE_ROWS = 100
+# A year is as often the name of a column.
+_VALUE = re.compile(r"(?!(?:19|20)\d\d$)[-+($€£ ]*\d[\d.,' ]*[%$€£) ]*")
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]  # up to the last that is filled
+    width: int  # with the empty cells after that
+    problem: str | None = None
+    is_spaced: bool = False  # a space follows each separator, as in prose
+
+    @property
+    def has_value(self) -> bool:
+        """So it is hardly a header."""
+        return any(map(_VALUE.fullmatch, self.cells))
+
+
+def documents(rows: Iterator[Row], sheet: str | None = None) -> Contents:
+    if not (sample := list(islice(rows, SAMPLE_ROWS))):
+        return
+    titles, header, first_rows = _divided(sample)
+    if problem := next((row.problem for row in (*titles, *header) if row.problem), None):
+        raise Unreadable(problem)
+
+    def document(text: str, identity: str, line: int, title: str = "") -> Document:
+        key = digest(identity) if sheet is None else digest(sheet, identity)
+        title = JOINT.join(filter(None, (sheet, title)))
+        return Document(text, key, line).with_metadata(title=title, sheet=sheet)
+
+    lines = [" ".join(filter(None, row.cells)) for row in titles]
+    title = " ".join(lines)
+    if len(title) > TITLE_CHARS:  # more than a heading carries
+        yield document("\n".join(lines), title, titles[0].line)
+        title = lines[0][:TITLE_CHARS]
+    if sheet is not None and not first_rows:
+        text = "\n".join(filter(None, header[0].cells))
+        yield document(text, text, header[0].line)
+
+    names = [" ".join(name.lower().split()) for name in _names(header)]
+    width = max(row.width for row in header)
+    for row in chain(first_rows, rows):
+        if row.problem:
+            yield Problem(row.problem)
+        elif len(row.cells) > width and sheet is None:
+            yield Problem(
+                f"line {row.line}: the row has {len(row.cells)} cells, but the header on line "
+                f"{header[-1].line} has {width}; quote cells that hold the separator"
+            )
+        elif all(row.cells != it.cells for it in header):  # joined files repeat it
+            filled = [
+                (names[at] if at < len(names) and names[at] else f"column {at + 1}", cell)
+                for at, cell in enumerate(row.cells)
+                if cell
+            ]
+            text = "\n".join(f"{name}: {cell}" for name, cell in filled)
+            yield document(text, dict(filled).get("id", text), row.line, title)
+
+
+def _divided(sample: list[Row]) -> tuple[list[Row], list[Row], list[Row]]:
+    """The titles, the one or two rows of the header (blank if there is none), and the rest."""
+    at = _count_titles(sample)
+    row, above = sample[at], sample[at - 1]
+    if at and (above.line + 1, above.width) == (row.line, row.width):
+        if _spans(above, row):
+            return sample[: at - 1], [above, row], sample[at + 1 :]
+        if row.has_value and any(above.cells[1:]):  # a header that leaves most names blank
+            return sample[: at - 1], [above], sample[at:]
+    if len(rest := sample[at + 1 :]) > 1 and _spans(row, rest[0]):
+        below = (pair for it in rest[1:] for pair in zip(rest[0].cells, it.cells, strict=False))
+        if any(name and _VALUE.fullmatch(cell) for name, cell in below):
+            return sample[:at], [row, rest[0]], rest[1:]
+    if row.has_value and not _is_scale(row):
+        return sample[:at], [row._replace(cells=[], problem=None)], sample[at:]
+    return sample[:at], [row], rest
+
+
+def _is_scale(row: Row) -> bool:
+    """Numbers do name columns if they count up, as sizes or weeks do."""
+    values = [float(cell) for cell in row.cells if re.fullmatch(r"\d+(?:\.\d+)?", cell)]
+    is_run = len(values) >= max(3, len(row.cells) - 1)
+    return is_run and all(first < second for first, second in pairwise(values))
+
+
+def _count_titles(sample: list[Row]) -> int:
+    _, width = max((rows, width) for width, rows in Counter(r.width for r in sample).items())
+    columns = max(len(row.cells) for row in sample if row.width == width)
+    is_spaced = all(row.is_spaced for row in sample if row.width == width)
+
+    def is_title(row: Row) -> bool:
+        filled = sum(map(bool, row.cells))
+        if not row.cells[0]:  # pandas leaves the names of its index blank
+            return filled == 1 and columns > 2
+        return 2 * filled <= columns or (row.is_spaced and row.width < width and not is_spaced)
+
+    return len([*takewhile(is_title, sample[:-2])])
+
+
+def _spans(upper: Row, lower: Row) -> bool:
+    """Whether the names in `upper` stand over groups of the names in `lower`."""
+    if upper.has_value or lower.has_value or not any(upper.cells[1:]):
+        return False
+    pairs = [*zip_longest(upper.cells, lower.cells, fillvalue="")]
+    groups = sum(
+        bool(label and name and next_name and next_label in ("", label))
+        for (label, name), (next_label, next_name) in pairwise(pairs)
+    )
+    names = [*filter(None, lower.cells)]
+    is_interlocked = any(label and name in ("", label) for label, name in pairs)
+    return groups > 1 or (groups == 1 and (is_interlocked or len({*names}) < len(names)))
+
+
+def _names(header: list[Row]) -> Iterator[str]:
+    if len(header) == 1:
+        yield from header[0].cells
+        return
+    group = ""
+    for label, name in zip_longest(header[0].cells, header[1].cells, fillvalue=""):
+        if name in ("", label):  # it stands over this column alone
+            group = ""
+            yield label
+        else:
+            group = label or group
+            yield f"{group} {name}"
