@@ -20,6 +20,7 @@ SAVINGS = {
     "crlf": letter("Café", BODY, cte="quoted-printable").as_bytes(policy=email.policy.SMTP),
     "raw headers": letter("Café", BODY).as_bytes(policy=email.policy.SMTPUTF8),
     "marked": b"\xef\xbb\xbf" + bytes(letter("Café", BODY)),
+    "padded header": bytes(letter("Café", BODY, cte="base64")).replace(b"base64", b"base64 "),
     "html": alternatives(),
     "flowed": bytes(letter("Café", BODY.replace("pay ", "pay \n"), params={"format": "flowed"})),
     **{

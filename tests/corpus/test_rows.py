@@ -76,6 +76,8 @@ def test_a_row_knows_its_first_line_and_the_title(tmp_path):
             "Note\nWet, cold\nDry, warm\nFog, calm\n",
             ["note: Wet, cold", "note: Dry, warm", "note: Fog, calm"],
         ),
+        ("Boat,Mass\n,kg\nTern,900\n", ["boat: Tern\nmass kg: 900"]),
+        ("Boat,Fare\nAuk,free\nTern,4\n", ["boat: Auk\nfare: free", "boat: Tern\nfare: 4"]),
         ("Fare\n1,50\n2,75\n3,00\n", ["fare: 1,50", "fare: 2,75", "fare: 3,00"]),
     ],
     ids=[
@@ -91,6 +93,8 @@ def test_a_row_knows_its_first_line_and_the_title(tmp_path):
         "no header",
         "years",
         "prose",
+        "units",
+        "a word for a number",
         "decimal commas",
     ],
 )
@@ -143,6 +147,11 @@ def test_json_rows_take_their_text_from_the_chosen_field(tmp_path, name, content
     found = [(document.text, document.metadata) for document in documents]
     assert (found, problems) == ([("Ebb", '{"n": 1}'), ("Flood", None)], [])
     assert [document.row for document in documents] == lines
+
+
+def test_a_long_row_is_headed_by_its_own_title(tmp_path):
+    documents, _ = read(tmp_path, "a.csv", f"Title,Story\nEbb,Short.\nFlood,{'Long. ' * 100}\n")
+    assert [document.title for document in documents] == [None, "Flood"]
 
 
 def test_what_stands_beside_rows_is_kept(tmp_path):

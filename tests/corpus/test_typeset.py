@@ -44,6 +44,10 @@ RUNS = {
     "55": run("40", "<w:strike/>") + run("0", "<w:vanish/>") + run("55", '<w:vanish w:val="0"/>'),
     "Shown": run("Shown") + run("Not", '<w:rStyle w:val="Aside"/>'),
     "2 1/(a+4)": run("2") + math("f", num="1", den="a+4"),
+    "5μm ≥": run("5")
+    + '<w:r><w:sym w:font="Symbol" w:char="F06D"/></w:r>'
+    + run("m ")
+    + run("³", '<w:rFonts w:ascii="Symbol"/>'),
     "10^6": math("sSup", e="10", sup="6"),
     "東": f"""<w:r><w:ruby><w:rt>{run("とう")}</w:rt>
         <w:rubyBase>{run("東")}</w:rubyBase></w:ruby></w:r>""",
@@ -175,6 +179,20 @@ PAGES = {
 def test_pdf(tmp_path, case):
     page, text = PAGES[case]
     assert text_of(tmp_path, "a.pdf", pdf(page)) == text
+
+
+def test_rows_of_a_pdf_that_share_a_cell_stay_apart(tmp_path):
+    columns = {72: ("Zone", "North"), 220: ("Stop", "Ayr", "Bray"), 400: ("Fare", "3", "15")}
+    page = [item for x, texts in columns.items() for item in lines(x, *texts)]
+    boxes = [(x - 4, 697 - 14 * row, 14) for x in columns for row in (0, 1, 2) if x > 72 or not row]
+    widths = {68: 148, 216: 180, 396: 100}
+    rules = " ".join(
+        f"{x} {y} {widths[x]} {height} re S" for x, y, height in [*boxes, (68, 669, 28)]
+    )
+    content = pdf(page).replace(b"stream\nBT", f"stream\n{rules} BT".encode())
+    assert text_of(tmp_path, "a.pdf", content).endswith(
+        "| North | Ayr | 3 |\n| North | Bray | 15 |"
+    )
 
 
 def test_a_pdf_loses_its_running_lines_but_not_a_total_in_the_same_margin(tmp_path):

@@ -66,7 +66,8 @@ def _number(value: float, code: str) -> str:
         return general
     size = abs(Decimal(general)) * 100 ** tokens.count("%")
     if len(patterns) > 1:  # digits among other characters, as in a telephone number
-        digits, parts = _digits(size, re.sub(r"[^#0?]", "", "".join(patterns))), []
+        digits = _digits(size, re.sub(r"[^#0?]", "", "".join(patterns)))
+        parts: list[str] = []
         if size % 1 or "." in "".join(patterns):
             return general
         for pattern in patterns[:0:-1]:
@@ -107,7 +108,7 @@ def _moment(value: datetime, code: str) -> str:
     if code.lower() in _LOCAL_DATES:
         return value.isoformat(" ").removesuffix(" 00:00:00").removesuffix(":00")
     tokens = _sections(code)[0]
-    units = [(at, unit[1]) for at, it in enumerate(tokens) if (unit := _UNIT.fullmatch(it.lower()))]
+    units = [(at, m[1]) for at, it in enumerate(tokens) if (m := _UNIT.fullmatch(it.lower()))]
     minutes = set()  # an m is a month, unless it is after hours or before seconds
     for (at, unit), (next_at, next_unit) in pairwise(units):
         if unit + next_unit in ("hm", "ms"):

@@ -11,8 +11,10 @@ from statecache.corpus.sections import JOINT, TITLE_CHARS
 from statecache.files import digest
 
 SAMPLE_ROWS = 100
+LONG_ROW_CHARS = 500  # such a row may be cut, and its later chunks need its title too
 # A year is as often the name of a column.
 _VALUE = re.compile(r"(?!(?:19|20)\d\d$)[-+($€£ ]*\d[\d.,' ]*[%$€£) ]*")
+_NAME = re.compile(r"(?!(?:n/?a|nan|none|null|tb[acd]|unknown)$)\W?[^\W\d]", re.IGNORECASE)
 
 
 class Row(NamedTuple):
@@ -66,7 +68,10 @@ def documents(rows: Iterator[Row], sheet: str | None = None) -> Contents:
                 if cell
             ]
             text = "\n".join(f"{name}: {cell}" for name, cell in filled)
-            yield document(text, dict(filled).get("id", text), row.line, title)
+            named = dict(filled)
+            own_title = named.get("title") if len(text) > LONG_ROW_CHARS else None
+            heading = JOINT.join(filter(None, (title, own_title)))
+            yield document(text, named.get("id", text), row.line, heading)
 
 
 def _divided(sample: list[Row]) -> tuple[list[Row], list[Row], list[Row]]:
@@ -78,10 +83,8 @@ def _divided(sample: list[Row]) -> tuple[list[Row], list[Row], list[Row]]:
             return sample[: at - 1], [above, row], sample[at + 1 :]
         if row.has_value and any(above.cells[1:]):  # a header that leaves most names blank
             return sample[: at - 1], [above], sample[at:]
-    if len(rest := sample[at + 1 :]) > 1 and _spans(row, rest[0]):
-        below = (pair for it in rest[1:] for pair in zip(rest[0].cells, it.cells, strict=False))
-        if any(name and _VALUE.fullmatch(cell) for name, cell in below):
-            return sample[:at], [row, rest[0]], rest[1:]
+    if len(rest := sample[at + 1 :]) > 1 and _continues(row, rest[0], rest[1:]):
+        return sample[:at], [row, rest[0]], rest[1:]
     if row.has_value and not _is_scale(row):
         return sample[:at], [row._replace(cells=[], problem=None)], sample[at:]
     return sample[:at], [row], rest
@@ -120,6 +123,22 @@ def _spans(upper: Row, lower: Row) -> bool:
     names = [*filter(None, lower.cells)]
     is_interlocked = any(label and name in ("", label) for label, name in pairs)
     return groups > 1 or (groups == 1 and (is_interlocked or len({*names}) < len(names)))
+
+
+def _continues(header: Row, second: Row, rest: list[Row]) -> bool:
+    """Whether `second` is more of the header: it has names, or units, over the numbers."""
+    columns = zip_longest(second.cells, *(row.cells for row in rest), fillvalue="")
+    over_numbers = [
+        name
+        for name, *cells in columns
+        if any(cells) and all(map(_VALUE.fullmatch, filter(None, cells)))
+    ]
+    if header.has_value or second.has_value or not any(over_numbers):
+        return False
+    are_names = all(_NAME.match(name) for name in over_numbers)
+    # A row of data may have a word for a number, but hardly a different one in each column.
+    is_telling = len({*over_numbers}) > 1 or not second.cells[0]
+    return _spans(header, second) or (are_names and is_telling)
 
 
 def _names(header: list[Row]) -> Iterator[str]:

@@ -33,7 +33,7 @@ _ENCRYPTED = ("multipart/encrypted", "application/pkcs7-mime", "application/x-pk
 
 class _Policy(email.policy.EmailPolicy):
     def header_fetch_parse(self, name: str, value: str) -> Any:
-        return super().header_fetch_parse(name, value[:MAX_HEADER_CHARS])
+        return super().header_fetch_parse(name, value[:MAX_HEADER_CHARS].strip())
 
 
 def read(stream: BinaryIO, options: Options) -> Contents:
@@ -45,7 +45,7 @@ def contents(data: bytes, options: Options) -> Contents:
     if data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE)):  # saved again by an editor
         data = as_text(data).read().encode()
     with naming_damage("mail"):
-        message = email.message_from_bytes(data.lstrip(), policy=_Policy())
+        message: Any = email.message_from_bytes(data.lstrip(), policy=_Policy())
         if not message.keys():
             raise Unreadable("it is not mail: it has no headers; give it another suffix")
         yield from _message(message, options)
@@ -138,7 +138,9 @@ def _header(message: EmailMessage, name: str, options: Options) -> str:
         with suppress(ValueError, OverflowError):
             return parsedate_to_datetime(raw).isoformat(" ")
     # Read as a subject is, since the parser of addresses fails on many that people have.
-    text = _decoded(raw[:MAX_HEADER_CHARS].encode(errors="surrogateescape"), options.encoding)
+    text = raw[:MAX_HEADER_CHARS]
+    if not text.isascii():
+        text = _decoded(text.encode(errors="surrogateescape"), options.encoding)
     return " ".join(message.policy.header_fetch_parse("Subject", text).split())
 
 

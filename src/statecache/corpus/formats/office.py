@@ -61,7 +61,7 @@ def _blocks(blocks: Iterable[anydoc.Block]) -> Iterator[str]:
 
 
 def _inlines(inlines: Iterable[anydoc.Inline]) -> str:
-    pieces = []
+    pieces: list[str] = []
     for inline in inlines:
         text, style = inline.text or "", inline.style
         if inline.kind == "link":

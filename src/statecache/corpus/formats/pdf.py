@@ -24,7 +24,14 @@ from statecache.corpus.contents import (
     naming_damage,
     require_within,
 )
-from statecache.corpus.formats.pdf_mending import Page, Script, mended, scripts, with_scripts
+from statecache.corpus.formats.pdf_mending import (
+    Page,
+    Script,
+    mended,
+    scripts,
+    table_rows,
+    with_scripts,
+)
 from statecache.corpus.typeset import table_row
 from statecache.corpus.unpack import LOCKED, require_modest_streams
 
@@ -35,7 +42,6 @@ _RUN_OCR = "add a text layer with OCR (ocrmypdf does that)"
 _CONTROL_CODES = dict.fromkeys([*range(9), *range(14, 32), 0xFFFE]) | dict.fromkeys(b"\v\f\r", "\n")
 _UNMAPPED = re.compile("[\x00-\x08\x0e-\x1f\ue000-\uf8ff\ufffd]")
 _EMPHASIS = re.compile(r"\\([\\*_`~])|\*+")
-_STRUCK = re.compile(r"~~[^~]*~~")
 
 
 def read(stream: BinaryIO, options: Options) -> Contents:
@@ -125,12 +131,11 @@ def _blocks(page: ParsedPage) -> Iterator[str]:
     for block in page.blocks or ():
         if block.kind == "table":
             rows = [block.header or [], *(block.rows or ())]
-            lines = (table_row([cell.text for cell in row]) for row in rows)
+            lines = (table_row(row) for cells in rows for row in table_rows(cells, page))
             yield "\n".join(filter(None, lines))
         elif block.lines:
             yield "\n".join(block.lines)
         elif text := _EMPHASIS.sub(lambda mark: mark[1] or "", block.text or ""):
-            text = text if "~~" in page.text else _STRUCK.sub("", text)
             marker = block.marker if block.ordered else "-"
             yield f"{marker} {text}" if block.kind == "list_item" else text
 

@@ -1,14 +1,16 @@
-"""What layout analysis gets wrong in a PDF: raised numbers, true hyphens and running lines."""
+"""What layout analysis gets wrong in a PDF: powers, merged cells, hyphens and running lines."""
 
 import ctypes
 import math
 import re
+from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import pypdfium2
 from liteparse import ParsedPage
+from liteparse.types import LayoutCell, TextItem
 from pypdfium2 import raw
 
 from statecache.corpus.typeset import LEVEL, LOWERED, RAISED, flattened
@@ -19,6 +21,7 @@ MOST_PAGE_OFFSET = 50  # between a printed number and the page's; an invoice's n
 _PREFIXES = ("half", "non", "self", "well")
 _WORD = re.compile(r"\w+(?:-\w+)*")
 _NUMERAL = re.compile(r"\d|[-\u2212](?=\d)")
+_STACKED = re.compile(r"[^\w\s]*\d[\d.,:%]*(?: [^\w\s]*\d[\d.,:%]*)+")
 _GAP = f"[\\s{RAISED}{LOWERED}{LEVEL}]*"
 
 
@@ -70,14 +73,45 @@ def _rise(page: pypdfium2.PdfTextPage, first: int, second: int) -> float:
 def with_scripts(text: str, found: Sequence[Script]) -> str:
     for before, mark, script in found:
         for lead in (before, before.split()[-1]):  # the words before it may be another column's
-            if match := re.search(f"({_loosely(lead)})\\s*{re.escape(script)}", text):
+            if match := re.search(f"({_loosely(lead)})\\s*{_loosely(script)}", text):
                 text = f"{text[: match.end(1)]}{mark}{script}{LEVEL}{text[match.end() :]}"
                 break
     return flattened(text)
 
 
 def _loosely(text: str) -> str:
-    return _GAP.join(map(re.escape, "".join(text.split())))
+    """liteparse respaces text, and makes its quotes and dashes plain."""
+    characters = "".join(text.split())
+    return _GAP.join(re.escape(it) if it.isascii() or it.isalnum() else r"\S" for it in characters)
+
+
+def table_rows(cells: Sequence[LayoutCell], page: ParsedPage) -> list[list[str]]:
+    """Rows that share a merged cell are taken for one. Numbers, one under another, part them."""
+    whole = [[cell.text for cell in cells]]
+    stacked = next((cell for cell in cells if _STACKED.fullmatch(cell.text)), None)
+    if not stacked or len(tops := sorted({round(it.y) for it in _items_in(stacked, page)})) < 2:
+        return whole
+    rows = [[""] * len(cells) for _ in tops]
+    for column, cell in enumerate(cells):
+        items = _items_in(cell, page)
+        if "".join(it.text for it in items).replace(" ", "") != cell.text.replace(" ", ""):
+            return whole
+        for item in items:
+            at = max(0, bisect(tops, item.y + item.height / 2) - 1)
+            for row in rows if column == 0 and len(items) == 1 else [rows[at]]:
+                row[column] = f"{row[column]} {item.text}".strip()
+    return rows
+
+
+def _items_in(cell: LayoutCell, page: ParsedPage) -> list[TextItem]:
+    box = cell.bbox
+    return [
+        item
+        for item in page.text_items
+        if box
+        and 0 <= item.x + item.width / 2 - box.x <= box.width
+        and 0 <= item.y + item.height / 2 - box.y <= box.height
+    ]
 
 
 class Page(NamedTuple):

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from typing import BinaryIO
 from zipfile import ZipFile
 
+from lxml import etree
+
 from statecache.corpus.contents import (
     Contents,
     Document,
@@ -28,6 +30,19 @@ from statecache.corpus.unpack import (
 
 _OFF = ("0", "false", "off")
 _UNSEEN = ("vanish", "strike", "dstrike")
+# Most of what Word writes, and it would count towards anydoc's limit on elements.
+_LOOKS = (
+    "bCs color iCs ind jc kern lang noProof proofErr shd spacing sz szCs tabs tcBorders tcMar tcW"
+)
+_SYMBOLS = {  # what the Symbol font draws, at its own codes and at their private-use copies
+    offset + ord(code): drawn
+    for code, drawn in zip(
+        "abcdefghiklmnopqrstuwxyzDFGLPQSWXY£³´¸¹»°±·®¥-",  # noqa: RUF001
+        "αβχδεφγηικλμνοπθρστυωξψζΔΦΓΛΠΘΣΩΞΨ≤≥×÷≠≈°±•→∞-",  # noqa: RUF001
+        strict=True,
+    )
+    for offset in (0, 0xF000)
+}
 
 
 def read(stream: BinaryIO, options: Options) -> Contents:
@@ -95,6 +110,7 @@ def _embed(archive: ZipFile, main: str, body: Element, options: Options) -> Iter
 
 def _restyle(part: Element) -> None:
     """As `office` explains."""
+    etree.strip_elements(part, *(f"{{*}}{tag}" for tag in _LOOKS.split()))
     for style in part.iter("{*}rPr"):
         values = {it.tag.rpartition("}")[2]: _attribute(it, "val") for it in style.iter("{*}*")}
         for old in [*style.iterchildren("{*}b", "{*}i", *(f"{{*}}{tag}" for tag in _UNSEEN))]:
@@ -107,6 +123,15 @@ def _restyle(part: Element) -> None:
         for tag, is_on in new.items():
             style.append(flag := _beside(style, tag))
             flag.set(flag.tag.removesuffix(tag) + "val", str(int(is_on)))
+    for symbol in [*part.iter("{*}sym")]:  # left out, it would turn 5 µm into 5 m
+        symbol.getparent().replace(symbol, text := _beside(symbol, "t"))
+        code = max(32, int(_attribute(symbol, "char") or "0", 16))
+        is_symbol = _attribute(symbol, "font") == "Symbol"
+        text.text = _SYMBOLS.get(code, chr(code)) if is_symbol else chr(code)
+    for fonts in part.iter("{*}rFonts"):
+        if _attribute(fonts, "ascii") == "Symbol":
+            for text in fonts.getparent().itersiblings("{*}t"):
+                text.text = (text.text or "").translate(_SYMBOLS)
     for ruby in [*part.iter("{*}ruby")]:  # its base stays, in the run around it
         ruby.getparent().replace(ruby, base := _beside(ruby, "t"))
         base.text = "".join(it.text or "" for it in ruby.iterfind("{*}rubyBase//{*}t"))
