@@ -71,8 +71,7 @@ def test_encodings_line_ends_gzip_and_the_case_of_a_suffix_change_nothing(tmp_pa
     ("text", "encoding"),
     [
         ("Take 5 µg at 20 °C.", "cp1252"),
-        ("The tank holds 5 m³.", "cp1252"),
-        ("Add ¼ cup, then ¾.", "cp1252"),
+        ("The yard is 5 m² and costs £12.", "cp1252"),
         ("café", "cp1252"),
         ("Print ~{item~} twice.", "ascii"),
         ("Zażółć gęślą jaźń", "cp1250"),

@@ -13,13 +13,9 @@ from statecache.corpus.contents import Unreadable
 COLOUR_CODE = r"\x1b\[[0-9;]*[mK]"
 
 _UNICODE = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be"
-# chardet garbles a file if it has many encodings to choose from and little to go by, so these are
-# offered only from so many bytes outside ASCII.
-_OFFERED_FROM = {
-    0: "cp1252 iso2022_jp",
-    3: "cp1250 cp1251 cp932 gb18030",
-    12: "cp1253 cp1254 cp1255 cp1256 cp1257 cp874 koi8-r euc_jp big5 cp949",
-}
+# With more to choose from, chardet garbles short Western files.
+_LEGACY = """cp1250 cp1251 cp1252 cp1253 cp1255 cp1256 cp874
+    cp932 euc_jp iso2022_jp gb18030 big5 euc_kr"""
 _DECLARED = re.compile(
     rb"""<(?:meta|\?xml)\b[^<>]*?(?:charset|encoding)\s*=\s*["']?([\w-]+)""", re.I
 )
@@ -32,10 +28,11 @@ class NotText(Unreadable):
 def as_text(data: bytes, encoding: str | None = None) -> io.TextIOWrapper:
     """Whatever its line ends were. Unless `data` is Unicode, `encoding` says what it is."""
     sample = re.sub(COLOUR_CODE.encode(), b"", data)  # or a log in colour would count as binary
+    named = encoding and (lookup_encoding(encoding) or "cp1252")
     found = chardet.detect(
         sample,
         max_bytes=len(sample) + 1,
-        include_encodings=_UNICODE.split() + _offered(sample, encoding),
+        include_encodings=f"{_UNICODE} {named or _LEGACY}".split(),
         no_match_encoding=None,
         compat_names=False,
     )
@@ -65,13 +62,6 @@ def codec_of(label: str | None) -> str | None:
     found = webencodings.lookup(label or "")
     is_known = found and not found.name.startswith(("utf-", "x-user", "replacement"))
     return found.codec_info.name if is_known and "ascii" not in str(label).lower() else None
-
-
-def _offered(data: bytes, encoding: str | None) -> list[str]:
-    if encoding:
-        return [lookup_encoding(encoding) or "cp1252"]
-    evidence = len(data.translate(None, bytes(range(128))))
-    return " ".join(names for least, names in _OFFERED_FROM.items() if evidence >= least).split()
 
 
 def _damage(data: bytes) -> int | None:
