@@ -111,7 +111,7 @@ def test_every_run_says_which_kinds_it_passed_over(cli):
     first = cli.encode(alike("a.txt", "b.png", "x/c.PNG", "d.tar.gz", "e.log"), "--exclude=*.log")
     counts = {"reasons": {"pattern": 1, "kind": 3}, "kinds": {".png": 2, ".tar.gz": 1}}
     assert first["left_out"] == cli.json("encode")["left_out"] == counts | {"paths": None}
-    assert "2 .png, 1 .tar.gz" in cli("encode").stdout
+    assert "2 .png, 1 .tar.gz" in cli("encode").stderr
 
 
 def test_what_is_removed_stays_out_until_it_is_named_again(cli):

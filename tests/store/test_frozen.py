@@ -34,7 +34,8 @@ def test_it_opens_whole_and_answers_as_it_did(cli, recorded):
 
     for arguments, then in asked:
         now = cli.json(*arguments)
-        assert only(now, "answer", "tokens") == only(then, "answer", "tokens")
+        assert now["answer"] == then["answer"]
+        assert only(now["tokens"], *then["tokens"]) == then["tokens"]
         for source, old in zip(now["sources"], then["sources"], strict=True):
             place = ("id", "path", "line", "metadata", "text")
             assert only(source, *place, "cached") == only(old, *place) | {"cached": True}

@@ -7,7 +7,7 @@ import typer
 from msgspec.structs import astuple
 
 from statecache.cli.options import ENCODING, ENGINE, Call, command
-from statecache.cli.terminal import from_here, safe_name, say
+from statecache.cli.terminal import from_here, say
 from statecache.errors import Exit, UsageError
 from statecache.files import as_paths
 from statecache.progress import counted
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from statecache.pipeline.left_out import LeftOut
 
 STDIN = "-"
-KINDS_NAMED = 20
 
 
 @command(
@@ -99,6 +98,3 @@ def _print_left_out(left_out: "LeftOut") -> None:
     if reasons := [f"{n:,} {REASONS[it].label}" for it, n in left_out.reasons.items()]:
         hint = " (--dry-run lists them)" * (left_out.paths is None)
         say(f"left out   {', '.join(reasons)}{hint}")
-    if kinds := [f"{n:,} {safe_name(suffix)}" for suffix, n in left_out.kinds.items()]:
-        rest = f" and {len(kinds) - KINDS_NAMED:,} other kinds" * (len(kinds) > KINDS_NAMED)
-        say(f"not read   {', '.join(kinds[:KINDS_NAMED])}{rest}")

@@ -10,6 +10,8 @@ import msgspec
 from statecache.corpus.walk import Reason
 from statecache.progress import Reporter
 
+KINDS_NAMED = 30
+
 
 class Wording(NamedTuple):
     label: str  # after a count
@@ -62,19 +64,26 @@ class Tally:
                 f"{REASONS[reason].why}: to have it read, give `encode` that very path"
             )
 
+    def tell_kinds(self) -> None:
+        if kinds := [f"{count:,} {suffix}" for suffix, count in self._kinds().items()]:
+            rest = f" and {len(kinds) - KINDS_NAMED:,} more kinds" * (len(kinds) > KINDS_NAMED)
+            named = ", ".join(kinds[:KINDS_NAMED])
+            self._reporter.note(f"skipped kinds of file that are not read: {named}{rest}")
+
     def count_ignored(self) -> int:
         return sum(count for key, count in self.counts.items() if key not in _UNWANTED)
 
     def result(self) -> LeftOut:
-        kinds = dict(sorted(self._kinds(), key=lambda kind: (-kind[1], kind[0])))
+        kinds = self._kinds()
         counts = self.counts + Counter(kind=sum(kinds.values()))
         paths = sorted(self._paths, key=lambda it: (it.root, it.path)) if self.lists_paths else None
         return LeftOut(
             {reason: counts[reason] for reason in REASONS if counts[reason]}, kinds, paths
         )
 
-    def _kinds(self) -> list[tuple[str, int]]:
-        return [(key, count) for key, count in self.counts.items() if key not in REASONS]
+    def _kinds(self) -> dict[str, int]:
+        kinds = ((key, count) for key, count in self.counts.items() if key not in REASONS)
+        return dict(sorted(kinds, key=lambda kind: (-kind[1], kind[0])))
 
 
 def _suffix(path: str) -> str:

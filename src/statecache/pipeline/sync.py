@@ -48,6 +48,7 @@ class Sync:
             for source in () if self._budget.ran_out else merged:
                 self.counts.removed += self._sources.remove(source)  # the folder around it has all
         self.counts.ignored = self._tally.count_ignored()
+        self._tally.tell_kinds()
 
     def _sync_source(
         self, source: Source, rules: Rules, skipped: list[str], advance: Advance
