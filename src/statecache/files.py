@@ -70,7 +70,7 @@ def outwait_tick(stat: os.stat_result) -> None:
 def folder_signature(folder: Path) -> str:
     """The same for the files of a model's or an embedder's folder."""
     paths = sorted(
-        path for pattern in ("*", "onnx/*", "1_Pooling/*") for path in folder.glob(pattern)
+        path for pattern in ("*", "onnx/*", "[0-9]_*/*") for path in folder.glob(pattern)
     )
     files = (path for path in paths if os.path.isfile(path))
     return digest(*((str(path), signature(path.stat())) for path in files))

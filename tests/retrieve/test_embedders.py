@@ -192,6 +192,26 @@ def test_search_uses_the_prompts_and_the_dense_layer_also_in_a_snapshot(cli):
     assert found["score"] == pytest.approx(20 * cosine, abs=0.02)
 
 
+def test_vectors_made_without_the_embedders_settings_serve_until_encode_renews_them(cli):
+    def search(*options):
+        return cli("search", "ferry", "--retriever", "dense", "--json", *options)
+
+    cli.embedder = write(cli.folder / "embedder", {})
+    cli.encode({"a.txt": TEXT})
+    before = search()
+    write(cli.embedder, {"sentence_bert_config.json": {"query_length": 32}})
+    assert "without their embedder's own settings" in cli("encode").stderr
+
+    (cli.embedder / "sentence_bert_config.json").unlink()
+    write(cli.embedder, CASES["truncated"][0])
+    assert (outdated := search()).stdout == before.stdout
+    assert "`statecache encode` makes them again" in outdated.stderr
+    assert cli.json("encode")["chunks"]["encoded"] == 0
+    cli.encode({}, "--store", "fresh")
+    assert (renewed := search()).stdout == search("--store", "fresh").stdout != before.stdout
+    assert "makes them again" not in renewed.stderr
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")  # the exporter's
 def test_a_model_saved_by_sentence_transformers_gives_its_vectors(tmp_path):

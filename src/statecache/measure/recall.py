@@ -21,7 +21,7 @@ MOST_WORD_QUESTIONS = 50  # an exhaustive search takes seconds
 def recall_by_meaning(setup: Setup, questions: Sequence[str]) -> float:
     assert setup.embedder
     store, embedder = setup.store, Embedder(setup.embedder, setup.chosen.threads, bulk=True)
-    vectors = np.stack([embedder.embed(question).mean(0) for question in questions])
+    vectors = np.stack([embedder.embed_question(question) for question in questions])
     best, shares = np.empty((0, len(vectors)), np.float32), []
     with store.transaction():
         for page in store.vectors.pages(ALL_IDS):

@@ -117,7 +117,7 @@ def _encode(
         elif options.rebuild:
             store.rebuild(*_choose_makeup(store, choices, options))
         setup = Setup(store, choices)
-        setup.check_and_remember(will_read=will_read)
+        setup.check_and_remember(reporter.warn, will_read=will_read)
         began_ns = _remember(store, sources, reporter, options)
 
         intake = Intake(setup, sandbox, budget, options.max_time_s)

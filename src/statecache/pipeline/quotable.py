@@ -23,7 +23,7 @@ class Quotable:
 
     def __init__(self, tokenizer: Tokenizer, stop: str, texts: Sequence[str]) -> None:
         self.texts, self.tokens = texts, tokenizer.encode_all(texts)
-        self.endings = sorted({*tokenizer.control_ids, *tokenizer.encode(stop)[:1]})
+        self.endings = sorted({*tokenizer.control_ids, *tokenizer.encode(stop, follows=True)[:1]})
         self._spans = cache(lambda text: tokenizer.encode_with_spans(texts[text])[1])
 
     def openings(self, scores: Floats) -> Iterator[tuple[int, list[Start]]]:

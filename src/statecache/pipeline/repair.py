@@ -103,7 +103,7 @@ def _restore_copy(store: Store, file: Listed) -> None:
         if is_model:
             original = find_model(pinned.name).files()[name]
         else:
-            original = Path(find_embedder(pinned.name).folder, name)
+            original = Path(find_embedder(pinned.name, pinned.digest).folder, name)
         if file_digest(original) == file.checksum:
             return copy_file(original, store.folder / file.path)
     is_packaged = is_model and pinned.name in PACKAGED_MODELS

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from statecache.config import NO_EMBEDDER, PACKAGED_MODELS, Choices, Values, flag_name, own_settings
-from statecache.errors import DamagedStoreError, IncompatibleError, ModelError
+from statecache.errors import DamagedStoreError, DownloadError, IncompatibleError, ModelError
 from statecache.files import folder_signature
 from statecache.store.makeup import OF_CODEC, OF_READING, Pinned
-from statecache.store.store import Store
+from statecache.store.store import Store, Warn
 
 if TYPE_CHECKING:
     from statecache.model.folder import Model
@@ -78,19 +78,24 @@ class Setup:
 
         if name is None and pinned.is_copy:
             with suppress(ModelError):
-                if (found := find_embedder(str(self._folder(pinned)))).digest == pinned.digest:
+                found = find_embedder(str(self._folder(pinned)), pinned.digest)
+                if found.digest == pinned.digest:
                     return found
             raise self._damage(pinned)
         if name is None and os.path.isdir(pinned.folder):
-            found = msgspec.structs.replace(pinned, digest=find_embedder(pinned.folder).digest)
+            found = find_embedder(pinned.folder, pinned.digest)
+            found = msgspec.structs.replace(pinned, digest=found.digest)
         else:
-            found = find_embedder(name or pinned.name)
+            found = find_embedder(name or pinned.name, pinned.digest)
         if found.digest != pinned.digest:
             raise self._refusal("embedder", pinned.name, found.name)
         return found
 
-    def check_and_remember(self, *, will_read: bool) -> None:
-        """Refuse another model or embedder; note where the store's own now lie, if they moved."""
+    def check_and_remember(self, warn: Warn, *, will_read: bool) -> None:
+        """Refuse another model or embedder; note where the store's own now lie, if they moved.
+
+        Vectors that were made without their embedder's own settings are dropped, to be made again.
+        """
         model, embedder = self.makeup.model, self.makeup.embedder
         renamed = self._other_name("model", model) or self._other_name("embedder", embedder)
         with self.store.transaction():
@@ -100,10 +105,24 @@ class Setup:
         if is_checked := will_read or "model" in self.choices or self._folder(model).is_dir():
             found = self.reader.model
             model = model if model.is_copy or found.name in PACKAGED_MODELS else pin(found)
-        if (located := self.embedder) and embedder and not embedder.is_copy:
-            embedder = located
-        self.makeup = msgspec.structs.replace(self.makeup, model=model, embedder=embedder)
+        if embedder and (located := self.embedder):
+            from statecache.retrieve.embedder import find_embedder, is_outdated
+
+            try:
+                located = self.embedder = (
+                    find_embedder(located.name) if is_outdated(located) else located
+                )
+            except (DownloadError, ModelError) as error:
+                warn(f"the vectors stay without their embedder's own settings: {error}")
+                is_checked = False
+            as_copy = msgspec.structs.replace(embedder, digest=located.digest)
+            embedder = as_copy if embedder.is_copy else located
+        old = self.makeup
+        self.makeup = msgspec.structs.replace(old, model=model, embedder=embedder)
         with self.store.transaction():
+            if self.makeup.for_vectors != old.for_vectors:
+                self.store.vectors.clear()
+                self.store.catalog.note_change()
             self.store.set_makeup(self.makeup)
             self.store.catalog.set_fact("verified", self._signatures() if is_checked else None)
 

@@ -27,7 +27,8 @@ class Actor:
     _work: Callable[[Any], Iterable[Any]]
 
     def open_embedder(self, version: str, pinned: Pinned) -> None:
-        found = find_embedder(pinned.folder if os.path.isdir(pinned.folder) else pinned.name)
+        name = pinned.folder if os.path.isdir(pinned.folder) else pinned.name
+        found = find_embedder(name, pinned.digest)
         _require_same(version, pinned, found.digest)
         embed = ThisProcess().embedding(found, threads=1)
         self._work = lambda page: embed([page])
