@@ -203,7 +203,7 @@ class ReaderSource(_Table):
     limit: Positive | None = None  # of the manuals, or of the documents in `files`
     weight: Amount = 1.0  # its share of the steps
     questions: Positive = 8  # in a batch
-    quotations: Count = 3  # sentences that are checked for each question
+    quotations: Count = 2  # for each question: its evidence, and then wrong sentences to check
 
     def __post_init__(self) -> None:
         if bool(self.manuals) == bool(self.files):

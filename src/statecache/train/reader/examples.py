@@ -53,7 +53,8 @@ class Batches(Dataset[Batch]):
         self._recipe, self._questions = recipe, questions
         self._prompts, self._settings = prompts, settings
         self._lengths = [
-            np.array([len(self._prompt(it.row.question, it)) for _, it in own]) for own in questions
+            np.array([self._length(asked, source) for asked in own])
+            for own, source in zip(questions, recipe.sources, strict=True)
         ]
         weights = np.array([source.weight for source in recipe.sources])
         rng = np.random.default_rng(recipe.seed)
@@ -81,6 +82,15 @@ class Batches(Dataset[Batch]):
         question = asked[1]
         prompt = self._prompt(question.row.question, question)
         return _example(asked, prompt, question.hits[: self._settings.k], self._settings.gamma)
+
+    def _length(self, asked: Asked, source: ReaderSource) -> int:
+        """Of its row, as far as that is known beforehand."""
+        corpus, question = asked
+        length = len(self._prompt(question.row.question, question))
+        if question.evidence and source.quotations > (question.row.form == "passage"):
+            chunk, number = question.evidence[0]
+            length += np.count_nonzero(corpus.sentences[chunk].owners == number + 1)
+        return length
 
     def _order(self, source: int, epoch: int) -> np.ndarray:
         """Shuffled, but so that a batch's questions are of like length and need little padding."""

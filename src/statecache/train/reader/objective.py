@@ -84,15 +84,18 @@ class Objective:
             [_region(example, place) for place in example.evidence] or [0] for example in examples
         ]
         rows = [_Row([*example.prompt]) for example in examples]
-        if batch.quotations:
+        if batch.quotations > 1:
             with torch.no_grad():
                 guesses = self._read(examples, rows, heads, pools, regions)[1].cpu().numpy()
             rng = np.random.default_rng(batch.seed)
             for example, row, guess in zip(examples, rows, guesses, strict=True):
-                self._add_quotations(example, row, guess, batch.quotations, rng)
+                self._add_checks(example, row, guess, batch.quotations, rng)
         for example, row in zip(examples, rows, strict=True):
-            if example.evidence:
-                row.add([], *self._answer(example, is_quoted=False))
+            if not example.evidence:
+                continue
+            if batch.quotations == 1 and (quoted := self._answer(example, is_quoted=True))[0]:
+                row.add(self._quotation(example, example.evidence[0]), *quoted)
+            row.add([], *self._answer(example, is_quoted=False))
 
         residuals, logits = self._read(examples, rows, heads, pools, regions)
         logprobs = logits.log_softmax(-1)
@@ -121,14 +124,14 @@ class Objective:
             return [], 0
         return [*key, end][:MOST_SPAN_TOKENS], SPAN_WEIGHT if row.form == "span" else ASIDE_WEIGHT
 
-    def _add_quotations(
+    def _quotation(self, example: Example, place: Place) -> list[int]:
+        chunk, sentences = example.corpus.chunks[place[0]], example.corpus.sentences[place[0]]
+        return quotation(chunk, sentences.spans[place[1]], self._prompts)
+
+    def _add_checks(
         self, example: Example, row: _Row, logits: np.ndarray, count: int, rng: np.random.Generator
     ) -> None:
         corpus, must = example.corpus, example.question.row.must
-
-        def quote(place: Place) -> list[int]:
-            chunk, span = corpus.chunks[place[0]], corpus.sentences[place[0]].spans[place[1]]
-            return quotation(chunk, span, self._prompts)
 
         def may_answer(place: Place) -> bool:
             """Though it is not the evidence that was labelled."""
@@ -140,7 +143,9 @@ class Objective:
 
         if example.evidence:
             answer = self._answer(example, is_quoted=True)
-            row.checks.append((row.add(quote(example.evidence[0]), *answer), True))
+            row.checks.append(
+                (row.add(self._quotation(example, example.evidence[0]), *answer), True)
+            )
         places = [
             (chunk, number)
             for chunk in example.chunks
@@ -148,8 +153,8 @@ class Objective:
         ]
         drawn = logits[[_region(example, place) for place in places]] + rng.gumbel(size=len(places))
         wrong = (places[at] for at in np.argsort(-drawn) if not may_answer(places[at]))
-        for place, _ in zip(wrong, range(max(count - 1, 1 - len(row.checks))), strict=False):
-            row.checks.append((row.add(quote(place), [], 0), False))
+        for place, _ in zip(wrong, range(count - 1), strict=False):
+            row.checks.append((row.add(self._quotation(example, place), [], 0), False))
 
     def _other_losses(
         self, examples: Sequence[Example], rows: Sequence[_Row], residuals: Tensor, heads: Heads
