@@ -8,10 +8,11 @@ import sys
 from random import Random
 
 import pytest
+from corpus.samples import word
 from support import json_lines, sentences, substance, write_files
 
 import statecache
-from statecache.corpus import parts, sandbox
+from statecache.corpus import parts, sandbox, unpack
 from statecache.corpus.readers import read_file
 from statecache.errors import StatecacheError
 from statecache.pipeline import intake
@@ -86,6 +87,20 @@ def test_a_reader_that_outlasts_a_run_is_tried_again_only_by_a_longer_one(cli, e
     monkeypatch.delitem(FAULTS, "blocks")
     result, _ = encode()
     assert (result.failed, result.documents.added) == ([], 1)
+
+
+def test_a_file_that_is_now_refused_keeps_its_text_until_it_changes(cli, encode, monkeypatch):
+    cli.encode({"a.docx": word(FERRY)})
+    monkeypatch.setattr(intake, "READERS_VERSION", intake.READERS_VERSION + 1)
+    monkeypatch.setattr(unpack, "MAX_FILE_BYTES", 10)
+    for settings in ({}, {"rebuild": True, "chunk_tokens": 100}):
+        result, reads = encode(**settings)
+        assert (reads, result.documents.removed) == (["a"], 0)
+        assert "over the limit" in result.failed[0].reason
+    assert cli.paths("ferry") == ["a.docx"]
+    write_files(cli.folder / "docs", {"a.docx": word("The puffins.")})
+    assert "has left the store" in encode()[0].failed[0].reason
+    assert not cli.json("ls")["files"][0]["documents"]
 
 
 def test_a_small_file_that_swells_is_named_and_the_rest_kept(cli):

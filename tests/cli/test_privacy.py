@@ -10,6 +10,7 @@ from contextlib import closing
 from random import Random
 
 import pytest
+from corpus.samples import letter, saved, workbook
 from support import contents, json_lines, sentences, write_files
 
 FERRY = "The ferry leaves at dawn."
@@ -28,12 +29,23 @@ SECRETS = {
     "project-4f2a.json": json.dumps({"type": "service_account", "private_key": KEY}),
     "deploy.py": "KEY = (\n" + "".join(f'    "{line}\\n"\n' for line in KEY.splitlines()) + ")\n",
     "cluster.yaml": f"client-key-data: {base64.b64encode(KEY.encode()).decode()}\n",
+    "old.patch": "".join(f"-{line}\n" for line in KEY.splitlines()),
+    "run.log": "".join(f"09:00 INFO {line}\n" for line in KEY.splitlines()),
+    "main.go": "".join(f"// {line}\n" for line in KEY.splitlines()),
+    "table.csv": KEY,
+    "Passwords.xlsx": saved(workbook(Logins=[["Site", "Word"], ["bank", "puffin"]])),
+    "token.txt": f"ghp_{'aB3' * 12}\n",
+    "users.csv": f"Access key ID,Secret access key\nAKIA,{BODY[:40]}\n",
     "utf16.txt": KEY.encode("utf-16"),
 }
 PAGES = {
     "credentials.md": "A key begins with `-----BEGIN RSA PRIVATE KEY-----`. Keep it safe.",
     "passwords.txt": "Change each of your passwords once a year.",
     "keys.rst": f"Like:\n\n  -----BEGIN PRIVATE KEY-----\n  {BODY[:64]}\n  ...\n",
+    "tls.md": f"Paste it:\n\n{KEY}".replace(BODY, "X" * 64 + "\n"),
+    "ssh.md": f"Paste it:\n\n{KEY}".replace(BODY, "YourPrivateKeyGoesRightHere\n"),
+    "vpn.md": f"Like:\n\n{KEY}".replace(BODY, f"{BODY[:64]}\n[snip]\n"),
+    "reset-password.sh": "passwd",
     "id_rsa.md": "How to make a key.",
     "secrets.py": "import os",
 }
@@ -67,6 +79,28 @@ def test_secrets_are_left_out_and_counted_until_they_are_named(cli):
     cli("rm", "docs")
     cli.encode({})
     assert not set(listed(cli)) & set(SECRETS)
+
+
+def test_an_attachment_is_judged_by_its_own_name_and_text(cli):
+    inner, outer = letter("Access", FERRY), letter("Fwd", "See below.")
+    attached = {"a.txt": KEY, "credentials.csv": "a,b\nc,puffin", ".netrc": "password puffin"}
+    attached |= {"app.yaml": f"puffin: ghp_{'aB3' * 12}", "tides.txt": "Ebb at nine."}
+    for name, text in attached.items():
+        inner.add_attachment(text, filename=name)
+    outer.add_attachment(inner)
+    result = cli.encode({"a.eml": bytes(outer)})
+    assert (result["documents"]["added"], result["left_out"]["reasons"]) == (3, {"secret": 1})
+    held = b"".join(contents(cli.store).values())
+    assert [it in held for it in (b"puffin", BODY[:40].encode(), b"Ebb at")] == [False, False, True]
+
+
+def test_the_folders_of_a_maildir_are_not_hidden(cli):
+    name, files = "cur/1772438400.M1P2.host:2,S", {"mail/dovecot.index.log": b"\0\1" * 99}
+    for folder in ("mail", "mail/.Sent", "mail/.Trash", ".private"):
+        (cli.folder / "docs" / folder / "new").mkdir(parents=True)
+        files[f"{folder}/{name}"] = bytes(letter(folder, FERRY))
+    cli.encode(files)
+    assert listed(cli) == [f"mail/.Sent/{name}", f"mail/{name}"]
 
 
 def test_a_link_is_followed_only_to_what_is_read_anyway(cli):

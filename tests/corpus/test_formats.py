@@ -107,8 +107,9 @@ def test_html_keeps_its_structure_and_drops_scripts_and_navigation(tmp_path):
         ("<div>" * 3000 + "Deep", "Deep"),
         (XHTML.format('<script src="a.js"/>One<br/>two'), "One\ntwo"),
         ('<body style="display:none">Shown by a script', "Shown by a script"),
+        ("<style>#app{display:none}</style><div id=app>Shown too", "Shown too"),
     ],
-    ids=["a table for layout", "unclosed tags", "xhtml", "hidden body"],
+    ids=["a table for layout", "unclosed tags", "xhtml", "hidden body", "hidden page"],
 )
 def test_odd_html_keeps_its_text(tmp_path, page, text):
     assert read(tmp_path, "a.htm", page)[0][0].text == text

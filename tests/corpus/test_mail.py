@@ -53,6 +53,19 @@ def test_attachments_are_documents_and_one_that_cannot_be_read_is_named(tmp_path
     assert problem.startswith("its attachment c.pdf: it is scanned")
 
 
+def test_attachments_and_bare_headers_are_read_in_the_declared_charset(tmp_path):
+    message = letter("SUBJECT", "Паром", charset="iso-8859-5")
+    message.add_attachment("Отлив в девять", charset="iso-8859-5", filename="a.txt")
+    content = bytes(message).replace(b"SUBJECT", "Привет".encode("iso-8859-5"))
+    (body, attached), _ = read(tmp_path, "a.eml", content)
+    assert (body.title, attached.text) == ("Привет", "Отлив в девять\n")
+
+
+def test_a_line_that_begins_with_from_and_has_a_time_ends_no_message(tmp_path):
+    text = "Hello.\n\nFrom Monday we sail at 9:30.\nBring: oars\n\nFrom 3 May 2026, 10:00\nwe row."
+    assert text_of(tmp_path, "a.mbox", mailbox(letter("One", text))).endswith(text)
+
+
 def test_messages_within_messages_end_at_a_limit(tmp_path):
     content = "Content-Type: message/rfc822\n\n" * 12 + "Subject: Deep\n\nEbb"
     assert "limit of 10 deep" in read(tmp_path, "a.eml", content)[1][0]

@@ -66,6 +66,11 @@ def test_xml_keeps_its_names_and_its_lines(tmp_path, encoding):
     ]
 
 
+def test_xml_tags_part_words_unless_they_only_style_them(tmp_path):
+    content = "<p>Ebb<br/>t<b>i</b>de (<code>low</code>).<item>Oar</item><item>Sail</item></p>"
+    assert text_of(tmp_path, "a.xml", content) == "p: Ebb tide (low). Oar Sail"
+
+
 def test_xml_reads_no_other_file_and_is_refused_if_its_entities_swell(tmp_path):
     (other := tmp_path / "other.txt").write_text("Private")
     content = f'<!DOCTYPE a [<!ENTITY x SYSTEM "{other.as_uri()}">]><a>Ebb&x;</a>'

@@ -76,6 +76,9 @@ def test_encodings_line_ends_gzip_and_the_case_of_a_suffix_change_nothing(tmp_pa
         ("Print ~{item~} twice.", "ascii"),
         ("Zażółć gęślą jaźń", "cp1250"),
         ("Паром уходит в девять.", "cp1251"),
+        ("Паром уходит в девять.", "koi8-r"),
+        ("Паром уходит в девять.", "cp866"),
+        ("Yarın sabah toplantı var, geç kalmayın.", "cp1254"),  # noqa: RUF001
         ("Πλοίο φεύγει στις εννέα.", "cp1253"),
         ("今日は天気がいいです。", "cp932"),
         ("배는 아홉 시에 떠납니다", "cp949"),

@@ -39,7 +39,14 @@ def math(tag, **parts):
 
 
 RAISED = '<w:vertAlign w:val="superscript"/>'
+AT = '<w:position w:val="{}"/><w:vertAlign w:val="baseline"/>'.format
 RUNS = {
+    "10^23 is 101_2": run("10")
+    + run("2", AT(8))
+    + run("3", AT(8))
+    + run(" is 101")
+    + run("2", AT(-2)),
+    "Beside a picture: 100": run("Beside a picture: 1", AT(6)) + run("00", AT(6)),
     "10^12 l": run("10", "<w:b/>") + run("1", RAISED) + run("2", RAISED) + run(" l", "<w:i/>"),
     "55": run("40", "<w:strike/>") + run("0", "<w:vanish/>") + run("55", '<w:vanish w:val="0"/>'),
     "Shown": run("Shown") + run("Not", '<w:rStyle w:val="Aside"/>'),

@@ -139,6 +139,13 @@ def test_damaged_rows_of_the_catalog_are_found_and_mended(full, script):
     assert substance(full.store) == sound
 
 
+def test_a_damaged_text_is_never_quoted(cli):
+    cli.encode({"a.txt": "The ferry leaves at dawn."})
+    run_sql(cli.store, "UPDATE texts SET text = replace(text, 'dawn', 'dusk')")
+    for command in (["search", "ferry"], ["query", "ferry?"], ["show", "a.txt"]):
+        assert "statecache repair" in cli.fails(*command, exit=5)
+
+
 def zero_the_texts(path):
     with closing(sqlite3.connect(path)) as catalog:
         [(page,)] = catalog.execute("SELECT rootpage FROM sqlite_master WHERE name = 'texts'")

@@ -27,6 +27,7 @@ class Document(NamedTuple):
     row: int | None = None  # the line where it begins; None if it is the whole file
     metadata: str | None = None  # a JSON object
     paged: bool = False  # if so, `text` is its pages joined by form feeds
+    attached_as: str = ""  # the name of its own file, if that came with a message
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -47,6 +48,7 @@ class Problem(NamedTuple):
     """A file, or a part of one, that could not be read."""
 
     reason: str
+    is_refusal: bool = False  # it says nothing against what an earlier reading gave
 
 
 Contents = Iterator[Document | Problem]
@@ -54,6 +56,10 @@ Contents = Iterator[Document | Problem]
 
 class Unreadable(Exception):
     """Ends the reading of a file. The message becomes a `Problem`."""
+
+
+class Undecodable(Unreadable):
+    """Whatever text was once made of these bytes was garbled."""
 
 
 def require_within(size: int, limit: int, subject: str, remedy: str = "split it") -> None:

@@ -8,20 +8,20 @@ import chardet
 import webencodings
 from chardet.registry import lookup_encoding
 
-from statecache.corpus.contents import Unreadable
+from statecache.corpus.contents import Undecodable
 
 COLOUR_CODE = r"\x1b\[[0-9;]*[mK]"
 
 _UNICODE = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be"
 # With more to choose from, chardet garbles short Western files.
-_LEGACY = """cp1250 cp1251 cp1252 cp1253 cp1255 cp1256 cp874
+_LEGACY = """cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256 cp874 cp866 koi8-r
     cp932 euc_jp iso2022_jp gb18030 big5 euc_kr"""
 _DECLARED = re.compile(
     rb"""<(?:meta|\?xml)\b[^<>]*?(?:charset|encoding)\s*=\s*["']?([\w-]+)""", re.I
 )
 
 
-class NotText(Unreadable):
+class NotText(Undecodable):
     pass
 
 
@@ -42,7 +42,7 @@ def as_text(data: bytes, encoding: str | None = None) -> io.TextIOWrapper:
     if not (name and name.startswith(("ascii", "utf-16", "utf-32"))) and (line := _damage(data)):
         if encoding and codecs.lookup(encoding).name.startswith("utf-8"):
             return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "replace")
-        raise Unreadable(
+        raise Undecodable(
             f"it is UTF-8, but line {line} has a stray byte or half a character; mend it, or "
             "read the rest with --encoding utf-8"
         )

@@ -15,6 +15,7 @@ from statecache.corpus.contents import (
     Markup,
     Options,
     Problem,
+    Undecodable,
     Unreadable,
     require_within,
 )
@@ -73,11 +74,13 @@ KINDS_READ = f"{', '.join(name for name, *_ in _KINDS[:-1])} or {_KINDS[-1][0]}"
 SUFFIXES = " ".join(_BY_SUFFIX)
 # Maildir names a message by the time and the host, and then adds its flags.
 _MAILDIR = re.compile(r"(?:^|/)(?:(?:cur|new)/\d{9,}\.[^/]+\.[^/]+|\d{9,}\.[^/]*[:;!]2,[A-Za-z]*)$")
+# Office's mark that a document is open, and a mail server's records in a Maildir.
+_NO_DOCUMENT = re.compile(r"~\$|dovecot(?:-uid|-keywords|(?:\.list)?\.index|\.mailbox\.log)")
 
 
 def kind_of(path: str) -> Kind | None:
     name = path.rpartition("/")[2].lower()
-    if name.startswith("~$"):  # Office's mark that a document is open
+    if _NO_DOCUMENT.match(name):
         return None
     if _MAILDIR.search(path):
         return _BY_SUFFIX["eml"]
@@ -121,7 +124,7 @@ def _read(file: BufferedReader, size: int, kind: Kind, options: Options) -> Cont
             if isinstance(item, Problem) or item.text.strip():
                 yield item
     except Unreadable as error:
-        yield Problem(str(error))
+        yield Problem(str(error), is_refusal=not isinstance(error, Undecodable))
     except UnicodeError as error:
         yield Problem(f"it is not valid text ({error}); save it as UTF-8, or give --encoding")
 

@@ -1,6 +1,7 @@
 """Find the files of a source, and say why the others are left out."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from statecache.files import signature
 
 # As store/location.py, a layer above, names them.
 _STORE, _MARKS_OF_A_STORE = ".statecache", {"catalog.sqlite", "lock"}
+_DISCARDED_MAIL = re.compile(r"\.(?:trash|deleted|junk|spam)\b", re.IGNORECASE)
 
 Reason = Literal["secret", "link", "hidden", "gitignore", "pattern", "kind", "special", "empty"]
 
@@ -87,7 +89,8 @@ def reaches(source: Path, sieve: Sieve, path: Path) -> bool:
     folder, below = "", sieve
     for name in path.relative_to(source).parts:
         here = source / folder
-        if name.startswith(".") or all(os.path.exists(here / mark) for mark in _MARKS_OF_A_STORE):
+        is_hidden = name.startswith(".") and not _is_mail_folder(here, name)
+        if is_hidden or all(os.path.exists(here / mark) for mark in _MARKS_OF_A_STORE):
             return False
         below = below.entering(source, folder)
         folder += name + "/" * os.path.isdir(here / name)
@@ -96,6 +99,12 @@ def reaches(source: Path, sieve: Sieve, path: Path) -> bool:
     if is_secret_name(folder):
         return False
     return not path.is_symlink() or _is_followed(source, replace(sieve, include=b""), path)
+
+
+def _is_mail_folder(parent: Path, name: str) -> bool:
+    """In a Maildir, the dot of `.Sent` marks a folder of mail, and hides nothing."""
+    marks = (folder / it for folder in (parent, parent / name) for it in ("cur", "new"))
+    return all(map(os.path.isdir, marks)) and not _DISCARDED_MAIL.search(name)
 
 
 def _is_followed(source: Path, sieve: Sieve, link: Path) -> bool:
@@ -113,7 +122,7 @@ def _list(source: Path, folder: str, sieve: Sieve, for_links: Sieve) -> tuple[Li
     try:
         for entry in os.scandir(descriptor):
             name = entry.name
-            if name.startswith("."):
+            if name.startswith(".") and not _is_mail_folder(source / folder, name):
                 hidden.add(name)
             elif entry.is_dir(follow_symlinks=False):
                 subfolders.append(f"{folder}{name}/")

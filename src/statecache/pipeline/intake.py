@@ -114,6 +114,7 @@ class Intake:
         text_field = rules.text_field or DEFAULT_TEXT_FIELD
         job = Job(location, target.kind, text_field, rules.encoding, mark.documents)
         problems, unnamed, mark.too_short_s = list[str](), 0, None
+        is_refused = False
         try:
             for item in self._sandbox.read(job, lambda waited_s: self._gives_up(mark, waited_s)):
                 if not isinstance(item, Problem):
@@ -122,7 +123,9 @@ class Intake:
                     else:
                         file = file._replace(has_secret=True)
                     mark.documents, mark.document_id, mark.parts = mark.documents + 1, None, 0
-                elif len(problems) < PROBLEMS_NAMED and item.reason not in problems:
+                    continue
+                is_refused |= item.is_refusal
+                if len(problems) < PROBLEMS_NAMED and item.reason not in problems:
                     problems.append(item.reason)
                 else:
                     unnamed += 1
@@ -132,15 +135,16 @@ class Intake:
             return file._replace(problem=problem, bookmark=msgspec.json.encode(mark).decode())
         except ReaderFailed as error:
             problems.append(str(error))
-            keeps_documents = bool(file.digest)  # it has not changed, so they are still true
-        else:
-            keeps_documents = False
-        if not keeps_documents:
-            self.counts.removed += self._documents.remove_unmet(file)
+            is_refused = True
+        # With a digest it has not changed, so what it gave before is still true.
+        removed = 0 if is_refused and file.digest else self._documents.remove_unmet(file)
+        self.counts.removed += removed
         problems += [f"and {unnamed:,} more"] if unnamed else []
 
         # Hashed only now, so that a file past a limit is refused without being read.
         has_documents = self._documents.count_in_file(file.id)
+        if problems and removed and not has_documents:
+            problems.append("Its earlier text has left the store")
         hashed = (file.digest or file_digest(location)) if has_documents else None
         held_still = signature(location.stat()) == mark.signature
         file = file._replace(signature=mark.signature, digest=hashed if held_still else None)

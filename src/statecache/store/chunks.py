@@ -8,8 +8,8 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from statecache.files import file_digest, signature
-from statecache.store.catalog import Catalog
+from statecache.files import digest, file_digest, signature
+from statecache.store.catalog import Catalog, DamagedCatalogError
 
 _PLACES = """chunks
     JOIN documents ON documents.id = document_id
@@ -135,9 +135,11 @@ class Chunks:
         sql = """
             SELECT text, tokens, digest, state_key, has_state, is_capped AND NOT has_state
             FROM texts JOIN needs ON id = text_id WHERE id = ?"""
-        [(text, tokens, digest, key, cached, capped)] = self._catalog.rows(sql, text_id)
+        [(text, tokens, kept, key, cached, capped)] = self._catalog.rows(sql, text_id)
+        if digest(text) != kept:  # SQLite has no checksums of its own
+            raise DamagedCatalogError(self._catalog.path, f"the checksum of chunk {name} fails")
         return Chunk(
-            *(name, line, page, heading, text[lead_chars:], text[:lead_chars], tokens, digest, key),
+            *(name, line, page, heading, text[lead_chars:], text[:lead_chars], tokens, kept, key),
             *(bool(cached), bool(capped), json.loads(metadata or "null"), origin),
         )
 

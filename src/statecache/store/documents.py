@@ -144,7 +144,7 @@ class Documents:
     def cut_again(self) -> None:
         """Have the next run read every file, and cut every document anew."""
         self._catalog.execute("UPDATE folders SET fingerprint = NULL")
-        self._catalog.execute(f"UPDATE files SET {UNREAD}")
+        self._catalog.execute("UPDATE files SET read_as = '', bookmark = NULL")
         self._catalog.execute("UPDATE documents SET digest = ''")
         self._catalog.execute("DELETE FROM facts WHERE name = 'has_old_chunks'")
 

@@ -64,6 +64,8 @@ def _number(value: float, code: str) -> str:
     is_plain = not (patterns or "general" in map(str.lower, tokens))
     if is_plain or re.search(r"\[[<>=]", code) or not general[-1].isdigit():
         return general
+    if at == 2 and patterns and "0" not in "".join(patterns):  # accountants' dash for nothing
+        return "".join(_literal(it) for it in tokens if not _is_digits(it)).strip() or general
     size = abs(Decimal(general)) * 100 ** tokens.count("%")
     if len(patterns) > 1:  # digits among other characters, as in a telephone number
         digits = _digits(size, re.sub(r"[^#0?]", "", "".join(patterns)))

@@ -52,7 +52,9 @@ def contents(data: bytes, options: Options) -> Contents:
 
 
 def _message(message: EmailMessage, options: Options) -> Contents:
-    headers = {name: value for name in _HEADERS if (value := _header(message, name, options))}
+    # Old programs put bare bytes in headers, in the charset of the text.
+    declared = _declared(next(_parts(message), message), options)
+    headers = {name: value for name in _HEADERS if (value := _header(message, name, declared))}
     fields = {name.lower(): value for name, value in headers.items()}
     if subject := fields.pop("subject", None):
         fields["title"] = subject
@@ -72,7 +74,7 @@ def _message(message: EmailMessage, options: Options) -> Contents:
     yield Document(text, key, metadata=json.dumps(fields) if fields else None)
 
     for name, part in attachments:
-        for item in read_enclosed(name, _bytes(part), options):
+        for item in read_enclosed(name, _bytes(part), _declared(part, options)):
             if isinstance(item, Problem):
                 yield Problem(f"its attachment {name}: {item.reason}")
                 continue
@@ -80,7 +82,9 @@ def _message(message: EmailMessage, options: Options) -> Contents:
             place: dict[str, Any] = {"title": title, "attachment": name}
             place |= {"row": item.row} if item.row else {}
             item = item.with_metadata(**fields | item.fields | place)
-            yield item._replace(key=digest(key, name, item.key))
+            yield item._replace(
+                key=digest(key, name, item.key), attached_as=item.attached_as or name
+            )
 
 
 def _parts(part: Any) -> Iterator[EmailMessage]:
@@ -115,9 +119,13 @@ def _bytes(part: Any) -> bytes:
     return part.get_payload(decode=True) or b""
 
 
+def _declared(part: EmailMessage, options: Options) -> Options:
+    declared = part.get_content_maintype() == "text" and codec_of(part.get_content_charset())
+    return options._replace(encoding=declared or options.encoding)
+
+
 def _text(part: EmailMessage, options: Options) -> str:
-    declared = codec_of(part.get_content_charset())
-    text = _decoded(_bytes(part), declared or options.encoding)
+    text = _decoded(_bytes(part), _declared(part, options).encoding)
     if part.get_content_subtype() == "html":
         return visible_text(parse(text, xhtml=False))
     if str(part.get_param("format")).lower() == "flowed":  # a last space means that a line goes on

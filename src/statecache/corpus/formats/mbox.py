@@ -7,8 +7,9 @@ from typing import BinaryIO
 from statecache.corpus.contents import MAX_TEXT_BYTES, Contents, Options, Problem, Unreadable
 from statecache.corpus.formats import mail
 
-# Some programs leave "From " unquoted in a message's text, so the time must be there too.
-SEPARATOR = re.compile(rb"(?:\xef\xbb\xbf)?From (?:\S*+ .{0,60}\d:\d\d.{0,40}|-? ?\r?)\n")
+# Some programs leave "From " unquoted in a message's text, so a time stamp must be there too.
+_STAMP = rb"\w{3},? +(?:\w{3} +\d\d?|\d\d? \w{3} \d{4}) +\d\d?:\d\d"
+SEPARATOR = re.compile(rb"(?:\xef\xbb\xbf)?From (?:\S*+ .{0,60}%s.{0,40}|-? ?\r?)\n" % _STAMP)
 _QUOTED = re.compile(rb">+From ")
 _BLOCK_BYTES = 1 << 20
 

@@ -11,9 +11,7 @@ from statecache.corpus.contents import Contents, Document, Options, naming_damag
 from statecache.corpus.decoding import markup_text
 from statecache.corpus.formats.html_depth import require_shallow
 from statecache.corpus.formats.html_writer import OPERATORS, Writer
-from statecache.corpus.typeset import (
-    flattened,
-)
+from statecache.corpus.typeset import flattened
 
 _UNSEEN_TAGS = """annotation annotation-xml audio canvas del head iframe nav noscript rp rt s script
     select strike style svg template title video"""
@@ -46,7 +44,13 @@ def parse(markup: str, *, xhtml: bool) -> LexborHTMLParser:
 
 
 def visible_text(page: LexborHTMLParser) -> str:
-    writer, hidden = Writer(), _hidden_by_style(page)
+    """A page whose style hides all its text has a script to show it."""
+    hidden = _hidden_by_style(page)
+    return _text(page, hidden) or (_text(page, set()) if hidden else "")
+
+
+def _text(page: LexborHTMLParser, hidden: set[str]) -> str:
+    writer = Writer()
     for node, entering in _events(page.body, hidden) if page.body else ():
         if node.is_text_node:
             writer.write(node.text_content or "")

@@ -1,7 +1,9 @@
 """DOCX. anydoc reads the body; headers, footers and embedded parts are moved into it first."""
 
 import posixpath
+import re
 from collections.abc import Iterator
+from itertools import groupby
 from typing import BinaryIO
 from zipfile import ZipFile
 
@@ -28,6 +30,7 @@ from statecache.corpus.unpack import (
     title_in,
 )
 
+MAX_SCRIPT_CHARS = 12
 _OFF = ("0", "false", "off")
 _UNSEEN = ("vanish", "strike", "dstrike")
 # Most of what Word writes, and it would count towards anydoc's limit on elements.
@@ -111,6 +114,9 @@ def _embed(archive: ZipFile, main: str, body: Element, options: Options) -> Iter
 def _restyle(part: Element) -> None:
     """As `office` explains."""
     etree.strip_elements(part, *(f"{{*}}{tag}" for tag in _LOOKS.split()))
+    shifted = (run for it in part.iter("{*}position") for run in it.iterancestors("{*}r"))
+    for paragraph in {run.getparent() for run in shifted}:
+        _mark_scripts(paragraph)
     for style in part.iter("{*}rPr"):
         values = {it.tag.rpartition("}")[2]: _attribute(it, "val") for it in style.iter("{*}*")}
         for old in [*style.iterchildren("{*}b", "{*}i", *(f"{{*}}{tag}" for tag in _UNSEEN))]:
@@ -135,6 +141,23 @@ def _restyle(part: Element) -> None:
     for ruby in [*part.iter("{*}ruby")]:  # its base stays, in the run around it
         ruby.getparent().replace(ruby, base := _beside(ruby, "t"))
         base.text = "".join(it.text or "" for it in ruby.iterfind("{*}rubyBase//{*}t"))
+
+
+def _mark_scripts(paragraph: Element) -> None:
+    """LibreOffice and converters raise a power by its position. Longer text is only aligned so."""
+    for shift, group in groupby(paragraph.iterchildren("{*}r"), _half_points_up):
+        runs = [*group]
+        length = sum(len(it.text or "") for run in runs for it in run.iter("{*}t"))
+        for run in runs if abs(shift) > 1 and length <= MAX_SCRIPT_CHARS else ():
+            run.find("{*}rPr").append(mark := _beside(run, "vertAlign"))
+            name = mark.tag.removesuffix("vertAlign") + "val"
+            mark.set(name, "superscript" if shift > 0 else "subscript")
+
+
+def _half_points_up(run: Element) -> int:
+    position = run.find("{*}rPr/{*}position")
+    number = None if position is None else re.match(r"-?\d{1,4}", _attribute(position, "val"))
+    return int(number[0]) if number else 0
 
 
 def _attribute(element: Element, name: str) -> str:

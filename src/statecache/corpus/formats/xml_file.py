@@ -17,6 +17,7 @@ from statecache.corpus.decoding import markup_text
 from statecache.corpus.typeset import LEVEL, LOWERED, RAISED, flattened
 
 _SCRIPTS = {"sup": RAISED, "superscript": RAISED, "sub": LOWERED, "subscript": LOWERED}
+_WITHIN_WORDS = {"b", "i", "u", "em", "strong", "bold", "italic", "emphasis", "span", *_SCRIPTS}
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{64,}={0,2}")
 _DIGEST_CHARS = 128  # a longer run of base64 is a picture or a key; so is one wrapped over lines
 
@@ -40,7 +41,7 @@ class _Writer:
         self.pieces: list[str] = []
         self._parser, self._line, self._length = parser, 1, 0
         self._in_text = [False]  # for each open element: what opens in it is part of a sentence
-        self._gap, self._was_base64, self._is_after_tag = "", False, False
+        self._gap, self._was_base64, self._tags = "", False, set[str]()  # since the last text
         parser.StartElementHandler, parser.EndElementHandler = self._enter, self._leave
         parser.CharacterDataHandler = self._text
         parser.SkippedEntityHandler = lambda name, _: self._text(html5.get(f"{name};", f"&{name};"))
@@ -58,24 +59,30 @@ class _Writer:
             self._gap = " "
         elif name in _SCRIPTS:
             self._write(_SCRIPTS[name])
-        self._is_after_tag = True
+        self._tags.add(name)
         self._in_text.append(self._in_text[-1])
 
     def _leave(self, tag: str) -> None:
         self._in_text.pop()
-        if self._in_text[-1] and tag.rpartition(":")[2] in _SCRIPTS:
+        self._tags.add(name := tag.rpartition(":")[2])
+        if self._in_text[-1] and name in _SCRIPTS:
             self.pieces.append(LEVEL)
-        self._is_after_tag = True
 
     def _text(self, text: str) -> None:
         if words := " ".join(text.split()):
             is_base64 = bool(_BASE64.fullmatch(words))
             if not (is_base64 and (self._was_base64 or len(words) > _DIGEST_CHARS)):
-                joins_numbers = self._is_after_tag and (self.pieces[-1][-1] + text[0]).isdigit()
-                self._gap = self._gap or " " * (text[0].isspace() or joins_numbers)
+                self._gap = self._gap or " " * (text[0].isspace() or self._is_parted(text))
                 self._write(words)
             self._in_text[-1], self._was_base64 = True, is_base64
-        self._gap, self._is_after_tag = self._gap or " " * text[-1:].isspace(), False
+        self._gap, self._tags = self._gap or " " * text[-1:].isspace(), set()
+
+    def _is_parted(self, text: str) -> bool:
+        """Whether only tags keep it from running into the number or word before it."""
+        seam = self.pieces[-1][-1] + text[0]
+        if self._tags <= _WITHIN_WORDS:
+            return bool(self._tags) and seam.isdigit()
+        return bool(re.fullmatch(r"[\w.,:;!?]\w", seam))
 
     def _write(self, text: str) -> None:
         line = self._parser.CurrentLineNumber
