@@ -46,7 +46,7 @@ def main():
     options = parser.parse_args()
     paragraphs = list(read_paragraphs(find_squad(options.data)))
     questions = [paragraph.qas[0].question for paragraph in paragraphs]
-    choices = Choices({"embedder": "none", "threads": options.threads})
+    choices = Choices({"model": "builtin", "embedder": "none", "threads": options.threads})
 
     with tempfile.TemporaryDirectory() as scratch:
         corpus, bare = Path(scratch, "rows.jsonl"), Path(scratch, "bare")

@@ -33,7 +33,8 @@ def measure(files: int) -> tuple[Cost, Cost, float]:
     with tempfile.TemporaryDirectory() as scratch:
         write_tree(docs := Path(scratch, "docs"), files)
         encode = (*STATECACHE, "encode", "-q", "--store", f"{scratch}/store")
-        first = cost_of(*encode, docs, "--embedder=none", "--codec=int8", "--max-state-size=0")
+        bare = "--model=builtin", "--embedder=none", "--codec=int8", "--max-state-size=0"
+        first = cost_of(*encode, docs, *bare)
         find = ("find", docs, "-printf", "%s\n")
         turns = [(cost_of(*encode), cost_of(*find)) for _ in range(TURNS)]
     idle = sorted(ours for ours, _ in turns)[TURNS // 2]

@@ -57,7 +57,9 @@ def main():
         for at, (name, (chunks, flags, run)) in enumerate(runs.items()):
             corpus.write(part := Path(scratch, f"part{at}"), chunks)
             store, watch = Path(scratch, f"store{at}"), Stopwatch()
-            done = encode(store, [part], Choices({"threads": 1, **flags}), watch, run)
+            done = encode(
+                store, [part], Choices({"model": "builtin", "threads": 1, **flags}), watch, run
+            )
             rates = (f"{done.chunks.total / watch.seconds[stage]:,.0f}" for stage in STAGES)
             print(name, *rates, f"{status(store, SILENT).state_bytes:,}", sep=" | ", flush=True)
 

@@ -38,7 +38,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory("-statecache-bench") as scratch:
         store = Path(scratch, "builtin")
         encode = (*STATECACHE, "encode", SAMPLE_CORPUS)
-        run(*encode, "--store", store)
+        run(*encode, "--store", store, "--model", "builtin")
         with serving(store) as (url, pid):
             against_a_cold_command(store, url)
             under_load(store, url, pid, options.seconds)

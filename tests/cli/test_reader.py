@@ -51,6 +51,14 @@ def test_a_span_lies_within_its_sentence_and_only_the_question_is_read(stocked, 
     assert all(source["cached"] for source in answer["sources"])
 
 
+def test_the_quoted_source_is_listed_first_wherever_search_ranked_it(stocked):
+    cli, questions = stocked("passage"), ["ferry pier", "ferry boiler", "the dawn puffins leave"]
+    answers = [cli.json("query", question, "--weighting", "uniform") for question in questions]
+    assert [answer["quote"]["source"] for answer in answers] == [0, 0, 0]
+    scores = [[source["score"] for source in answer["sources"]] for answer in answers]
+    assert any(own != sorted(own, reverse=True) for own in scores)
+
+
 def test_yes_or_no_comes_with_a_whole_sentence(stocked):
     answer = stocked("yes-no").json("query", QUESTION)
     text, quote = answer["sources"][answer["quote"]["source"]]["text"], answer["quote"]
@@ -63,10 +71,23 @@ def test_a_command_keeps_its_lines_and_its_lead_in(stocked):
     assert printed == "To start the boiler, run:\n\n```\nfire --up\n  --slowly\n```\n"
 
 
+@pytest.mark.parametrize("form", ["passage", "yes-no"])
+def test_an_item_is_never_quoted_without_the_lead_in_that_forbids_it(cli, tiny_llama, form):
+    cli.model = write_tiny_reader(cli.folder / "m", tiny_llama, form=form)
+    items = "".join(f"- run the {n} task{' and a' * 9}\n" for n in range(9))
+    cli.encode({"a.md": f"Never do these:\n\n{items}"}, "--chunk-tokens", "400")
+    cli.env = {"STATECACHE_MAX_TOKENS": "400", "STATECACHE_TEMPERATURE": "50"}
+    answers = [cli.json("query", "Run a task?", "--seed", f"{seed}") for seed in range(4)]
+    assert all(quoted(answer).startswith("Never do these:") for answer in answers)
+    ends = {answer["quote"]["end"] for answer in answers}
+    assert len(ends) > 1 if form == "yes-no" else ends == {len(answers[0]["sources"][0]["text"])}
+
+
 def test_max_tokens_cuts_a_passage_short(stocked):
     options = ("query", QUESTION, "--path", "birds.txt")
     whole, cut = (stocked("passage").json(*options, *it) for it in ([], ["--max-tokens", "3"]))
     assert cut["answer"] == quoted(cut) != ""
+    assert cut["tokens"]["generated"] == 3
     assert cut["answer"] in whole["answer"] != cut["answer"]
 
 

@@ -9,7 +9,6 @@ from support import TINY, Cli, transformers_logprobs, write_model
 from transformers import AutoModel, BertConfig, BertForSequenceClassification
 
 from statecache.measure.sample import SAMPLE_CORPUS
-from statecache.model.folder import find_model
 from statecache.model.weigher import KEY_WIDTH, Router, Weigher, write_weigher
 
 QUESTION = "When does the ferry leave the station?"
@@ -47,12 +46,11 @@ def unit(vectors):
 
 @pytest.mark.parametrize("kind", ["static", "router"])
 def test_a_learned_weighting_keeps_the_best_k_of_the_candidates(stocked, kind):
-    found = stocked.json("search", QUESTION, "-k", "12")["sources"]
+    every = stocked.json("query", QUESTION, "-k", "12", *EXACT)
     options = ("--weighting", kind, "--candidates", "12", "-k", "3", *EXACT)
     answer = stocked.json("query", QUESTION, *options)
-    trace, tokenizer = answer["trace"], find_model(str(stocked.model)).tokenizer
-    ending = tokenizer.encode("\n\n")
-    texts = [trace["prefix_tokens"] + tokenizer.encode(source["text"]) + ending for source in found]
+    trace, found = answer["trace"], every["sources"]
+    texts = [trace["prefix_tokens"] + chunk for chunk in reversed(every["trace"]["chunk_tokens"])]
     *chunks, question = last_residuals(stocked.model, [*texts, trace["prompt_tokens"]])
     logits = {
         "static": unit(np.array(chunks)) @ STATIC,

@@ -21,6 +21,8 @@ def asked(cli, thaw):
         for (path,) in catalog.execute("SELECT path FROM copies"):
             (cli.store / path).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ASSETS / "builtin" / Path(path).name, cli.store / path)
+    [settings] = (cli.store / "models").glob("*/statecache.toml")
+    shutil.copy(Path(__file__).parent / "frozen" / "builtin-settings-1.toml", settings)
     return arguments, answer
 
 

@@ -16,9 +16,10 @@ from statecache.pipeline.setup import Setup
 from statecache.progress import SILENT
 from statecache.store.store import Store
 from statecache.train.reader.calibrate import fit
+from statecache.train.reader.corpus import load_corpora
 from statecache.train.reader.course import Answering
 from statecache.train.reader.examples import Batch
-from statecache.train.recipe import read_recipe
+from statecache.train.recipe import ReaderSource, read_recipe
 from statecache.train.student import Machine
 
 RECIPE = """
@@ -128,6 +129,23 @@ def test_the_trainer_computes_what_query_does(tmp_path, data, tiny_llama):
                 if each.candidate.sentence == corpus.sentences[chunk].spans[number]
             )
             assert found == pytest.approx(-loss.item(), abs=1e-3)
+
+
+def test_yes_or_no_and_dialogue_data_sets_get_their_evidence(tmp_path, tiny_llama):
+    text = "The boat leaves at dawn. Dogs may not travel."
+    earlier = [{"question": "When does it leave?", "answer": "at dawn"}]
+    turn = {"answers": ["Dogs may not travel."], "answer_start": 25, "history": earlier}
+    rows = [
+        {"question": "may dogs travel", "answers": ["no"], "paragraphs": [{"text": text}]},
+        {"context": text, "qas": [turn | {"question": it} for it in ("And dogs?", "Thanks.")]},
+    ]
+    write_files(tmp_path, {"rows.jsonl": json_lines(*rows)})
+    model = find_model(str(write_tiny_reader(tmp_path / "m", tiny_llama)))
+    source = ReaderSource(files="rows.jsonl", form="passage")
+    settings = Choices({"embedder": "none"}).resolve(model.settings)
+    [corpus] = load_corpora(source, tmp_path, model, settings, SILENT)
+    found = [(it.row.form, it.evidence, len(it.row.history)) for it in corpus.questions]
+    assert found == [("yes-no", [(0, 1)], 0), ("passage", [(0, 1)], 1)]
 
 
 def test_held_out_manuals_are_in_no_batch(tmp_path, data, tiny_llama):

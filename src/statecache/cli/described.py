@@ -5,7 +5,7 @@ An entry is the name of its value, if that is not a switch or one of a few words
 
 GROUPS: dict[str, dict[str, tuple[str | None, str]]] = {
     "What a store is made of": {
-        "model": ("NAME", "HUB_ID[@REVISION] or a folder; by default the store's, else builtin."),
+        "model": ("NAME", "reader, builtin, HUB_ID[@REVISION] or a folder. A store keeps its own."),
         "embedder": ("NAME", "A Hub id or a folder; none is BM25 alone, and needs no download."),
         "chunk_tokens": ("N", "The most tokens in a chunk; 128 for the builtin model."),
         "codec": (None, "How states are stored; auto calibrates itself."),
@@ -35,7 +35,7 @@ GROUPS: dict[str, dict[str, tuple[str | None, str]]] = {
         "keep_states": ("SIZE", "The most memory for the states used last, such as 2G."),
     },
     "Answering": {
-        "k": ("N", "How many chunks to retrieve."),
+        "k": ("N", "How many chunks to retrieve; the reader has its own default."),
         "retriever": (None, "By words and meaning, or by one alone. With no embedder, by words."),
         "path": ("GLOB", "Only documents whose path matches; * crosses folders."),
         "reranker": ("NAME", "A cross-encoder that rescores the candidates: Hub id or folder."),
@@ -69,10 +69,13 @@ GROUPS: dict[str, dict[str, tuple[str | None, str]]] = {
             "beam, only the first token heeds it.",
         ),
         "stop": ("TEXT", "Ends an answer, as any control token does."),
-        "max_tokens": ("N", "The most tokens in an answer; 128 for chat models."),
+        "max_tokens": (
+            "N",
+            "The most tokens in an answer; 256 for the reader, 128 for chat models.",
+        ),
         "confidence_slope": ("X", "The confidence's log-odds are the answer's, times this."),
         "confidence_bias": ("X", "Then this is added to them."),
-        "min_confidence": ("P", "Give only the sources if the confidence is below this."),
+        "min_confidence": ("P", "Decline below this; 0 always answers. The model sets it."),
     },
     "Choosing": {
         "choice_template": (

@@ -52,7 +52,7 @@ def evaluate(
     data: Annotated[
         Path, typer.Option(metavar="PATH", help="The set's file, or a folder above it.")
     ],
-    model: Annotated[str | None, _rows_by("model", "builtin, a Hub id or a folder")] = None,
+    model: Annotated[str | None, _rows_by("model", "reader, builtin, a Hub id or a folder")] = None,
     chunk_tokens: Annotated[str | None, _rows_by("chunk_tokens", "the most in a chunk")] = None,
     codec: Annotated[str | None, _rows_by("codec", "auto, fp32, fp16 or int8")] = None,
     retriever: Annotated[str | None, _rows_by("retriever", "hybrid, dense or bm25")] = None,

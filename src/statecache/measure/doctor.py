@@ -11,6 +11,7 @@ import numpy as np
 from statecache import __version__, kernels
 from statecache.cache import cache_folder
 from statecache.config import Choices
+from statecache.engine.hybrid import HybridEngine
 from statecache.engine.plan import Plan, plan_engine
 from statecache.errors import ModelError, StatecacheError
 from statecache.measure.sample import sample_questions
@@ -105,6 +106,8 @@ def _describe_cache() -> str:
 def _try_reader(reader: Reader) -> str:
     """Going on from a state must equal reading the whole text: all of statecache rests on that."""
     model, engine, prefix = reader.model, reader.engine, reader.read_prefix()
+    if isinstance(engine, HybridEngine):  # whose adapter reads a text otherwise than its base
+        engine = engine.base
     chunk, prompt = reader.prompts.chunk(" ".join(sample_questions())), reader.prompts.question("?")
     [state] = engine.read([chunk], [prefix])
     resumed, whole = (

@@ -91,6 +91,8 @@ class Chooser:
     def __init__(self, reader: Reader) -> None:
         if reader.settings.backend != "reference" or reader.settings.precision == "int8":
             raise UsageError("options are weighed in torch: leave out --backend and --precision")
+        if reader.model.reader:  # its adapter knows nothing of options
+            reader = Reader(replace(reader.model, reader=None), reader.settings)
         self._prompts, self._reader = SetPrompts(reader.model, reader.settings), reader
 
     @classmethod
@@ -101,8 +103,6 @@ class Chooser:
         else:
             with Store.reading(store, reporter.warn) as opened:
                 model = Setup(opened, choices).reader.model
-        if model.reader:  # its adapter knows nothing of options
-            model = replace(model, reader=None, settings={})
         flags = {name: value for name, value in choices.flags.items() if value != "auto"}
         settings = choices.with_flags(**ENGINE_SETTINGS | flags).resolve(model.settings)
         return cls(Reader(model, settings))

@@ -15,7 +15,7 @@ class Evidence(NamedTuple):
     passage: float  # and of all the sentences of the passage
     no_answer: float  # its log-odds that the chunks hold none
     supported: float  # the check's log-odds that the sentence answers
-    relevance: float  # the log of the chunk's
+    relevance: float  # the log of its chunk's, against the best one's
     unmatched: float  # the share of the question's words that the passage lacks
     unknown: float  # and that all the chunks lack
     form: float  # the log-probability of the likeliest form of answer

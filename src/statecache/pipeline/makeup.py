@@ -54,7 +54,10 @@ def rebuilt_makeup(store: Store, choices: Choices) -> tuple[Makeup, Originals]:
 
 def _refuse_idle_flags(choices: Choices, settings: Settings, config: Config) -> None:
     if not config.has_mamba2:
-        choices.forbid("codec_tolerance", "codec_size", because="without Mamba-2 layers")
+        because = (
+            "to a reader, unlike --model builtin" if config.hybrid else "without Mamba-2 layers"
+        )
+        choices.forbid("codec_tolerance", "codec_size", because=because)
     if settings.codec != "auto":
         choices.forbid("codec_tolerance", "codec_size", because=f"to --codec {settings.codec}")
     if settings.codec_size is not None:

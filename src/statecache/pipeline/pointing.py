@@ -4,7 +4,6 @@ Pointing needs only the question's attention to the cached chunks. A check reads
 the question, with every head, and tells whether it answers, and whether it says yes or no.
 """
 
-import math
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,17 +20,24 @@ from statecache.model.tokenizer import Prompts
 from statecache.pipeline.confidence import Evidence
 from statecache.pipeline.generate import log_softmax
 from statecache.pipeline.select import Selected
-from statecache.pipeline.sentences import quotation, regions_of, sentences_of
+from statecache.pipeline.sentences import list_around, quotation, regions_of, sentences_of
 
 MOST_CHECKS = 4
 CHECK_REACH = 3.0  # nats below the likeliest sentence
 PASSAGE_WORDS = 80
 STEM_CHARS, LEAST_WORD_CHARS = 5, 4  # shorter words are mostly grammar
 
+_NEGATION = re.compile(
+    r"n['’]t\b|\b(?:no|not|never|none|nor|cannot|avoid|except|unless|without|prohibit\w*|forbid\w*"  # noqa: RUF001
+    r"|disallow\w*|exclu\w*|unsupported|unacceptable|ineligible|deprecated|wrong|bad)\b",
+    re.IGNORECASE,
+)
+
 
 class Candidate(NamedTuple):
     selected: Selected
     sentence: Span
+    statement: Span  # the same with its lead-in, if it is an item
     passage: Span  # with the sentences around it that belong to the answer
     says_yes: bool
     evidence: Evidence
@@ -42,6 +48,7 @@ class Candidate(NamedTuple):
 class Pointed(NamedTuple):
     form: str  # one of FORMS
     candidates: list[Candidate]
+    chances: Floats  # (chunks,): that each holds the answer
     logits: Floats  # after the question
     checked: int  # tokens
 
@@ -76,7 +83,7 @@ def point(
         first, last = _passage(chunk.text, spans, chances, number)
         passage = spans[first][0], spans[last][1]
 
-        check, tokens = stream.fork(), quotation(chunk, spans[number], prompts)
+        check, tokens = stream.fork(), quotation(chunk, spans, number, prompts)
         [after] = check.feed(tokens)
         checked += len(tokens)
         evidence = Evidence(
@@ -84,17 +91,18 @@ def point(
             passage=float(np.logaddexp.reduce(logprobs[own[first : last + 1]])),
             no_answer=float(logprobs[0] - np.logaddexp.reduce(logprobs[1:])),
             supported=float(opinion(pointer, check.summary()).supported),
-            relevance=math.log(selected[at].relevance),
+            relevance=float(regions.log_relevance[region]),
             unmatched=_lacking(asked, f"{chunk.heading or ''} {chunk.text[slice(*passage)]}"),
             unknown=unknown,
             form=float(log_softmax(forms).max()),
             polarity=abs(float(after[yes] - after[no])),
         )
         says_yes = bool(after[yes] > after[no])
-        candidates.append(
-            Candidate(selected[at], spans[number], passage, says_yes, evidence, check, after)
-        )
-    return Pointed(FORMS[forms.argmax()], candidates, logits, checked)
+        statement = spans[_statement(chunk.text, spans, number)][0], spans[number][1]
+        places = spans[number], statement, passage
+        candidates.append(Candidate(selected[at], *places, says_yes, evidence, check, after))
+    by_chunk = np.bincount(regions.chunk[1:], np.exp(logprobs[1:])).astype(np.float32)
+    return Pointed(FORMS[forms.argmax()], candidates, by_chunk, logits, checked)
 
 
 def _ask(stream: HybridStream, prompt: Tokens) -> tuple[Floats, Floats]:
@@ -103,20 +111,31 @@ def _ask(stream: HybridStream, prompt: Tokens) -> tuple[Floats, Floats]:
     return stream.feed_attending(prompt[-POINTING_TOKENS:])
 
 
+def _statement(text: str, spans: Sequence[Span], number: int) -> int:
+    """The first sentence to quote with an item: its lead-in, if that is near or may reverse it."""
+    if (listed := list_around(text, spans, number)) and listed.is_led:
+        is_near = _words(text, spans, listed.first, number) <= PASSAGE_WORDS
+        if is_near or _NEGATION.search(text[slice(*spans[listed.first])]):
+            return listed.first
+    return number
+
+
 def _passage(text: str, spans: Sequence[Span], chances: Floats, number: int) -> tuple[int, int]:
-    """Its first and last sentence. It grows from one, towards the likelier side, while it fits."""
-    first = last = number
-    while True:
-        ways = [(first, last + 1), (first - 1, last)]
-        fitting = [
-            (a, b)
-            for a, b in ways
-            if a >= 0 and b < len(spans)
-            if len(text[spans[a][0] : spans[b][1]].split()) <= PASSAGE_WORDS
-        ]
-        if not fitting:
-            return first, last
-        first, last = max(fitting, key=lambda way: chances[way[0] : way[1] + 1].sum())
+    """Its first and last sentence. It grows towards the likelier side, while it fits."""
+    first, last = _statement(text, spans, number), number
+    while ways := [
+        (a, b)
+        for a, b in [(first, last + 1), (first - 1, last)]
+        if a >= 0 and b < len(spans) and _words(text, spans, a, b) <= PASSAGE_WORDS
+    ]:
+        first, last = max(ways, key=lambda way: chances[way[0] : way[1] + 1].sum())
+    if (listed := list_around(text, spans, last)) and listed.first >= first:
+        last = listed.last  # steps that it begins are given to their end
+    return first, last
+
+
+def _words(text: str, spans: Sequence[Span], first: int, last: int) -> int:
+    return len(text[spans[first][0] : spans[last][1]].split())
 
 
 def _stems(text: str) -> set[str]:

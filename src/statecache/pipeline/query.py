@@ -25,7 +25,7 @@ from statecache.pipeline.attribute import attribute_answer
 from statecache.pipeline.context import Context
 from statecache.pipeline.growth import Growth
 from statecache.pipeline.question import check_question
-from statecache.pipeline.reader_reply import Proposal, ReaderReplier, can_point
+from statecache.pipeline.reader_reply import SPAN_TOKENS, Proposal, ReaderReplier, can_point
 from statecache.pipeline.reply import Replier, Reply
 from statecache.pipeline.search import describe
 from statecache.pipeline.select import LEARNED, Selected, Selector
@@ -62,9 +62,9 @@ class Answerer:
         self.states = states or States(setup.store, self._reader, reporter, keeps_stored=many)
         self.selector = Selector(setup, self.states, reporter, many)
         self._replier = Replier(self._reader.model, self.settings)
-        self._pointing = None
+        self.pointing = None
         if (reader := self._reader.model.reader) and can_point(self.settings):
-            self._pointing = ReaderReplier(
+            self.pointing = ReaderReplier(
                 reader, self._reader.prompts, self.settings, self._replier
             )
         if not chunk_ids:
@@ -93,7 +93,7 @@ class Answerer:
         clock, timing, prompts = _Clock(), Timing(self._startup_ms), self._reader.prompts
 
         selected = (select or self._select)(question, tally := Tally())
-        listing = slice(None, None, 1 if self._chunk_ids else -1)  # sources are best first
+        order = [*range(len(selected))][:: 1 if self._chunk_ids else -1]  # sources are best first
         timing.retrieve = clock.lap()
 
         context = Context(self._reader, self.states, selected, tally)
@@ -110,21 +110,24 @@ class Answerer:
                 growth.grow(text)
 
         prompt, reply = [], Reply()
-        if selected and self._pointing and isinstance(stream, HybridStream):
+        if selected and self.pointing and isinstance(stream, HybridStream):
             prompt = prompts.question(question)
-            reply = self._pointing.reply(question, selected, selected[listing], stream)
-            if reply.text:
-                show(reply.text)
+            reply, order = self.pointing.reply(question, selected, stream, bool(self._chunk_ids))
+            show(reply.text)
             growth.finish(reply.text)
         elif selected or (self.settings.compose, self.settings.decode) == ("none", "free"):
             prompt = prompts.question(question)
             [logits] = stream.feed(as_text + prompt)
             room = positions_left(self._reader.model.config, context.tokens + len(prompt))
-            reply = self._replier.reply(question, selected[listing], stream, logits, show, room)
+            listed = [selected[at] for at in order]
+            reply = self._replier.reply(question, listed, stream, logits, show, room)
             growth.finish(reply.text)
         sources = [self._describe(each, tally) for each in selected]
         if attribute:
-            attributions = attribute_answer(context, len(selected), prompt, reply.tokens)
+            said = (
+                reply.tokens[:SPAN_TOKENS] if self.pointing else reply.tokens
+            )  # it learnt no more
+            attributions = attribute_answer(context, len(selected), prompt, said)
             for source, found in zip(sources, attributions, strict=True):
                 source.attribution = found
         timing.total = clock.total()
@@ -136,7 +139,7 @@ class Answerer:
             quote=reply.quote,
             compose=self.settings.compose,
             backend=self._reader.engine.backend,
-            sources=sources[listing],
+            sources=[sources[at] for at in order],
             tokens=TokenCounts(
                 context.reused_tokens,
                 context.read_tokens + len(prompt),
@@ -155,9 +158,9 @@ class Answerer:
         """Every answer that a reader weighs."""
         selected = self._select(question, tally := Tally())
         stream, _ = Context(self._reader, self.states, selected, tally).open()
-        if not (selected and self._pointing and isinstance(stream, HybridStream)):
+        if not (selected and self.pointing and isinstance(stream, HybridStream)):
             return []
-        return self._pointing.proposals(question, selected, stream)
+        return self.pointing.proposals(question, selected, stream)
 
     def composed(self, relevance: Sequence[float] | None) -> State:
         """Of the named chunks, which by default are equally relevant."""

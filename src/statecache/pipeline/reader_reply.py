@@ -44,27 +44,29 @@ class ReaderReplier:
         self._reader, self._prompts, self._settings, self._spans = reader, prompts, settings, spans
 
     def reply(
-        self,
-        question: str,
-        selected: Sequence[Selected],
-        listed: Sequence[Selected],
-        stream: HybridStream,
-    ) -> Reply:
-        """`stream` has the chunks in the order `selected`; the quote counts them as `listed`."""
+        self, question: str, selected: Sequence[Selected], stream: HybridStream, keeps_order: bool
+    ) -> tuple[Reply, list[int]]:
+        """With the order to list the chunks in: those likeliest to hold the answer first.
+
+        `stream` begins with the `selected` chunks.
+        """
         pointed, least = self._point(question, selected, stream), self._settings.min_confidence
         best = self._best(pointed.form, question, pointed)
         if pointed.form == "span" and (not best.text or self._chance(best) < SPAN_CAUTION * least):
             best = self._best("passage", question, pointed)
 
-        reply = Reply(
-            "", self._chance(best), None, (), log_softmax(pointed.logits), pointed.checked
-        )
-        if self._chance(best) < least:
-            return reply
+        order, quoted = [*range(len(selected))], selected.index(best.candidate.selected)
+        if not keeps_order:
+            order.sort(key=lambda at: (at != quoted, -pointed.chances[at]))
+        confidence, logprobs = self._chance(best), log_softmax(pointed.logits)
+        if confidence < least:
+            return Reply("", confidence, None, (), logprobs, pointed.checked), order
         (start, end), (first, last) = best.place, best.candidate.sentence
-        source = listed.index(best.candidate.selected)
-        quote = Quote(source, start, end, min(first, start), max(last, end))
-        return reply._replace(text=best.text, quote=quote, tokens=self._prompts.answer(best.text))
+        text, tokens = self._within_max_tokens(best.text)
+        if (cut := len(best.text) - len(text)) < end - start:  # or only a yes or a no is left
+            end -= cut
+        quote = Quote(order.index(quoted), start, end, min(first, start), max(last, end))
+        return Reply(text, confidence, quote, tokens, logprobs, pointed.checked), order
 
     def proposals(
         self, question: str, selected: Sequence[Selected], stream: HybridStream
@@ -100,15 +102,17 @@ class ReaderReplier:
             (start, end), logprob = self._span(question, candidate)
             evidence = evidence._replace(span=max(logprob, LEAST_SPAN_LOGPROB))
         elif form == "yes-no":
-            (start, end), lead = candidate.sentence, "Yes. " if candidate.says_yes else "No. "
+            (start, end), lead = candidate.statement, "Yes. " if candidate.says_yes else "No. "
         else:
             start, end = candidate.passage
             if self._prompts.tokenizer.count(text[start:end]) > self._settings.max_tokens:
-                start = candidate.sentence[0]  # or what is cut off may be the answer
-        spans = self._prompts.tokenizer.encode_with_spans(text[start:end])[1]
-        if len(spans) > (most := self._settings.max_tokens):
-            end = start + len(text[start : start + spans[most - 1][1]].rstrip())
+                start = candidate.statement[0]  # or what is cut off may be the answer
         return Proposal(form, lead + text[start:end], candidate, (start, end), evidence)
+
+    def _within_max_tokens(self, text: str) -> tuple[str, list[int]]:
+        most = self._settings.max_tokens
+        tokens, spans = self._prompts.tokenizer.encode_with_spans(f" {text}")
+        return text[: max(1, spans[:most][-1][1] - 1)].rstrip(), tokens[:most]
 
     def _span(self, question: str, candidate: Candidate) -> tuple[tuple[int, int], float]:
         text, (start, end) = candidate.selected.hit.chunk.text, candidate.sentence
@@ -118,6 +122,6 @@ class ReaderReplier:
         found = self._spans.quotation(
             question, [candidate.selected], [text[start:end]], stream, logits, most
         )
-        if not found.places:
+        if not found.places or len(found.tokens) == SPAN_TOKENS:  # that is no whole answer
             return (end, end), -math.inf
         return (start + found.places[0].start, start + found.places[0].end), found.logprob

@@ -43,9 +43,10 @@ class Selector:
             model = self._reader.model
             self._weigher = read_weigher(model.folder, model.config.d_model)
             if getattr(self._weigher, self._kind) is None:
+                to_train = "" if model.reader else "add one with `statecache train`, or "
                 raise ModelError(
-                    f"{model.name} has no {self._kind} weigher in {WEIGHER_FILE}: add one with "
-                    "`statecache train`, or use --weighting retriever"
+                    f"{model.name} has no {self._kind} weigher in {WEIGHER_FILE}: "
+                    f"{to_train}use --weighting retriever"
                 )
 
     @cached_property

@@ -9,16 +9,18 @@ from numpy.typing import NDArray
 
 from statecache.compose.pointer import Regions
 from statecache.corpus.chunker import Span, sentence_spans
+from statecache.corpus.outline import outline
 from statecache.model.tokenizer import Prompts
 from statecache.store.chunks import Chunk
 
 MOST_WORDS = 80  # a longer run with no full stop, such as a listing, is taken line by line
-LEAST_WORDS = 3
-CHECKED_TOKENS, CHECKED_HEADING_CHARS = 64, 50
+LEAST_WORDS, LEAST_CHARS = 3, 30  # a piece with fewer of both cannot stand alone
+# A check reads the start and the end of a long sentence, after the end of what leads up to it.
+CHECKED_FIRST, CHECKED_LAST, CHECKED_LEAD_CHARS = 44, 20, 50
 
-_FENCED = re.compile(r"^[ \t]*(```|~~~).*?(?:\n[ \t]*\1[`~]*|\Z)", re.DOTALL | re.MULTILINE)
-_HEADING = re.compile(r"#{1,6} .*|(?:([=~^*#-])\1{2,}\n)?.+\n([=~^*#-])\2{2,}")
-_ITEM = re.compile(r"[-*+•] |\d{1,3}[.)]\s|\|")
+_NO_SENTENCE = re.compile(r"#{1,6} .*|(?:([=~^*#-])\1{2,}\n)?.+\n([=~^*#-])\2{2,}|\|[-|: ]+")
+_BULLET = r"(?:[-*+•] |\d{1,3}[.)]\s|\|)"
+_LIST = re.compile(rf"^[ \t]*{_BULLET}.*(?:\n\s*?{_BULLET}.*|\n\s*?[ \t]\S.*|\n\S.*)*", re.M)
 _LINE = re.compile(r"\S(?:.*\S)?")
 
 
@@ -27,6 +29,20 @@ class Sentences(NamedTuple):
     tokens: list[int]  # of all that the model read, with the heading and the separator
     places: NDArray[np.int64]  # (tokens, 2): each one's span in the text; negative before it
     owners: NDArray[np.int64]  # (tokens,): 1 + the number of its sentence, or 0
+
+
+class Listed(NamedTuple):
+    """The numbers of a list's or a table's sentences."""
+
+    first: int
+    last: int
+    is_led: bool  # the first is its lead-in or its header, and no item
+
+
+class _Piece(NamedTuple):
+    start: int
+    end: int
+    is_code: bool = False
 
 
 def sentences_of(chunk: Chunk, prompts: Prompts) -> Sentences:
@@ -57,45 +73,84 @@ def regions_of(
     return Regions(chunk, log_relevance[chunk].astype(np.float32), tokens, can_answer), owners
 
 
-def quotation(chunk: Chunk, span: Span, prompts: Prompts) -> list[int]:
+def quotation(chunk: Chunk, spans: Sequence[Span], number: int, prompts: Prompts) -> list[int]:
     """What follows the question when a sentence is checked. It ends as the question does."""
-    heading = (chunk.heading or "")[-CHECKED_HEADING_CHARS:].split(" > ")[-1]
-    words = " ".join(chunk.text[span[0] : span[1]].split())
-    tokens = prompts.tokenizer.encode(f"\n{heading}: {words}" if heading else f"\n{words}")
-    return tokens[:CHECKED_TOKENS] + prompts.cue
+    above = [(chunk.heading or "").split(" > ")[-1]]
+    if (
+        (listed := list_around(chunk.text, spans, number))
+        and listed.is_led
+        and listed.first < number
+    ):
+        above.append(chunk.text[slice(*spans[listed.first])].rstrip(":"))
+    parts = [part[-CHECKED_LEAD_CHARS:] for part in above if part]
+    line = ": ".join([*parts, chunk.text[slice(*spans[number])]])
+    tokens = prompts.tokenizer.encode("\n" + " ".join(line.split()))
+    return tokens[:CHECKED_FIRST] + tokens[CHECKED_FIRST:][-CHECKED_LAST:] + prompts.cue
+
+
+def list_around(text: str, spans: Sequence[Span], number: int) -> Listed | None:
+    """The list or the table that a sentence is in, or leads in to."""
+    for found in _LIST.finditer(text):
+        inside = [n for n, (a, b) in enumerate(spans) if a < found.end() and b > found.start()]
+        if not inside:
+            continue
+        first, is_table = inside[0], found[0].lstrip().startswith("|")
+        has_lead_in = first > 0 and not is_table and text[spans[first - 1][1] - 1] == ":"
+        if first - has_lead_in <= number <= inside[-1]:
+            return Listed(first - has_lead_in, inside[-1], is_table or has_lead_in)
+    return None
 
 
 def split(text: str) -> list[Span]:
     """At least one span. Headings are in none, unless there is nothing else."""
     spans: list[Span] = []
-    is_open = False  # the last span leads up to something
-    for start, end, is_code in _pieces(text):
-        piece = text[start:end]
-        if not is_code and _HEADING.fullmatch(piece):
-            is_open = False
+    before: _Piece | None = None  # the last span, unless a heading has come since
+    for piece in _pieces(text):
+        if not piece.is_code and _NO_SENTENCE.fullmatch(text[piece.start : piece.end]):
+            before = None
             continue
-        if is_open and not (_ITEM.match(piece) and text[spans[-1][1] - 1] == ":"):
-            start = spans.pop()[0]
-        elif is_code and spans and not text[spans[-1][1] : start].strip():
-            start = start if text[: spans[-1][1]].endswith(("```", "~~~")) else spans.pop()[0]
-        spans.append((start, end))
-        is_short = len(text[start:end].split()) < LEAST_WORDS and end - start < 30
-        is_open = not is_code and (is_short or piece.endswith(":"))
-        is_open &= len(text[start:end].split()) < MOST_WORDS // 2
+        if before and _belong_together(text, before, piece):
+            piece = piece._replace(start=spans.pop()[0])
+        spans.append((piece.start, piece.end))
+        before = piece
     return spans or [(0, len(text))]
 
 
-def _pieces(text: str) -> Iterator[tuple[int, int, bool]]:
-    """Each with whether it is a fenced block."""
+def _belong_together(text: str, before: _Piece, after: _Piece) -> bool:
+    first, second = text[before.start : before.end], text[after.start : after.end]
+    if before.is_code or after.is_code:
+        return not before.is_code
+    if first.endswith(":"):
+        return len(first.split()) < MOST_WORDS // 2 and not re.match(_BULLET, second)
+    if first.endswith(".") and second[0].islower():  # after "approx." or "etc."
+        return (
+            text.count("\n", before.end, after.start) < 2 and len(first.split()) < MOST_WORDS // 2
+        )
+    is_item = re.match(_BULLET, first) and re.match(_BULLET, second)
+    return (_is_short(first) and not is_item) or (first.endswith("?") and _is_short(second))
+
+
+def _is_short(piece: str) -> bool:
+    return len(piece.split()) < LEAST_WORDS and len(piece) < LEAST_CHARS
+
+
+def _pieces(text: str) -> Iterator[_Piece]:
+    # Outside Markdown, a line of tildes underlines a heading.
+    blocks = outline(text, "markdown" if "```" in text else "plain").blocks
+    code = [
+        (block.start, block.end)
+        for block in blocks
+        if (block.is_lined and not block.header) or text[: block.lead_end].rstrip().endswith("::")
+    ]
     done = 0
-    for block in [*_FENCED.finditer(text), None]:
-        first, last = block.span() if block else (len(text), len(text))
+    for first, last in [*code, (len(text), len(text))]:
         for start, end in sentence_spans(text[done:first]):
-            if len(text[done + start : done + end].split()) > MOST_WORDS:
+            piece = text[done + start : done + end]
+            if len(piece.split()) > MOST_WORDS and piece[-1] not in ".!?":
                 lines = _LINE.finditer(text, done + start, done + end)
-                yield from ((*line.span(), False) for line in lines)
+                yield from (_Piece(*line.span()) for line in lines)
             else:
-                yield done + start, done + end, False
-        if block:
-            yield last - len(block[0].lstrip()), first + len(block[0].rstrip()), True
+                yield _Piece(done + start, done + end)
+        if last > first:
+            yield _Piece(first, first + len(text[first:last].rstrip()), is_code=True)
         done = last

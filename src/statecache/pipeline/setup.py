@@ -105,7 +105,7 @@ class Setup:
         if is_checked := will_read or "model" in self.choices or self._folder(model).is_dir():
             found = self.reader.model
             model = model if model.is_copy or found.name in PACKAGED_MODELS else pin(found)
-        if embedder and (located := self.embedder):
+        if (located := self.embedder) and embedder:
             from statecache.retrieve.embedder import find_embedder, is_outdated
 
             try:

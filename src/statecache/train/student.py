@@ -32,6 +32,8 @@ class Machine(NamedTuple):
 
 class Student:
     def __init__(self, base: Model, recipe: Recipe, machine: Machine) -> None:
+        if base.reader:
+            raise UsageError(f'{base.name} is a reader: its recipe needs objective = "reader"')
         self.base, self._tune, device = base, recipe.tune, machine.device
         torch.manual_seed(recipe.seed)
         self.model = LanguageModel.load(base.weights, device, machine.weights_dtype(recipe.tune))

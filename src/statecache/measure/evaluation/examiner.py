@@ -37,6 +37,7 @@ class _Marks(NamedTuple):
     given: str | None = None
     chance: float | None = None
     confidence: float | None = None
+    ranking: list[str] | None = None  # the ids of the chunks, if the model has ranked them
 
 
 class _Sitting(NamedTuple):
@@ -81,6 +82,8 @@ class Examiner:
         has_recall = example.gold and isinstance(self._task, RetrievalTask)
         has_weight = example.gold and self._reader.settings.compose not in TEXT_METHODS
         ranked = sorted(selected, key=lambda each: (each.relevance, each.hit.score), reverse=True)
+        if ranking := marks.ranking:
+            ranked.sort(key=lambda each: ranking.index(each.hit.chunk.id))
 
         def recall(count: int) -> float | None:
             chunks = [each.hit.chunk for each in ranked[:count]]
@@ -132,6 +135,8 @@ class Examiner:
 
         answer = self._answerer.answer(example.question, select=select)
         marks = _Marks(self._scores(example, answer), answer.answer, confidence=answer.confidence)
+        if self._answerer.pointing:
+            marks = marks._replace(ranking=[source.id for source in answer.sources])
         return _Sitting(marks, selected, answer.tokens.read, answer.timing_ms.compose)
 
     def _scores(self, example: Example, answer: Answer) -> dict[str, float]:

@@ -12,10 +12,11 @@ from statecache.measure.metrics import first_word, has_phrases
 from statecache.model.reader import read_reader, write_description
 from statecache.pipeline.confidence import Evidence
 from statecache.pipeline.query import Answerer
+from statecache.pipeline.reader_reply import Proposal
 from statecache.pipeline.setup import Setup
 from statecache.progress import Reporter
 from statecache.store.store import Store
-from statecache.train.reader.corpus import Corpus, Labelled
+from statecache.train.reader.corpus import Corpus, Question
 
 RIDGE = 2.0  # on weights of standardised evidence
 NEWTON_STEPS = 25
@@ -30,15 +31,16 @@ def calibrate(
         {"model": str(folder), "threads": settings.threads, "device": settings.device}
     )
     for corpus in held_out:
-        rows = [question.row for question in corpus.questions if not question.row.history]
+        asked = [question for question in corpus.questions if not question.row.history]
         with (
             Store.reading(corpus.store, reporter.warn) as store,
-            reporter.task(f"calibrating on {corpus.name}", len(rows), "questions") as advance,
+            reporter.task(f"calibrating on {corpus.name}", len(asked), "questions") as advance,
         ):
             answerer = Answerer(Setup(store, choices), reporter, many=True)
-            for row in rows:
-                for it in answerer.proposals(row.question):
-                    judged.setdefault(it.form, []).append((it.evidence, is_right(row, it.text)))
+            for question in asked:
+                for it in answerer.proposals(question.row.question):
+                    verdict = it.evidence, is_right(corpus, question, it)
+                    judged.setdefault(it.form, []).append(verdict)
                 advance(1)
     reader = read_reader(folder)
     assert reader
@@ -46,10 +48,20 @@ def calibrate(
     write_description(folder, replace(reader.described, confidence=confidence))
 
 
-def is_right(row: Labelled, reply: str) -> bool:
+def is_right(corpus: Corpus, question: Question, proposal: Proposal) -> bool:
+    """A yes or a no that rests on another passage is only a lucky guess."""
+    row, (start, end) = question.row, proposal.place
+    quoted = proposal.candidate.selected.hit.chunk.text_digest
+    spans = (
+        corpus.sentences[chunk].spans[number]
+        for chunk, number in question.evidence
+        if corpus.chunks[chunk].text_digest == quoted
+    )
+    has_evidence = any(first < end and last > start for first, last in spans)
     if row.form == "yes-no":
-        return first_word(reply) == row.answer
-    return bool(row.passages) and has_phrases(reply, row.must or [[row.answer or ""]])
+        return has_evidence and first_word(proposal.text) == row.answer
+    must = row.must or ([[row.answer]] if row.answer else [])
+    return has_phrases(proposal.text, must) if must else has_evidence
 
 
 def fit(evidence: Sequence[Evidence], are_right: Sequence[bool]) -> dict[str, float]:

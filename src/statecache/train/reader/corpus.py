@@ -26,7 +26,7 @@ from statecache.pipeline.encode import Options, encode
 from statecache.pipeline.search import Searcher
 from statecache.pipeline.sentences import Sentences, sentences_of
 from statecache.pipeline.setup import Setup
-from statecache.progress import SILENT, Reporter
+from statecache.progress import SILENT, Reporter, counted
 from statecache.store.chunks import Chunk
 from statecache.store.store import Store
 from statecache.train.reader.memories import Memories
@@ -45,7 +45,7 @@ class Turn(msgspec.Struct):
     answer: str
 
 
-class Evidence(msgspec.Struct):
+class Passage(msgspec.Struct):
     file: str  # in a data set, the line of the document
     text: str
     start: int | None = None  # counting no white space
@@ -55,7 +55,7 @@ class Labelled(msgspec.Struct):
     """A row of a manual's questions.jsonl. It has no passages if nothing answers it."""
 
     question: Text
-    passages: list[Evidence]
+    passages: list[Passage]
     answer: str | None = None  # a short span, yes or no; else the passages are the answer
     must: list[list[str]] = []
     history: list[Turn] = []
@@ -147,6 +147,8 @@ def _search(
     layouts = {key: _Document(own, chunks, sentences) for key, own in by_document.items()}
     questions = (_located(row, layouts, hits) for row, hits in zip(rows, all_hits, strict=True))
     usable = [it for it in questions if it and it.hits]
+    if lost := len(rows) - len(usable):
+        reporter.warn(f"{name}: left out {counted(lost, 'question')} with no hits or lost evidence")
     return Corpus(name, folder, chunks, sentences, memories, usable)
 
 
@@ -267,6 +269,6 @@ def _label(asked: _Asked, text: str, line: str, form: str) -> Labelled | None:
         words = {*re.findall(r"\w+", question.lower())}  # no evidence is given, so it is guessed
         sentences = re.split(r"(?<=[.!?]) (?=[A-Z])", text)
         best = max(sentences, key=lambda it: len(words & {*re.findall(r"\w+", it.lower())}))
-        return Labelled(question, [Evidence(line, best)], answer, history=history)
-    evidence = Evidence(line, answer, len(_dense(text[: asked.answer_start or 0])))
+        return Labelled(question, [Passage(line, best)], answer, history=history)
+    evidence = Passage(line, answer, len(_dense(text[: asked.answer_start or 0])))
     return Labelled(question, [evidence], answer if form == "span" else None, history=history)
