@@ -155,7 +155,7 @@ def test_held_out_manuals_are_in_no_batch(tmp_path, data, tiny_llama):
 
 def test_the_fitted_confidence_is_the_chance_of_being_right():
     rng = np.random.default_rng(0)
-    evidence = [Evidence(*row) for row in rng.normal(1, 2, (4000, len(Evidence._fields) - 1))]
+    evidence = [Evidence(*row) for row in rng.normal(1, 2, (4000, len(Evidence._fields)))]
     chances = np.array([sigmoid(it.supported - 0.5 * it.unknown + 0.3) for it in evidence])
     weights = fit(evidence, rng.random(len(chances)) < chances)
     found = np.array([sigmoid(it.log_odds(weights)) for it in evidence])

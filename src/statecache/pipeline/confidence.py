@@ -20,7 +20,9 @@ class Evidence(NamedTuple):
     unknown: float  # and that all the chunks lack
     form: float  # the log-probability of the likeliest form of answer
     polarity: float  # the log-odds of the likelier of yes and no
-    span: float = 0.0  # the log-probability of the short answer, once there is one
+    # Of a short span, once there is one:
+    span: float = 0.0  # its log-probability
+    echo: float = 0.0  # 1 if it only repeats words of the question
 
     def log_odds(self, weights: Mapping[str, float] | None) -> float:
         """By a logistic regression, which train/reader/calibrate.py fits."""

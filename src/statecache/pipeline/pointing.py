@@ -25,6 +25,7 @@ from statecache.pipeline.sentences import list_around, quotation, regions_of, se
 MOST_CHECKS = 4
 CHECK_REACH = 3.0  # nats below the likeliest sentence
 PASSAGE_WORDS = 80
+LEAST_NEIGHBOUR = 1e-3  # of a sentence's probability, for the next one to be quoted with it
 STEM_CHARS, LEAST_WORD_CHARS = 5, 4  # shorter words are mostly grammar
 
 _NEGATION = re.compile(
@@ -127,6 +128,7 @@ def _passage(text: str, spans: Sequence[Span], chances: Floats, number: int) -> 
         (a, b)
         for a, b in [(first, last + 1), (first - 1, last)]
         if a >= 0 and b < len(spans) and _words(text, spans, a, b) <= PASSAGE_WORDS
+        if chances[a if a < first else b] >= LEAST_NEIGHBOUR * chances[number]
     ]:
         first, last = max(ways, key=lambda way: chances[way[0] : way[1] + 1].sum())
     if (listed := list_around(text, spans, last)) and listed.first >= first:

@@ -100,7 +100,10 @@ class ReaderReplier:
         text, evidence, lead = candidate.selected.hit.chunk.text, candidate.evidence, ""
         if form == "span":
             (start, end), logprob = self._span(question, candidate)
-            evidence = evidence._replace(span=max(logprob, LEAST_SPAN_LOGPROB))
+            is_echo = all(
+                word in question.casefold() for word in text[start:end].casefold().split()
+            )
+            evidence = evidence._replace(span=max(logprob, LEAST_SPAN_LOGPROB), echo=float(is_echo))
         elif form == "yes-no":
             (start, end), lead = candidate.statement, "Yes. " if candidate.says_yes else "No. "
         else:

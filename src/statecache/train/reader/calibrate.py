@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from statecache.config import Choices, Settings
-from statecache.measure.metrics import first_word, has_phrases
+from statecache.measure.metrics import f1, first_word, has_phrases
 from statecache.model.reader import read_reader, write_description
 from statecache.pipeline.confidence import Evidence
 from statecache.pipeline.query import Answerer
@@ -18,7 +18,8 @@ from statecache.progress import Reporter
 from statecache.store.store import Store
 from statecache.train.reader.corpus import Corpus, Question
 
-RIDGE = 2.0  # on weights of standardised evidence
+SAME_SPAN_F1 = 0.65  # a label often has a word more than an answer needs
+RIDGE = 2.0
 NEWTON_STEPS = 25
 
 
@@ -60,21 +61,19 @@ def is_right(corpus: Corpus, question: Question, proposal: Proposal) -> bool:
     has_evidence = any(first < end and last > start for first, last in spans)
     if row.form == "yes-no":
         return has_evidence and first_word(proposal.text) == row.answer
+    if proposal.form == "span" and row.answer and f1(proposal.text, [row.answer]) >= SAME_SPAN_F1:
+        return True
     must = row.must or ([[row.answer]] if row.answer else [])
     return has_phrases(proposal.text, must) if must else has_evidence
 
 
 def fit(evidence: Sequence[Evidence], are_right: Sequence[bool]) -> dict[str, float]:
     """A logistic regression, by Newton's method."""
-    raw = np.array(evidence)
-    mean, spread = raw.mean(0), np.where(raw.std(0) > 1e-6, raw.std(0), np.inf)
-    x = np.column_stack([(raw - mean) / spread, np.ones(len(raw))])
-    ridge = np.diag([RIDGE] * len(mean) + [0.1])
+    x = np.column_stack([np.ones(len(evidence)), np.array(evidence)])
+    ridge = np.diag([0.1] + [RIDGE] * len(Evidence._fields))
     weights: NDArray[np.float64] = np.zeros(x.shape[1])
     for _ in range(NEWTON_STEPS):
         p = (1 + np.tanh(x @ weights / 2)) / 2
         curvature = x.T * (p * (1 - p)) @ x + ridge
         weights -= np.linalg.solve(curvature, x.T @ (p - are_right) + ridge @ weights)
-    slopes = weights[:-1] / spread
-    named = zip(("bias", *Evidence._fields), (weights[-1] - slopes @ mean, *slopes), strict=True)
-    return {name: round(float(weight), 4) for name, weight in named}
+    return dict(zip(("bias", *Evidence._fields), weights.round(4).tolist(), strict=True))
