@@ -80,7 +80,7 @@ def _usable_cores() -> int:
 class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Every setting and its default. cli/described.py says what each does."""
 
-    model: str = BUILTIN
+    model: str = READER
     embedder: str = "Xenova/all-MiniLM-L6-v2"
     chunk_tokens: Annotated[int, Meta(ge=8, le=8192)] = 256
     codec: CodecName = "auto"
