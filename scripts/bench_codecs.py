@@ -10,24 +10,25 @@ from pathlib import Path
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # as the command line sets it, before numpy is imported
 
-from statecache.config import Choices
-from statecache.measure.bench import first_token_ms
-from statecache.measure.paragraphs import read_paragraphs
-from statecache.measure.tasks.squad import find_squad
-from statecache.measure.timing import spread
-from statecache.pipeline.encode import Options, encode
-from statecache.pipeline.status import status
+from statecache.eval.bench import first_token_ms
+from statecache.eval.paragraphs import read_paragraphs
+from statecache.eval.tasks.squad import find_squad
+from statecache.eval.timing import spread
+from statecache.ingest.encode import encode
+from statecache.ingest.options import Options
+from statecache.maintain.status import status
 from statecache.progress import SILENT
+from statecache.settings import Overrides
 
 CODECS = ("fp16", "int8", "auto")
 TIMED_STATES = 200
 QUESTIONS_A_ROUND = 20
 
 
-def encoding_rate(folder, choices):
-    encode(folder, [], choices, SILENT, Options(max_state_bytes=0))
+def encoding_rate(folder, overrides):
+    encode(folder, [], overrides, SILENT, Options(max_state_bytes=0))
     limit = TIMED_STATES * status(folder, SILENT).state_bytes
-    done = encode(folder, [], choices, SILENT, Options(max_state_bytes=limit))
+    done = encode(folder, [], overrides, SILENT, Options(max_state_bytes=limit))
     return done.tokens / done.seconds
 
 
@@ -46,15 +47,17 @@ def main():
     options = parser.parse_args()
     paragraphs = list(read_paragraphs(find_squad(options.data)))
     questions = [paragraph.qas[0].question for paragraph in paragraphs]
-    choices = Choices({"model": "builtin", "embedder": "none", "threads": options.threads})
+    overrides = Overrides({"model": "builtin", "embedder": "none", "threads": options.threads})
 
     with tempfile.TemporaryDirectory() as scratch:
         corpus, bare = Path(scratch, "rows.jsonl"), Path(scratch, "bare")
         corpus.write_text("".join(json.dumps({"text": it.context}) + "\n" for it in paragraphs))
-        encode(bare, [corpus], choices.with_flags(codec="int8"), SILENT, Options(max_state_bytes=0))
+        encode(
+            bare, [corpus], overrides.with_flags(codec="int8"), SILENT, Options(max_state_bytes=0)
+        )
         stores, sizes = {codec: Path(scratch, codec) for codec in CODECS}, {}
         for codec, folder in stores.items():
-            encode(folder, [corpus], choices.with_flags(codec=codec), SILENT)
+            encode(folder, [corpus], overrides.with_flags(codec=codec), SILENT)
             held = status(folder, SILENT)
             sizes[codec] = (held.bytes.total - status(bare, SILENT).bytes.total) / held.states
             print(
@@ -66,11 +69,11 @@ def main():
         for turn in range(options.rounds):
             asked = questions[turn :: len(questions) // QUESTIONS_A_ROUND]
             for codec, folder in stores.items():
-                times = [first_token_ms(folder, choices, question) for question in asked]
+                times = [first_token_ms(folder, overrides, question) for question in asked]
                 first_tokens[codec].append(statistics.mean(times))
         for _ in range(options.rounds):
             for codec, folder in stores.items():
-                rates[codec].append(encoding_rate(folder, choices))
+                rates[codec].append(encoding_rate(folder, overrides))
     report("first token, ms", first_tokens)
     report("encoding, tokens/s", rates)
 

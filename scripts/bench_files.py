@@ -11,8 +11,8 @@ import tempfile
 from pathlib import Path
 from random import Random
 
-from statecache.measure.sample import sample_words
-from statecache.measure.timing import STATECACHE, Cost, cost_of
+from statecache.eval.timing import STATECACHE, Cost, cost_of
+from statecache.sample import sample_words
 
 SIZES = (10_000, 100_000)
 FILES_IN_A_FOLDER, WORDS_IN_A_FILE = 100, 20

@@ -24,20 +24,20 @@ import numpy as np
 import torch
 
 from statecache.compose.mixing import compose
-from statecache.config import BUILTIN, Choices, Settings
+from statecache.engine.chunk_encoder import ChunkEncoder
 from statecache.engine.nn.fused.borrowed import bare_package
 from statecache.engine.plan import open_engine
-from statecache.measure.bench import write_corpus
-from statecache.measure.sample import sample_questions
+from statecache.eval.bench import write_corpus
+from statecache.ingest.encode import encode
 from statecache.model.folder import find_model
-from statecache.model.published import PUBLISHED_SHAPES
 from statecache.model.state import zero_state
+from statecache.model.synthetic import PUBLISHED_SHAPES
 from statecache.model.weights import Weights
-from statecache.pipeline.encode import encode
-from statecache.pipeline.query import Answerer
-from statecache.pipeline.reader import Reader
-from statecache.pipeline.setup import Setup
 from statecache.progress import SILENT
+from statecache.query.query import Answerer
+from statecache.sample import sample_questions
+from statecache.session import Session
+from statecache.settings import BUILTIN, Overrides, Settings
 from statecache.store.store import Store
 
 DEVICE = "cuda"
@@ -162,13 +162,15 @@ class StoreRace:
         (model / "config.json").write_text(json.dumps(engine.config.described))
         shutil.copy(find_model(BUILTIN).tokenizer.path, model)
         stack.enter_context(patch.object(Weights, "digest", "random"))
-        stack.enter_context(patch.object(Reader, "engine", engine))
-        self.choices = Choices({"model": str(model), "embedder": "none", "k": K, "max_tokens": 1})
-        write_corpus(self.corpus, Reader(find_model(str(model)), Settings()), STORED_CHUNKS)
+        stack.enter_context(patch.object(ChunkEncoder, "engine", engine))
+        self.overrides = Overrides(
+            {"model": str(model), "embedder": "none", "k": K, "max_tokens": 1}
+        )
+        write_corpus(self.corpus, ChunkEncoder(find_model(str(model)), Settings()), STORED_CHUNKS)
 
     def round(self):
         shutil.rmtree(self.store, ignore_errors=True)
-        encoded = encode(self.store, [self.corpus], self.choices, SILENT)
+        encoded = encode(self.store, [self.corpus], self.overrides, SILENT)
         self.engine.residents.release()
         with Store.reading(self.store, SILENT.warn) as store:
             first, again, quoting = (self._ask(store, way) for way in ("free", "free", "span"))
@@ -180,7 +182,7 @@ class StoreRace:
         }
 
     def _ask(self, store, decode):
-        answerer = Answerer(Setup(store, self.choices.with_flags(decode=decode)), SILENT)
+        answerer = Answerer(Session(store, self.overrides.with_flags(decode=decode)), SILENT)
         answer = answerer.answer(sample_questions()[0])
         assert [source.cached for source in answer.sources] == [True] * K
         return answer.timing_ms.first_token

@@ -13,13 +13,14 @@ from pathlib import Path
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # as the command line sets it, before numpy is imported
 
-from statecache.config import Choices
-from statecache.measure.made_up import MadeUp
-from statecache.measure.paragraphs import read_paragraphs
-from statecache.measure.tasks.squad import find_squad
-from statecache.pipeline.encode import Options, encode
-from statecache.pipeline.status import status
+from statecache.eval.made_up import MadeUp
+from statecache.eval.paragraphs import read_paragraphs
+from statecache.eval.tasks.squad import find_squad
+from statecache.ingest.encode import encode
+from statecache.ingest.options import Options
+from statecache.maintain.status import status
 from statecache.progress import SILENT, Reporter
+from statecache.settings import Overrides
 
 WORKER_CHUNKS, DRIVER_CHUNKS = 1000, 30_000
 STAGES = ("reading", "embedding", "encoding")
@@ -37,8 +38,8 @@ class Stopwatch(Reporter):
 
 
 class Instant(MadeUp):
-    def reading(self, reader):
-        [made] = super().reading(reader)([("", "The ferry leaves at dawn.")])
+    def reading(self, encoder):
+        [made] = super().reading(encoder)([("", "The ferry leaves at dawn.")])
         return lambda texts: (made._replace(key=key) for key, _ in texts)
 
 
@@ -58,7 +59,7 @@ def main():
             corpus.write(part := Path(scratch, f"part{at}"), chunks)
             store, watch = Path(scratch, f"store{at}"), Stopwatch()
             done = encode(
-                store, [part], Choices({"model": "builtin", "threads": 1, **flags}), watch, run
+                store, [part], Overrides({"model": "builtin", "threads": 1, **flags}), watch, run
             )
             rates = (f"{done.chunks.total / watch.seconds[stage]:,.0f}" for stage in STAGES)
             print(name, *rates, f"{status(store, SILENT).state_bytes:,}", sep=" | ", flush=True)

@@ -16,12 +16,12 @@ from itertools import cycle, islice, takewhile
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from statecache.config import Choices
-from statecache.measure.bench import random_model, write_corpus
-from statecache.measure.sample import SAMPLE_CORPUS, sample_questions
-from statecache.measure.timing import STATECACHE, run, spread
+from statecache.engine.chunk_encoder import ChunkEncoder
+from statecache.eval.bench import random_model, write_corpus
+from statecache.eval.timing import STATECACHE, run, spread
 from statecache.model.folder import find_model
-from statecache.pipeline.reader import Reader
+from statecache.sample import SAMPLE_CORPUS, sample_questions
+from statecache.settings import Overrides
 
 LOAD_CLIENTS, LOAD_CHUNKS = 32, 3000
 ROUNDS = 7
@@ -62,8 +62,11 @@ def against_a_cold_command(store: Path, url: str) -> None:
 
 def under_load(store: Path, url: str, pid: int, seconds: int) -> None:
     model = find_model("builtin")
-    reader, corpus = Reader(model, Choices().resolve(model.settings)), store.with_suffix(".jsonl")
-    write_corpus(corpus, reader, LOAD_CHUNKS)
+    encoder, corpus = (
+        ChunkEncoder(model, Overrides().resolve(model.settings)),
+        store.with_suffix(".jsonl"),
+    )
+    write_corpus(corpus, encoder, LOAD_CHUNKS)
     ended, memory = threading.Event(), []
 
     def client(_: int) -> list[int]:

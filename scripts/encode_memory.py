@@ -9,8 +9,8 @@ import tempfile
 from pathlib import Path
 from random import Random
 
-from statecache.measure.sample import sample_words
-from statecache.measure.timing import STATECACHE, cost_of
+from statecache.eval.timing import STATECACHE, cost_of
+from statecache.sample import sample_words
 
 # Chunks. The first run only fills the cache; the last makes an IVF file.
 SIZES = (500, 500, 8_192, 24_576)

@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 import torch
 
-from statecache.config import Choices
-from statecache.measure.sample import SAMPLE_CORPUS
 from statecache.model.folder import find_model
+from statecache.sample import SAMPLE_CORPUS
+from statecache.settings import Overrides
 from statecache.train import recipe
 from statecache.train.batches import Batches
 from statecache.train.gradients import Plain
@@ -39,7 +39,7 @@ def megabytes(name: str, pool: int, chunks_at_once: int | None) -> tuple[float, 
     shape = recipe.Batches(chunks=pool, questions=1, pool_sizes=(pool,))
     plan = recipe.Recipe(1, [source], name, batches=shape, chunks_at_once=chunks_at_once)
     model = find_model(name)
-    settings, student = Choices().resolve(model.settings), Student(model, plan, Machine("cpu"))
+    settings, student = Overrides().resolve(model.settings), Student(model, plan, Machine("cpu"))
     batches = Batches(plan, model, settings, load_source(source, SAMPLE_CORPUS)[:1])
     step = Plain(Objective(student.model, student.weighers, plan, settings, batches.prompts.prefix))
     for parameter in student.learning().values():

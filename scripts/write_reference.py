@@ -14,7 +14,7 @@ import typer
 
 from statecache.cli import COMMANDS, build_app
 from statecache.cli.described import GROUPS
-from statecache.config import Settings, flag_name
+from statecache.settings import Settings, flag_name
 
 DOCS = Path(__file__).parents[1] / "docs"
 OPENING = """# Reference

@@ -7,9 +7,9 @@ import pytest
 from forking import Forker
 from support import REPOSITORY, Cli, family, write_embedder, write_model
 
-from statecache.config import Settings
 from statecache.errors import DownloadError
 from statecache.retrieve.embedder import find_embedder
+from statecache.settings import Settings
 
 # Triton reads this as it is imported, which torch may do while the tests are still being collected.
 if not shutil.which("nvidia-smi"):

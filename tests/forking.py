@@ -18,8 +18,8 @@ from pathlib import Path
 STREAMS = ("stdin", "stdout", "stderr")
 PATIENCE_S = 300
 TAME = {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}  # read on import
-IMPORTED = """api cli.query cli.encode pipeline.loaded pipeline.query pipeline.encode
-    pipeline.fill pipeline.makeup pipeline.repair pipeline.status
+IMPORTED = """api cli.query cli.encode query.query ingest.encode
+    ingest.workers ingest.store_config maintain.repair maintain.status
     engine.native.engine corpus.chunker store.nearest"""
 
 

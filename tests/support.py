@@ -21,13 +21,13 @@ from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 from statecache import kernels
 from statecache.compose import pointer
 from statecache.files import sha256
-from statecache.measure.sample import SAMPLE_CORPUS
 from statecache.model.families import parse_config
 from statecache.model.families.mamba2 import mamba2_config
 from statecache.model.folder import find_model
 from statecache.model.reader import Description, adapted_weights, write_reader
-from statecache.model.state import Attended, Recurrent, Run, State, recurrent_shapes, run_shape
+from statecache.model.state import KVCache, KVSegment, Recurrent, State, recurrent_shapes, run_shape
 from statecache.model.synthetic import write_random_weights
+from statecache.sample import SAMPLE_CORPUS
 
 REPOSITORY = Path(__file__).parents[1]
 tiny = partial(
@@ -176,7 +176,9 @@ def random_state(config, seed=0):
         return state
     shape = run_shape(config, tokens=5 + seed)
     keys, values = np.random.default_rng(seed).standard_normal((2, *shape), np.float32)
-    return state._replace(attended=Attended((Run({"keys": keys, "values": values}),), 5 + seed))
+    return state._replace(
+        attended=KVCache((KVSegment({"keys": keys, "values": values}),), 5 + seed)
+    )
 
 
 def parts_of(state):

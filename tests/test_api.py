@@ -11,8 +11,8 @@ import pytest
 from support import BACKENDS, family, needs_kernels, parts_of, write_files, write_model
 
 import statecache
+from statecache.decode.generate import TextStreamer
 from statecache.errors import CancelledError, IncompatibleError, NoStoreError, UsageError
-from statecache.pipeline.growth import Growth
 from statecache.store.shard_files import Stored
 
 NOTES = {"a.txt": "The ferry leaves at dawn.", "b.txt": "The ferry returns to the pier at dusk."}
@@ -111,9 +111,9 @@ def test_cancelling_ends_the_work_at_the_next_token(open_store, backend):
 
 
 def test_pieces_hold_back_half_a_character_and_the_beginning_of_the_stop():
-    growth = Growth("END", (pieces := []).append)
+    streamer = TextStreamer("END", (pieces := []).append)
     for so_far in ("a \ufffd", "a é", "a é E", "a é EN", "a é ENo E", "a é ENo"):
-        growth.grow(so_far)
+        streamer.grow(so_far)
     assert pieces == ["a", " é", " ENo"]
 
 
@@ -127,9 +127,9 @@ def test_threads_share_passes_and_get_the_very_answers_of_one(cli, open_store, m
     alone = [timeless(cache.query(question, trace=True)) for question in questions]
     monkeypatch.setattr(Passes, "_run", lambda self, it: (sizes.append(len(it)), run(self, it)))
     with ThreadPoolExecutor(4) as threads:
-        with cache._keeper.turn(statecache.Reporter()):  # until all are waiting
+        with cache._shared.turn(statecache.Reporter()):  # until all are waiting
             futures = [threads.submit(cache.query, it, trace=True) for it in questions]
-            while len(cache._keeper._turns._queue) <= len(questions):
+            while len(cache._shared._scheduler._queue) <= len(questions):
                 threading.Event().wait(0.001)
         assert [timeless(future.result()) for future in futures] == alone
     assert max(sizes) == len(questions)

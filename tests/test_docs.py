@@ -10,8 +10,8 @@ from support import REPOSITORY, json_lines, write_files
 
 from statecache.cli import build_app
 from statecache.cli.examples import EXAMPLES
-from statecache.config import SETTING_NAMES
-from statecache.measure.sample import SAMPLE_CORPUS
+from statecache.sample import SAMPLE_CORPUS
+from statecache.settings import SETTING_NAMES
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 BOILER = "The boiler is serviced every October."

@@ -21,9 +21,9 @@ from peers import LlamaCpp, Transformers
 
 from statecache import hub
 from statecache.errors import DownloadError
-from statecache.measure.bench import random_model
-from statecache.measure.plot import Point, draw_lines
-from statecache.measure.timing import run, spread
+from statecache.eval.bench import random_model
+from statecache.eval.plot import Point, draw_lines
+from statecache.eval.timing import run, spread
 from statecache.model.config import Config
 from statecache.model.folder import Model, find_model
 from statecache.model.state import zero_state

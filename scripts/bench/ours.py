@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from statecache.cache import cache_folder
-from statecache.config import Settings
+from statecache.engine.chunk_encoder import ChunkEncoder
 from statecache.engine.native.engine import packed_name
-from statecache.measure.bench import decode_rate, write_corpus
-from statecache.measure.sample import sample_questions
-from statecache.measure.timing import cost_of, run
+from statecache.eval.bench import decode_rate, write_corpus
+from statecache.eval.timing import cost_of, run
 from statecache.model.folder import Model
-from statecache.pipeline.reader import Reader
+from statecache.sample import sample_questions
+from statecache.settings import Settings
 
 STATECACHE = Path(sys.executable).with_name("statecache")
 CHUNK_TOKENS, CHUNKS = 256, 5  # what every contestant is measured on
@@ -40,7 +40,7 @@ class Statecache:
     def __init__(self, model: Model, folder: Path, threads: int, stored_chunks: int) -> None:
         self._model, self._folder, self.store = model, folder, folder / "store"
         self._engine = ("--backend", "native", "--threads", threads)
-        self._reader = Reader(model, Settings(backend="native", threads=threads))
+        self._encoder = ChunkEncoder(model, Settings(backend="native", threads=threads))
         self._encode(self.store, stored_chunks)
         self.ask(CHUNKS)  # fills the user's cache
 
@@ -48,7 +48,7 @@ class Statecache:
         """The figures of a peer; then the whole command; then a later question's first token."""
         encoded = self._encode(self._folder / "timed", TIMED_CHUNKS)
         shutil.rmtree(self._folder / "timed")
-        rates = encoded["tokens"] / encoded["seconds"], decode_rate(self._reader)
+        rates = encoded["tokens"] / encoded["seconds"], decode_rate(self._encoder)
         times = (*zip(*self.ask(CHUNKS), strict=True), self._later_first_tokens_ms())
         return [*rates, *map(statistics.median, times)]
 
@@ -75,7 +75,7 @@ class Statecache:
         return STATECACHE, "query", "--store", self.store, "-k", k, *FIRST_TOKEN, *self._engine
 
     def _encode(self, store: Path, chunks: int) -> dict[str, float]:
-        write_corpus(corpus := store.with_suffix(".jsonl"), self._reader, chunks)
+        write_corpus(corpus := store.with_suffix(".jsonl"), self._encoder, chunks)
         options = ("--model", self._model.name, "--chunk-tokens", CHUNK_TOKENS, *self._engine)
         encoded = run(
             STATECACHE, "encode", corpus, "--store", store, *options, "--codec=int8", "--json"

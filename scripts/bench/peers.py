@@ -12,8 +12,8 @@ from gguf_files import write_gguf
 from ours import CHUNK_TOKENS, CHUNKS
 from transformers import AutoConfig, AutoModelForCausalLM, logging
 
-from statecache.measure.bench import DECODED_TOKENS
-from statecache.measure.timing import run
+from statecache.eval.bench import DECODED_TOKENS
+from statecache.eval.timing import run
 from statecache.model.weights import Weights, as_stored
 
 SLOW_DECODED_TOKENS = 8

@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from statecache.answer import Answer, Found
     from statecache.api import StateCache, encode, open_store
     from statecache.errors import StatecacheError
-    from statecache.pipeline.answer import Answer, Found
     from statecache.progress import Reporter
 
 __version__ = "0.1.0"

@@ -4,24 +4,34 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from copy import copy
+from pathlib import Path
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Self
 
-from statecache.config import Choices, Settings
+from cachetools import LRUCache
+
+from statecache.answer import Answer, Found, check_question
 from statecache.errors import UsageError
 from statecache.files import as_paths
-from statecache.pipeline.answer import Answer, Found
-from statecache.pipeline.question import check_question
 from statecache.progress import SILENT, Reporter
+from statecache.scheduler import Scheduler
+from statecache.session import Session
+from statecache.settings import Overrides, Settings
 from statecache.store.location import locate, named_store, require_own
 
 if TYPE_CHECKING:
+    from statecache.ingest.encode import Encoded
+    from statecache.maintain.status import Status
     from statecache.model.state import State
-    from statecache.pipeline.encode import Encoded
-    from statecache.pipeline.loaded import Keeper
-    from statecache.pipeline.status import Status
+    from statecache.query.query import Answerer
+    from statecache.query.search import Searcher
+    from statecache.query.states import StateLoader
 
 StrPath = str | os.PathLike[str]
+
+KEPT_VARIANTS = 16  # combinations of settings, whose searchers and answerers hold nothing large
 
 
 def encode(
@@ -38,14 +48,15 @@ def encode(
 
     `settings` are those of docs/settings.md. Files that could not be read are in the result.
     """
-    from statecache.pipeline import encode as pipeline
+    from statecache.ingest import encode as ingest
+    from statecache.ingest.options import Options
 
-    folder, choices = locate(store, config, settings, reporter.warn)
+    folder, overrides = locate(store, config, settings, reporter.warn)
     if not named_store(store):
         require_own(folder)
     named = as_paths([paths] if isinstance(paths, str | os.PathLike) else paths)
-    options = pipeline.Options.of(choices, rebuild=rebuild, dry_run=dry_run)
-    return pipeline.encode(folder, named, choices, reporter, options)
+    options = Options.of(overrides, rebuild=rebuild, dry_run=dry_run)
+    return ingest.encode(folder, named, overrides, reporter, options)
 
 
 def open_store(
@@ -56,12 +67,10 @@ def open_store(
     **settings: Any,
 ) -> "StateCache":
     """Open `store`, or else the nearest one. `settings` hold for every question."""
-    from statecache.pipeline.loaded import Keeper
-
-    folder, choices = locate(store, config, settings, reporter.warn)
-    keeper = Keeper(folder, choices, many=True)
-    with keeper.turn(reporter):  # so that a missing store, or other settings than its own, fail now
-        return StateCache(keeper, choices, reporter)
+    folder, overrides = locate(store, config, settings, reporter.warn)
+    cache = StateCache(folder, overrides, reporter, many=True)
+    with cache._shared.turn(reporter):  # a missing store, or other settings than its own, fail now
+        return cache
 
 
 class StateCache:
@@ -71,9 +80,10 @@ class StateCache:
     A method's `options` are settings for that question alone, such as `k=3`.
     """
 
-    def __init__(self, keeper: "Keeper", choices: Choices, reporter: Reporter) -> None:
-        self._keeper, self._choices, self._reporter = keeper, choices, reporter
-        self.folder = keeper.folder
+    def __init__(self, folder: Path, overrides: Overrides, reporter: Reporter, many: bool) -> None:
+        """`many` trades a slower start, and memory for states, for quicker answers."""
+        self.folder, self._overrides, self._reporter = folder.absolute(), overrides, reporter
+        self._shared = _Shared(self.folder, overrides, many)
 
     def __enter__(self) -> Self:
         return self
@@ -83,23 +93,25 @@ class StateCache:
 
     def close(self) -> None:
         """Let go of the store and the model. A later question would load them again."""
-        self._keeper.release()
+        self._shared.release()
 
     def using(self, reporter: Reporter | None = None, **options: Any) -> "StateCache":
         """The same store and model, with other defaults or another reporter."""
-        choices = self._choices.for_question(options)
-        return StateCache(self._keeper, choices, reporter or self._reporter)
+        other = copy(self)
+        other._overrides = self._overrides.for_question(options)
+        other._reporter = reporter or self._reporter
+        return other
 
     def load(self, *, chunks: Sequence[str] = (), **options: Any) -> Settings:
         """Load now what such a `query` needs, and return the settings that it would have."""
-        with self._keeper.turn(self._reporter) as loaded:
-            return loaded.answerer(self._choices.for_question(options), chunks).settings
+        with self._shared.turn(self._reporter) as shared:
+            return shared.answerer(self._overrides.for_question(options), chunks).settings
 
     def search(self, question: str, **options: Any) -> Found:
         """The chunks that best match `question`. It loads no language model."""
         check_question(question)
-        with self._keeper.turn(self._reporter) as loaded:
-            return loaded.searcher(self._choices.for_question(options)).search(question)
+        with self._shared.turn(self._reporter) as shared:
+            return shared.searcher(self._overrides.for_question(options)).search(question)
 
     def query(
         self,
@@ -118,8 +130,8 @@ class StateCache:
         must ask none itself. Setting `cancel` ends the work with a `CancelledError`.
         """
         check_question(question)
-        with self._keeper.turn(self._reporter, cancel) as loaded:
-            answerer = loaded.answerer(self._choices.for_question(options), chunks)
+        with self._shared.turn(self._reporter, cancel) as shared:
+            answerer = shared.answerer(self._overrides.for_question(options), chunks)
             return answerer.answer(question, trace=trace, attribute=attribute, on_text=on_text)
 
     def stream(self, question: str, **options: Any) -> Iterator[str | Answer]:
@@ -142,10 +154,76 @@ class StateCache:
         self, chunks: Sequence[str], relevance: Sequence[float] | None = None, **options: Any
     ) -> "State":
         """The model's memory after the chunks of these ids, the most relevant last."""
-        with self._keeper.turn(self._reporter) as loaded:
-            return loaded.answerer(self._choices.for_question(options), chunks).composed(relevance)
+        with self._shared.turn(self._reporter) as shared:
+            return shared.answerer(self._overrides.for_question(options), chunks).composed(
+                relevance
+            )
 
     def status(self) -> "Status":
-        from statecache.pipeline.status import status
+        from statecache.maintain.status import status
 
         return status(self.folder, self._reporter)
+
+
+class _Shared:
+    """What a store's callers share: one session, at which they take turns."""
+
+    def __init__(self, folder: Path, overrides: Overrides, many: bool) -> None:
+        self._folder, self._overrides, self._many = folder, overrides, many
+        self._scheduler = Scheduler()
+        self._searchers = LRUCache[str, "Searcher"](KEPT_VARIANTS)
+        self._answerers = LRUCache[str, "Answerer"](KEPT_VARIANTS)
+        self._session: Session | None = None
+        self._states: StateLoader | None = None
+        self._warned: tuple[int, Reporter] | None = None  # at which commit, and whom
+
+    @contextmanager
+    def turn(self, reporter: Reporter, cancel: threading.Event | None = None) -> Iterator[Self]:
+        """The store is opened anew after a rebuild, or once its folder has become another."""
+        with self._scheduler.taken(reporter, cancel):
+            if not (self._session and self._session.is_current(self._folder)):
+                self._drop_session()  # first, so that two models are not held for long
+                self._session = Session.open(self._folder, self._overrides, self._scheduler.warn)
+            with self._session.store.catalog.transaction():
+                changed_ns = self._session.store.catalog.changed_ns()
+            if self._warned != (changed_ns, reporter):  # they are cheap, and warn as they start
+                self._searchers.clear()
+                self._answerers.clear()
+                self._warned = changed_ns, reporter
+            yield self
+
+    def release(self) -> None:
+        with self._scheduler.taken(SILENT):
+            self._drop_session()
+
+    def searcher(self, overrides: Overrides) -> "Searcher":
+        from statecache.query.search import Searcher
+
+        if (key := repr(overrides)) not in self._searchers:
+            session = self._varied(overrides)
+            self._searchers[key] = Searcher(
+                session, session.settings, self._scheduler, many=self._many
+            )
+        return self._searchers[key]
+
+    def answerer(self, overrides: Overrides, chunk_ids: Sequence[str]) -> "Answerer":
+        from statecache.query.query import Answerer  # `search` needs no model
+
+        chunk_ids = (chunk_ids,) if isinstance(chunk_ids, str) else tuple(chunk_ids)
+        if (key := repr((overrides, chunk_ids))) not in self._answerers:
+            session = self._varied(overrides)
+            answerer = Answerer(
+                session, self._scheduler, chunk_ids, many=self._many, states=self._states
+            )
+            self._answerers[key], self._states = answerer, answerer.states
+            session.encoder.engine.pause = self._scheduler.pause
+        return self._answerers[key]
+
+    def _varied(self, overrides: Overrides) -> Session:
+        assert self._session
+        return self._session.varied(overrides)
+
+    def _drop_session(self) -> None:
+        self._session = self._states = self._warned = None
+        self._searchers.clear()
+        self._answerers.clear()

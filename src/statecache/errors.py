@@ -1,5 +1,7 @@
 """Failures that a user can mend. A message says what failed, where, and what to do."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 
 
@@ -91,3 +93,14 @@ class NoStoreError(StatecacheError):
 class LockedError(StatecacheError):
     code = "locked"
     exit_code = Exit.LOCKED
+
+
+@contextmanager
+def needing_extra(name: str) -> Iterator[None]:
+    """Around the import of what only the extra `name` installs."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise StatecacheError(
+            f"{error.name} is not installed: run `pip install 'statecache[{name}]'`"
+        ) from error

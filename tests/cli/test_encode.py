@@ -6,7 +6,7 @@ import pytest
 from safetensors import safe_open
 from support import TINY, contents, edit_tensors, json_lines, write_files, write_model
 
-from statecache.measure.sample import SAMPLE_CORPUS
+from statecache.sample import SAMPLE_CORPUS
 
 FERRY, PUFFINS = "The ferry leaves at dawn.", "Puffins eat sand eels."
 BINARY = Random(0).randbytes(2000)

@@ -15,7 +15,7 @@ import statecache
 from statecache.corpus import parts, sandbox, unpack
 from statecache.corpus.readers import read_file
 from statecache.errors import StatecacheError
-from statecache.pipeline import intake
+from statecache.ingest import load
 
 FERRY = "The ferry leaves at dawn."
 
@@ -77,7 +77,7 @@ def test_a_reader_that_fails_costs_one_file_once(cli, encode, monkeypatch):
 
 def test_a_reader_that_outlasts_a_run_is_tried_again_only_by_a_longer_one(cli, encode, monkeypatch):
     cli.encode({"a.txt": FERRY})
-    monkeypatch.setattr(intake, "LEAST_WAIT_S", 0.2)
+    monkeypatch.setattr(load, "LEAST_WAIT_S", 0.2)
     write_files(cli.folder / "docs", {"blocks.txt": "The puffins."})
     [failure] = encode(max_time=0)[0].failed
     assert failure.new
@@ -91,7 +91,7 @@ def test_a_reader_that_outlasts_a_run_is_tried_again_only_by_a_longer_one(cli, e
 
 def test_a_file_that_is_now_refused_keeps_its_text_until_it_changes(cli, encode, monkeypatch):
     cli.encode({"a.docx": word(FERRY)})
-    monkeypatch.setattr(intake, "READERS_VERSION", intake.READERS_VERSION + 1)
+    monkeypatch.setattr(load, "READERS_VERSION", load.READERS_VERSION + 1)
     monkeypatch.setattr(unpack, "MAX_FILE_BYTES", 10)
     for settings in ({}, {"rebuild": True, "chunk_tokens": 100}):
         result, reads = encode(**settings)

@@ -6,12 +6,12 @@ import os
 import pytest
 from support import contents, json_lines, substance, write_embedder, write_files, write_model
 
-from statecache.config import Choices
 from statecache.corpus import sandbox
 from statecache.corpus.readers import read_file
+from statecache.ingest.encode import encode
 from statecache.model import folder
-from statecache.pipeline.encode import encode
 from statecache.progress import SILENT
+from statecache.settings import Overrides
 
 FERRY, PUFFINS = "The ferry leaves at dawn.", "The puffins eat sand eels."
 ROWS = {"r.jsonl": json_lines(*({"text": f"The boat {number}."} for number in range(3)))}
@@ -112,8 +112,8 @@ def test_builtin_means_the_stores_own_copy_until_a_rebuild(cli, monkeypatch):
     (cli.folder / "builtin").symlink_to(cli.model)  # as an earlier release had it
     monkeypatch.setattr(folder, "ASSETS", cli.folder)
     docs = write_files(cli.folder / "docs", {"a.txt": FERRY})
-    choices = Choices({"model": "builtin", "embedder": "none", "device": "cpu"})
-    encode(cli.store, [docs], choices, SILENT)
+    overrides = Overrides({"model": "builtin", "embedder": "none", "device": "cpu"})
+    encode(cli.store, [docs], overrides, SILENT)
     [old] = (cli.store / "models").iterdir()
     assert cli.json("encode", "--model", "builtin")["tokens"] == 0
     assert cli.json("query", "ferry?")["sources"][0]["cached"]
@@ -131,7 +131,7 @@ def test_a_file_that_changes_while_it_is_read_is_read_again(cli, monkeypatch):
     cli.encode({"a.txt": PUFFINS})
     write_files(cli.folder, {"docs/a.txt": FERRY})
     monkeypatch.setattr(sandbox, "read_file", read_then_edit)
-    encode(cli.store, [], Choices(), SILENT)
+    encode(cli.store, [], Overrides(), SILENT)
     assert cli.json("search", "dawn")["sources"][0]["stale"]
     cli("encode")
     assert (cli.paths("dawn"), cli.paths("dusk")) == ([], ["a.txt"])

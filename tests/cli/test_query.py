@@ -13,8 +13,8 @@ from support import (
     write_model,
 )
 
-from statecache.measure.sample import SAMPLE_CORPUS
 from statecache.model.folder import find_model
+from statecache.sample import SAMPLE_CORPUS
 
 QUESTION = "When does the ferry leave the station?"
 METHODS = ["picaso-r", "picaso-s", "caso", "soup", "sum", "max", "concat", "piconcat-r", "none"]

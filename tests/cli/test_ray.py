@@ -17,7 +17,7 @@ pytest.importorskip("ray")
 
 HEAD = """
 import sys
-from statecache.pipeline.cluster.connection import connected
+from statecache.ingest.cluster import connected
 with connected("local", 2):
     import ray
     print(ray.get_runtime_context().gcs_address, flush=True)

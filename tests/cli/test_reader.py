@@ -8,9 +8,9 @@ import pytest
 from support import BACKENDS, Cli, needs_kernels, write_files, write_tiny_reader
 
 import statecache
-from statecache.config import MethodName
+from statecache.decode.sentences import split
 from statecache.model import folder
-from statecache.pipeline.sentences import split
+from statecache.settings import MethodName
 
 NOTES = {
     "ferry.md": "# Ferry\n\nThe ferry leaves at dawn. Dogs may not travel on the ferry.",

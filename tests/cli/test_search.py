@@ -7,7 +7,7 @@ import onnx
 import pytest
 from support import Cli, json_lines, write_embedder, write_files
 
-from statecache.measure.sample import SAMPLE_CORPUS
+from statecache.sample import SAMPLE_CORPUS
 
 FILES = {
     "boats.txt": "The vessel departs from the harbour every morning.",

@@ -11,7 +11,7 @@ import pytest
 from support import json_lines, write_files
 
 from statecache import __version__
-from statecache.measure.sample import SAMPLE_CORPUS
+from statecache.sample import SAMPLE_CORPUS
 
 
 def on_a_terminal(cli, *arguments, columns=0, exit=0):

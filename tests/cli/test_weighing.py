@@ -8,8 +8,8 @@ import torch
 from support import TINY, Cli, transformers_logprobs, write_model
 from transformers import AutoModel, BertConfig, BertForSequenceClassification
 
-from statecache.measure.sample import SAMPLE_CORPUS
 from statecache.model.weigher import KEY_WIDTH, Router, Weigher, write_weigher
+from statecache.sample import SAMPLE_CORPUS
 
 QUESTION = "When does the ferry leave the station?"
 EXACT = ("--precision", "fp32", "--trace")

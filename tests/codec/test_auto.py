@@ -14,19 +14,18 @@ from support import (
     write_model,
 )
 
-from statecache.codec.allotment import allot, expected_loss, log_decay_bytes, state_bytes
 from statecache.codec.calibration import Calibration
 from statecache.codec.packing import pack, unpack
-from statecache.codec.survey import Moments
+from statecache.codec.survey import Moments, allot, expected_loss, log_decay_bytes, state_bytes
 from statecache.compose.mixing import add_up, compose
-from statecache.config import Settings
+from statecache.engine.chunk_encoder import ChunkEncoder
 from statecache.engine.nn.engine import TorchEngine
 from statecache.errors import ModelError
+from statecache.ingest.probes import Surveyor
 from statecache.model.folder import find_model
 from statecache.model.state import State, zero_state
-from statecache.pipeline.probes import Surveyor
-from statecache.pipeline.reader import Reader
 from statecache.progress import SILENT
+from statecache.settings import Settings
 from statecache.store.calibrations import SAMPLE_TEXTS
 from statecache.store.shard_files import size_of
 
@@ -50,8 +49,8 @@ def calibrated(config, tolerance):
 
 
 def surveyed(folder):
-    reader = Reader(find_model(str(folder)), Settings(threads=1))
-    return Surveyor(reader, sentences(SAMPLE_TEXTS, Random(0))).survey(SILENT)
+    encoder = ChunkEncoder(find_model(str(folder)), Settings(threads=1))
+    return Surveyor(encoder, sentences(SAMPLE_TEXTS, Random(0))).survey(SILENT)
 
 
 @pytest.mark.parametrize("config", [TINY, ODD], ids=["even", "odd, in two groups"])

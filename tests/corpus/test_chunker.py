@@ -3,8 +3,8 @@ from random import Random
 
 import pytest
 
-from statecache.config import Settings
 from statecache.corpus.chunker import cut, sentence_spans
+from statecache.settings import Settings
 
 LIMIT = 64
 

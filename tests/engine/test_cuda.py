@@ -7,10 +7,10 @@ import pytest
 import torch
 from support import TINY, json_lines, log_softmax, random_state, random_tokens, write_files
 
-from statecache.config import Settings
 from statecache.engine.nn.engine import BATCH_LIMITS, TorchEngine
 from statecache.engine.plan import open_engine, plan_engine
 from statecache.model.folder import find_model
+from statecache.settings import Settings
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 

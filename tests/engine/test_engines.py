@@ -23,10 +23,10 @@ from support import (
 
 from statecache.codec.packing import pack, unpack
 from statecache.compose.mixing import compose
-from statecache.config import Settings
 from statecache.engine.plan import open_engine
 from statecache.model.folder import find_model
 from statecache.model.state import State, zero_state
+from statecache.settings import Settings
 
 pytestmark = pytest.mark.parametrize("backend", BACKENDS)
 

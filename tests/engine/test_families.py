@@ -17,11 +17,11 @@ from support import (
 
 from statecache.codec.packing import CODECS, pack, unpack
 from statecache.compose.mixing import add_up, compose
-from statecache.config import Settings
 from statecache.engine.plan import open_engine
 from statecache.errors import ModelError, UsageError
 from statecache.model.folder import find_model
 from statecache.model.state import zero_state
+from statecache.settings import Settings
 
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 64}
 LLAMA_3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}

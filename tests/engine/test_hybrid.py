@@ -14,10 +14,10 @@ from support import (
 from statecache.codec.packing import unpack_part
 from statecache.compose.head_states import as_tokens, chunk_state
 from statecache.compose.mixing import add_up, compose
-from statecache.config import Settings
 from statecache.engine.plan import engine_for
 from statecache.model.folder import find_model
 from statecache.model.state import zero_state
+from statecache.settings import Settings
 
 PREFIX, QUESTION = random_tokens(3, seed=1), random_tokens(7, seed=2)
 CHUNKS = [random_tokens(length, seed=length) for length in (1, 70, 33)]

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from statecache.config import Choices, Settings
 from statecache.engine import plan as planning
 from statecache.errors import UsageError
-from statecache.measure.doctor import examine
+from statecache.maintain.doctor import examine
+from statecache.settings import Overrides, Settings
 
 
 @pytest.fixture(autouse=True)
@@ -47,6 +47,6 @@ def test_mamba_ssm_refuses_what_it_cannot_do(options, advice):
 
 
 def test_doctor_says_why_the_reference_runs(tmp_path, tiny_model):
-    choices = Choices({"device": "cpu", "precision": "bf16", "model": str(tiny_model)})
-    details = {check.name: check.detail for check in examine(tmp_path, choices).checks}
+    overrides = Overrides({"device": "cpu", "precision": "bf16", "model": str(tiny_model)})
+    details = {check.name: check.detail for check in examine(tmp_path, overrides).checks}
     assert "reference on cpu, bf16 weights, because the native back end has" in details["back end"]

@@ -10,12 +10,12 @@ import safetensors.numpy
 import torch
 from support import REPOSITORY, TINY, edit_config, edit_tensors, tiny, write_model
 
-from statecache.config import read_settings
 from statecache.errors import ModelError, UnsupportedModelError
 from statecache.model.families import parse_config
 from statecache.model.folder import ASSETS, find_model
-from statecache.model.published import PUBLISHED_SHAPES
 from statecache.model.state import recurrent_shapes
+from statecache.model.synthetic import PUBLISHED_SHAPES
+from statecache.settings import read_settings
 
 STATE_SPACES_TINY = {
     "d_model": 32,

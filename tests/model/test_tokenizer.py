@@ -6,10 +6,10 @@ from support import write_chat
 from tokenizers.normalizers import Prepend, Replace, Sequence
 from tokenizers.pre_tokenizers import Metaspace
 
-from statecache.config import Settings
+from statecache.decode.span import Quotable
 from statecache.model.folder import find_model
 from statecache.model.tokenizer import Prompts, Tokenizer
-from statecache.pipeline.quotable import Quotable
+from statecache.settings import Settings
 
 TURNS = "<s>{{ messages[0].content }}</s><s>"
 

@@ -7,7 +7,7 @@ from itertools import count
 import pytest
 from support import flip_a_bit, json_lines, substance, write_files
 
-from statecache.pipeline.repair import check
+from statecache.maintain.repair import check
 from statecache.progress import SILENT
 from statecache.store.location import has_store
 

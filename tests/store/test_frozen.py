@@ -3,10 +3,10 @@
 import pytest
 from support import contents, substance, write_files
 
-from statecache.config import Choices
-from statecache.pipeline.setup import Setup
+from statecache.session import Session
+from statecache.settings import Overrides
 from statecache.store.catalog import FORMAT
-from statecache.store.faiss_files import MappedIndex, windows_of
+from statecache.store.nearest import MappedIndex, windows_of
 from statecache.store.store import Store
 
 STORES = [*((1, name) for name in ("mamba2", "granite", "llama", "mamba1")), (2, "granite")]
@@ -71,9 +71,9 @@ def test_it_takes_new_text_and_encodes_none_of_the_old_again(cli, recorded):
 
 def test_its_keys_words_and_indexes_are_what_would_be_made_now(cli, recorded):
     with Store.reading(cli.store, pytest.fail) as store:
-        reader = Setup(store, Choices()).reader
+        encoder = Session(store, Overrides()).encoder
         for text, *measured in store.catalog.rows("SELECT text, tokens, state_key FROM texts"):
-            assert [*reader.measure(text)] == measured
+            assert [*encoder.measure(text)] == measured
         [file] = store.indexes.listed()
         index = MappedIndex(store.indexes.map(file))
         windows, ids = windows_of(next(store.vectors.pages(file.ids)), store.vectors.dimensions())

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from support import flip_a_bit, sentences
 
-from statecache.pipeline.budget import Budget
-from statecache.pipeline.upkeep import write_indexes
-from statecache.store import bm25, faiss_files, indexes
+from statecache.ingest.budget import Budget
+from statecache.ingest.compact import write_indexes
+from statecache.store import bm25, indexes
+from statecache.store import nearest as faiss_files
 from statecache.store.ids import texts_under
 from statecache.store.store import Store
 

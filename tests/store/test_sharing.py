@@ -10,16 +10,16 @@ from dataclasses import replace
 import pytest
 from support import contents, json_lines, write_files
 
-from statecache.config import Choices
 from statecache.errors import IncompatibleError
-from statecache.pipeline.query import Answerer
-from statecache.pipeline.repair import check
-from statecache.pipeline.setup import Setup
+from statecache.maintain.repair import check
 from statecache.progress import SILENT, Reporter
+from statecache.query.query import Answerer
+from statecache.session import Session
+from statecache.settings import Overrides
 from statecache.store.store import Store
 
 FILES = {"a.txt": "The ferry leaves at dawn.", "b.txt": "The puffins eat sand eels."}
-QUICK = Choices({"device": "cpu", "max_tokens": 1, "threads": 1})
+QUICK = Overrides({"device": "cpu", "max_tokens": 1, "threads": 1})
 
 
 class Strict(Reporter):
@@ -36,7 +36,7 @@ def rows(version):
 def test_a_reader_that_holds_a_shard_keeps_its_state_and_then_sees_the_new_store(cli):
     cli.encode({"a.txt": FILES["a.txt"]})
     with Store.reading(cli.store, SILENT.warn) as store:
-        answerer = Answerer(Setup(store, QUICK), SILENT)
+        answerer = Answerer(Session(store, QUICK), SILENT)
         [old] = answerer.answer("ferry?").sources
         with store.transaction():
             [held] = store.shards.map([store.chunks.by_id(old.id).state_key])
@@ -58,7 +58,7 @@ def test_readers_in_a_loop_never_fail_during_encode_and_gc(full, nights):
 
     answers = []
     with Store.reading(full.store, Strict().warn) as store, ThreadPoolExecutor() as pool:
-        answerer = Answerer(Setup(store, QUICK.with_flags(retriever="bm25")), Strict())
+        answerer = Answerer(Session(store, QUICK.with_flags(retriever="bm25")), Strict())
         writer = pool.submit(write)
         while not writer.done():
             answers.append(answerer.answer("ferry?"))
@@ -103,7 +103,7 @@ def test_a_second_writer_is_turned_away_or_waits_but_a_reader_does_neither(cli):
 def test_a_reader_never_takes_the_states_of_a_rebuilt_store(cli):
     cli.encode(FILES)
     with Store.reading(cli.store, SILENT.warn) as store:
-        answerer = Answerer(Setup(store, QUICK), SILENT)
+        answerer = Answerer(Session(store, QUICK), SILENT)
         cli("encode", "--rebuild", "--codec", "fp16")
         with pytest.raises(IncompatibleError, match="rebuilt"):
             answerer.answer("ferry?")

@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 from support import json_lines, write_files
 
-from statecache.config import Settings
 from statecache.model.folder import find_model
 from statecache.progress import SILENT
+from statecache.settings import Settings
 from statecache.train.recipe import read_recipe
 from statecache.train.sources import load_source
 

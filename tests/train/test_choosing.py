@@ -5,11 +5,11 @@ from collections import Counter
 import pytest
 from support import family, json_lines, transformers_logprobs, write_files, write_model
 
-from statecache.config import Choices
 from statecache.errors import InputError, UsageError
 from statecache.model.folder import find_model
-from statecache.pipeline.choose import Chooser
 from statecache.progress import SILENT
+from statecache.query.choose import Chooser
+from statecache.settings import Overrides
 from statecache.train.choosing import Choosing
 from statecache.train.student import Machine
 
@@ -58,7 +58,7 @@ def course(workshop, **overrides):
 
 def test_tuning_teaches_the_answer_and_the_model_brings_its_mask(workshop):
     def chance_of_cork(model):
-        chooser = Chooser.open(workshop.folder, Choices({"model": str(model)}), SILENT)
+        chooser = Chooser.open(workshop.folder, Overrides({"model": str(model)}), SILENT)
         return chooser.choose("Boat 99?", ["cork", "oak"]).options[0].probability
 
     history = workshop.train().validation

@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from statecache.compose.unmixing import token_masses
-from statecache.config import Settings
+from statecache.decode.unmixing import Unmixer
 from statecache.engine.nn.model import LanguageModel
 from statecache.errors import UsageError
 from statecache.model.folder import find_model
 from statecache.model.tokenizer import Prompts
-from statecache.pipeline.unmixed import Unmixer
+from statecache.settings import Settings
 from statecache.train.held import held_entries
 from statecache.train.lanes import FEATURES, Lanes
 from statecache.train.spans import Asked, list_choices

@@ -8,12 +8,12 @@ import pytest
 import torch
 from support import REPOSITORY, json_lines, needs_kernels, write_files, write_tiny_reader
 
-from statecache.config import Choices
+from statecache.decode.confidence import Evidence, sigmoid
 from statecache.model.folder import find_model
-from statecache.pipeline.confidence import Evidence, sigmoid
-from statecache.pipeline.query import Answerer
-from statecache.pipeline.setup import Setup
 from statecache.progress import SILENT
+from statecache.query.query import Answerer
+from statecache.session import Session
+from statecache.settings import Overrides
 from statecache.store.store import Store
 from statecache.train.reader.calibrate import fit
 from statecache.train.reader.corpus import load_corpora
@@ -112,14 +112,14 @@ def test_the_trainer_computes_what_query_does(tmp_path, data, tiny_llama):
     with torch.no_grad():
         losses = course._objective(Batch(examples, 2, 1, 0)).pointer
 
-    choices = Choices({"k": 3, "precision": "fp32"})
+    overrides = Overrides({"k": 3, "precision": "fp32"})
     with (
         Store.reading(examples[0].corpus.store, print) as store,
         pytest.MonkeyPatch.context() as it,
     ):
-        it.setattr("statecache.pipeline.pointing.MOST_CHECKS", 99)
-        it.setattr("statecache.pipeline.pointing.CHECK_REACH", math.inf)
-        answerer = Answerer(Setup(store, choices), SILENT)
+        it.setattr("statecache.decode.pointing.MOST_CHECKS", 99)
+        it.setattr("statecache.decode.pointing.CHECK_REACH", math.inf)
+        answerer = Answerer(Session(store, overrides), SILENT)
         for example, loss in zip(examples, losses, strict=True):
             [(chunk, number)], corpus = example.evidence, example.corpus
             [found] = (
@@ -142,7 +142,7 @@ def test_yes_or_no_and_dialogue_data_sets_get_their_evidence(tmp_path, tiny_llam
     write_files(tmp_path, {"rows.jsonl": json_lines(*rows)})
     model = find_model(str(write_tiny_reader(tmp_path / "m", tiny_llama)))
     source = ReaderSource(files="rows.jsonl", form="passage")
-    settings = Choices({"embedder": "none"}).resolve(model.settings)
+    settings = Overrides({"embedder": "none"}).resolve(model.settings)
     [corpus] = load_corpora(source, tmp_path, model, settings, SILENT)
     found = [(it.row.form, it.evidence, len(it.row.history)) for it in corpus.questions]
     assert found == [("yes-no", [(0, 1)], 0), ("passage", [(0, 1)], 1)]

@@ -10,12 +10,12 @@ import torch
 from support import REPOSITORY, TINY, edit_tensors, json_lines, transformers_logprobs, write_files
 from support import write_model as write_tiny_model
 
-from statecache.config import Settings
 from statecache.engine.nn.model import LanguageModel
 from statecache.errors import StatecacheError
 from statecache.model.folder import find_model
 from statecache.model.weigher import read_weigher
 from statecache.progress import Reporter
+from statecache.settings import Settings
 from statecache.train.gradients import Plain
 from statecache.train.lora import adapters
 from statecache.train.memory import estimate_memory

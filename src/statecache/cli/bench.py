@@ -10,8 +10,8 @@ from statecache.files import as_paths
 from statecache.progress import counted, human_bytes
 
 if TYPE_CHECKING:
-    from statecache.measure.bench import Benchmark
-    from statecache.measure.scale import Scale, Size
+    from statecache.eval.bench import Benchmark
+    from statecache.eval.scale import Scale, Size
 
 SIZES = (10_000, 100_000, 1_000_000)
 MOST_REAL = 20_000
@@ -54,21 +54,21 @@ def bench(
     commands on them.
     """
     if subject == "speed":
-        from statecache.measure.bench import benchmark
+        from statecache.eval.bench import benchmark
 
         if paths or sizes or real or questions or keep:
             raise UsageError("a path, --size, --real, --questions and --keep need `bench scale`")
-        call.choices.forbid("text_field", because="to `bench speed`")
+        call.overrides.forbid("text_field", because="to `bench speed`")
         if shape:
-            call.choices.forbid("model", because="with --shape")
-        return call.show(benchmark(call.choices, shape, repeats, call.reporter), _print_benchmark)
+            call.overrides.forbid("model", because="with --shape")
+        return call.show(benchmark(call.overrides, shape, repeats, call.reporter), _print_benchmark)
 
-    from statecache.measure.sample import SAMPLE_CORPUS
-    from statecache.measure.scale import Plan, benchmark_scale
+    from statecache.eval.scale import Plan, benchmark_scale
+    from statecache.sample import SAMPLE_CORPUS
 
     if shape:
         raise UsageError("--shape does not apply to `bench scale`: leave it out")
-    call.choices.forbid("k", "device", "backend", "precision", because="to `bench scale`")
+    call.overrides.forbid("k", "device", "backend", "precision", because="to `bench scale`")
     lines = questions.read_text("utf-8-sig", errors="replace").splitlines() if questions else []
     plan = Plan(
         paths=as_paths(paths) or [SAMPLE_CORPUS],
@@ -78,7 +78,7 @@ def bench(
         repeats=repeats,
         keep=keep,
     )
-    return call.show(benchmark_scale(plan, call.choices, call.reporter), _print_scale)
+    return call.show(benchmark_scale(plan, call.overrides, call.reporter), _print_scale)
 
 
 def _print_scale(result: "Scale") -> None:

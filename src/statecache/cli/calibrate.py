@@ -18,8 +18,8 @@ def calibrate(
     As calibration.safetensors in the model's folder, it serves corpora that are too small to
     calibrate on. The store is not changed.
     """
-    from statecache.pipeline.calibrate import write_own
+    from statecache.ingest.calibrate import write_own
 
-    result = write_own(call.store, output, call.choices, call.reporter)
+    result = write_own(call.store, output, call.overrides, call.reporter)
     line = f"wrote {safe_name(result.path)}; a state takes {human_bytes(result.state_bytes)}"
     call.report(result, lambda _: say(line))

@@ -14,9 +14,9 @@ def check(
     deep: Annotated[bool, typer.Option("--deep", help="Read every byte.")] = False,
 ) -> None:
     """Verify the store, changing nothing. It exits 5 on damage."""
-    from statecache.pipeline import repair as pipeline
+    from statecache.maintain import repair as library
 
-    result = pipeline.check(call.store, call.reporter, deep=deep)
+    result = library.check(call.store, call.reporter, deep=deep)
     if result.ok:
         how = "match their checksums" if deep else "are there (--deep reads them)"
         files = f"{counted(result.files, 'file')} of {human_bytes(result.bytes)}"

@@ -11,7 +11,7 @@ from statecache.cli.terminal import one_line, printing_to, safe, say, styled
 from statecache.errors import Exit, UsageError
 
 if TYPE_CHECKING:
-    from statecache.pipeline.choose import Chooser, Chosen
+    from statecache.query.choose import Chooser, Chosen
 
 
 class _Row(msgspec.Struct):
@@ -45,7 +45,7 @@ def choose(
     It needs a transformer: --model, or the store's. It retrieves nothing: give any passages with
     --context.
     """
-    from statecache.pipeline.choose import Chooser, check_choice
+    from statecache.query.choose import Chooser, check_choice
 
     if (question is None) == (batch is None) or (batch is not None and (options or context)):
         raise UsageError("give either a question with its options, or --batch FILE")
@@ -56,7 +56,7 @@ def choose(
         if output:
             stack.enter_context(printing_to(output))
         rows = None if batch is None else stack.enter_context(opened_rows(batch))
-        chooser = Chooser.open(call.store, call.choices, call.reporter)
+        chooser = Chooser.open(call.store, call.overrides, call.reporter)
         if rows:
             all_sound = answer_rows(rows, lambda row: _choose_in(row, chooser), call.reporter)
         else:

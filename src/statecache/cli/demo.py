@@ -6,9 +6,9 @@ from statecache.cli.encode import print_encoded
 from statecache.cli.options import ENCODING, ENGINE, Call, command
 from statecache.cli.sources import AnswerPrinter
 from statecache.cli.terminal import print_json, say, styled
-from statecache.config import BUILTIN, NO_EMBEDDER, Choices
 from statecache.errors import DownloadError
 from statecache.progress import Reporter
+from statecache.settings import BUILTIN, NO_EMBEDDER, Overrides
 
 DOCUMENTS = Path(__file__).parents[1] / "assets" / "demo"
 # A fact, a how-to, a "no", and one that the documents do not answer.
@@ -23,12 +23,12 @@ QUESTIONS = (
 @command(*ENCODING, *ENGINE)
 def demo(call: Call) -> None:
     """Encode sample documents, and answer questions about them."""
-    from statecache.pipeline.encode import encode
+    from statecache.ingest.encode import encode
 
-    choices, reporter = _with_what_can_be_had(call.choices, call.reporter), call.reporter
+    overrides, reporter = _with_what_can_be_had(call.overrides, call.reporter), call.reporter
     with tempfile.TemporaryDirectory(prefix="statecache-demo-") as folder:
-        encoded = encode(Path(folder), [DOCUMENTS], choices, reporter)
-        with replace(call, store=Path(folder), choices=choices).open(many=False) as cache:
+        encoded = encode(Path(folder), [DOCUMENTS], overrides, reporter)
+        with replace(call, store=Path(folder), overrides=overrides).open(many=False) as cache:
             settings, answers = cache.load(), [*map(cache.query, QUESTIONS)]
 
     if call.json:
@@ -39,14 +39,14 @@ def demo(call: Call) -> None:
     for answer in answers:
         say(styled(f'\n$ statecache query "{answer.question}"', fg="cyan"))
         AnswerPrinter(settings, reporter).finish(answer, alone=call.quiet)
-    if choices.resolve().model == BUILTIN:
+    if overrides.resolve().model == BUILTIN:
         reporter.note(
             "These answers are the builtin model's. It is small, quotes only a few words, and is "
             "often wrong."
         )
 
 
-def _with_what_can_be_had(choices: Choices, reporter: Reporter) -> Choices:
+def _with_what_can_be_had(overrides: Overrides, reporter: Reporter) -> Overrides:
     """Only a default is replaced: a model that the user has named must work, or fail."""
     from statecache.model.folder import find_model
     from statecache.retrieve.embedder import find_embedder
@@ -55,12 +55,12 @@ def _with_what_can_be_had(choices: Choices, reporter: Reporter) -> Choices:
         ("model", find_model, BUILTIN, "the much weaker builtin model"),
         ("embedder", find_embedder, NO_EMBEDDER, "BM25"),
     ):
-        if name not in choices:
+        if name not in overrides:
             try:
-                find(getattr(choices.resolve(), name))
+                find(getattr(overrides.resolve(), name))
             except DownloadError:
                 reporter.warn(
                     f"the {name} could not be downloaded, so the demo goes on with {instead}"
                 )
-                choices = choices.with_flags(**{name: fallback})
-    return choices
+                overrides = overrides.with_flags(**{name: fallback})
+    return overrides

@@ -8,9 +8,9 @@ from statecache.errors import Exit
 @command("model", *ENGINE, "store")
 def doctor(call: Call) -> None:
     """Show the back end, and check that the model is there and sound."""
-    from statecache.measure.doctor import examine
+    from statecache.maintain.doctor import examine
 
-    report = examine(call.store, call.choices)
+    report = examine(call.store, call.overrides)
     if call.json:
         print_json(report)
     else:

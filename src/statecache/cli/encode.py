@@ -14,8 +14,8 @@ from statecache.progress import counted
 from statecache.store.location import require_own
 
 if TYPE_CHECKING:
-    from statecache.pipeline.encode import Encoded
-    from statecache.pipeline.left_out import LeftOut
+    from statecache.ingest.encode import Encoded
+    from statecache.ingest.left_out import LeftOut
 
 STDIN = "-"
 
@@ -50,10 +50,11 @@ def encode(
     It reads text, code, PDF, office files, web pages, books, mail, tables and JSON. In a folder it
     leaves out keys, credentials, links to elsewhere and what git ignores: --dry-run lists them.
     """
-    from statecache.pipeline import encode as pipeline
-    from statecache.pipeline.piped import spooled
+    from statecache.ingest import encode as ingest
+    from statecache.ingest.options import Options
+    from statecache.ingest.sources import spooled
 
-    settings, is_piped = call.choices.resolve(), STDIN in (paths or ())
+    settings, is_piped = call.overrides.resolve(), STDIN in (paths or ())
     if name is not None and not is_piped:
         raise UsageError("--name applies only to stdin: give - as a path, or leave it out")
     if is_piped and dry_run:
@@ -63,14 +64,14 @@ def encode(
     named = as_paths([path for path in paths or () if path != STDIN])
     with ExitStack() as stack:
         spool = spooled(sys.stdin.buffer, name, settings) if is_piped else None
-        options = pipeline.Options.of(
-            call.choices,
+        options = Options.of(
+            call.overrides,
             spool=stack.enter_context(spool) if spool else None,
             rebuild=rebuild,
             dry_run=dry_run,
             stamp=stamp,
         )
-        result = pipeline.encode(call.store, named, call.choices, call.reporter, options)
+        result = ingest.encode(call.store, named, call.overrides, call.reporter, options)
     call.report(result, print_encoded)
     call.exit_unless(result.finished)
     if any(failure.new or settings.strict for failure in result.failed):
@@ -91,7 +92,7 @@ def print_encoded(result: "Encoded") -> None:
 
 
 def _print_left_out(left_out: "LeftOut") -> None:
-    from statecache.pipeline.left_out import REASONS
+    from statecache.ingest.left_out import REASONS
 
     for root, path, reason in map(astuple, left_out.paths or ()):
         say(f"{from_here(root, path)}{'/' * path.endswith('/')}: {REASONS[reason].why}")

@@ -6,13 +6,13 @@ import typer
 
 from statecache.cli.options import ENGINE, Assignments, Call, command, parse_assignments
 from statecache.cli.terminal import one_line, print_table, say
-from statecache.config import flag_name
 from statecache.errors import UsageError
-from statecache.measure.tasks import TASKS
+from statecache.eval.tasks import TASKS
 from statecache.progress import counted, human_bytes
+from statecache.settings import flag_name
 
 if TYPE_CHECKING:
-    from statecache.measure.evaluation.results import Estimate, Evaluation, OfKind
+    from statecache.eval.results import Estimate, Evaluation, OfKind
 
 Columns = dict[str, list[str]]  # cells by heading
 
@@ -78,15 +78,15 @@ def evaluate(
     --set takes any setting, or a parameter of the task, with one value or several: --set
     distractors=0,3,7. The tasks:
     """
-    from statecache.measure.evaluation.export import export
-    from statecache.measure.evaluation.plan import make_plan
-    from statecache.measure.evaluation.runner import Runner
+    from statecache.eval.export import export
+    from statecache.eval.plan import make_plan
+    from statecache.eval.runner import Runner
 
     lists = {"model": model, "chunk_tokens": chunk_tokens, "codec": codec, "retriever": retriever}
     lists |= {"compose": compose, "weighting": weighting, "reread": reread, "k": k}
     flags = {name: values for name, values in lists.items() if values is not None}
-    flags |= {**call.choices.flags, **parse_assignments(assignments)}
-    plan = make_plan(task, flags, call.choices.standing)
+    flags |= {**call.overrides.flags, **parse_assignments(assignments)}
+    plan = make_plan(task, flags, call.overrides.standing)
     if output:  # better to fail now than after hours
         if data.resolve() == (output / f"{plan.name}.json").resolve():
             raise UsageError(f"the results would replace {data}: give -o another folder")
@@ -164,7 +164,7 @@ def _print_evaluation(table: "Evaluation") -> None:
 
 
 def _print_kinds(settings: Columns, kinds_by_row: "list[dict[str, OfKind]]") -> None:
-    from statecache.measure.evaluation.results import VERDICTS
+    from statecache.eval.results import VERDICTS
 
     lines = [(at, *item) for at, kinds in enumerate(kinds_by_row) for item in kinds.items()]
     keys = {"kind": [name for _, name, _ in lines]}

@@ -7,7 +7,7 @@ from statecache.cli.options import Call, command
 from statecache.cli.terminal import from_here, print_json, safe_name, say, staleness, styled
 
 if TYPE_CHECKING:
-    from statecache.pipeline.browse import ListedFile
+    from statecache.maintain.browse import ListedFile
 
 
 @command("store")
@@ -18,7 +18,7 @@ def ls(
     ] = None,
 ) -> None:
     """List the store's files. With -q, their whole paths alone."""
-    from statecache.pipeline.browse import list_files
+    from statecache.maintain.browse import list_files
 
     files = list_files(call.store, glob, call.reporter)
     if call.json:

@@ -2,8 +2,8 @@ import os
 import signal
 import sys
 
-from statecache.cli.options import ANSWERING, ENGINE, RETRIEVAL, Call, command, needing_extra
-from statecache.errors import Exit
+from statecache.cli.options import ANSWERING, ENGINE, RETRIEVAL, Call, command
+from statecache.errors import Exit, needing_extra
 from statecache.store.location import require_store
 
 

@@ -3,8 +3,7 @@
 import inspect
 import os
 import tomllib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
@@ -14,16 +13,16 @@ import typer
 from statecache import hub
 from statecache.cli.described import DESCRIBED
 from statecache.cli.terminal import TerminalReporter, print_json
-from statecache.config import (
+from statecache.errors import Exit, UsageError
+from statecache.settings import (
     ENVIRONMENT_PREFIX,
     LISTED,
     QUESTION_SETTINGS,
     SETTING_NAMES,
-    Choices,
+    Overrides,
     Settings,
     flag_name,
 )
-from statecache.errors import Exit, StatecacheError, UsageError
 from statecache.store.location import locate, named_store
 
 if TYPE_CHECKING:
@@ -65,7 +64,7 @@ class Call:
     """What the shared options of one command line come to."""
 
     store: Path
-    choices: Choices
+    overrides: Overrides
     json: bool
     quiet: bool
     reporter: TerminalReporter
@@ -74,21 +73,20 @@ class Call:
     @property
     def options(self) -> dict[str, Any]:
         """The flags that are for a question."""
-        return {name: it for name, it in self.choices.flags.items() if name in QUESTION_SETTINGS}
+        return {name: it for name, it in self.overrides.flags.items() if name in QUESTION_SETTINGS}
 
     def open(self, *, many: bool) -> "StateCache":
         from statecache.api import StateCache
-        from statecache.pipeline.loaded import Keeper
 
-        return StateCache(Keeper(self.store, self.choices, many), self.choices, self.reporter)
+        return StateCache(self.store, self.overrides, self.reporter, many)
 
     def reach(self, *, many: bool = False) -> "StateCache | Remote":
         """The server, if there is one, or else the store itself."""
-        if not self.choices.resolve().server:
+        if not self.overrides.resolve().server:
             return self.open(many=many)
         from statecache.serve.client import Remote
 
-        return Remote(self.choices, self.store if self.names_store else None, self.reporter)
+        return Remote(self.overrides, self.store if self.names_store else None, self.reporter)
 
     def show(self, result: Result, for_people: Callable[[Result], None]) -> None:
         print_json(result) if self.json else for_people(result)
@@ -120,16 +118,6 @@ def command(*shared: str) -> Callable[[Command], Command]:
         return run
 
     return decorate
-
-
-@contextmanager
-def needing_extra(name: str) -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise StatecacheError(
-            f"{error.name} is not installed: run `pip install 'statecache[{name}]'`"
-        ) from error
 
 
 def parse_assignments(assignments: list[str] | None) -> dict[str, Any]:
@@ -165,14 +153,14 @@ def _parameter(name: str) -> inspect.Parameter:
 def _make_call(given: dict[str, Any]) -> Call:
     flags = {name: given[name] for name in SETTING_NAMES if name in given}
     hub.REPORTER.set(reporter := TerminalReporter(given["quiet"]))
-    store, choices = locate(given.get("store"), given.get("config"), flags, reporter.warn)
-    _tame_libraries(choices.resolve().threads)
+    store, overrides = locate(given.get("store"), given.get("config"), flags, reporter.warn)
+    _tame_libraries(overrides.resolve().threads)
     known = {ENVIRONMENT_PREFIX + name.upper() for name in (*SETTING_NAMES, *_OTHER_VARIABLES)}
     for variable in sorted(os.environ.keys() - known):
         if variable.startswith(ENVIRONMENT_PREFIX):
             reporter.warn(f"{variable} is not a setting, and has no effect: check its spelling")
     is_named = bool(named_store(given.get("store")))
-    return Call(store, choices, given["json"], given["quiet"], reporter, is_named)
+    return Call(store, overrides, given["json"], given["quiet"], reporter, is_named)
 
 
 def _tame_libraries(threads: int) -> None:

@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
+from statecache.answer import MAX_QUESTION_CHARS, check_question
 from statecache.cli.batch import answer_rows, opened_rows
 from statecache.cli.options import ANSWERING, ENGINE, RETRIEVAL, Call, command
 from statecache.cli.sources import AnswerPrinter
 from statecache.cli.terminal import print_json, printing_to
 from statecache.errors import Exit, UsageError
-from statecache.pipeline.question import MAX_QUESTION_CHARS, check_question
 
 
 @command(

@@ -5,18 +5,18 @@ from statecache.cli.terminal import safe_name, say
 from statecache.progress import counted
 
 if TYPE_CHECKING:
-    from statecache.pipeline.repair import Repaired
+    from statecache.maintain.repair import Repaired
 
 
 @command("max_time", "wait", "model", "embedder", *ENGINE, "store")
 def repair(call: Call) -> None:
     """Find all damage, and mend it from the stored text."""
-    from statecache.pipeline import repair as pipeline
-    from statecache.pipeline.budget import Budget
+    from statecache.ingest.budget import Budget
+    from statecache.maintain import repair as library
 
-    settings = call.choices.resolve()
+    settings = call.overrides.resolve()
     budget = Budget(settings.max_time)
-    result = pipeline.repair(call.store, call.choices, budget, call.reporter, settings.wait)
+    result = library.repair(call.store, call.overrides, budget, call.reporter, settings.wait)
     call.report(result, _print_repaired)
     call.exit_unless(result.finished)
 

@@ -15,9 +15,9 @@ def rm(call: Call, paths: Annotated[list[str], typer.Argument(metavar="PATH...")
     No word of them is left in the store, and they stay out until `encode` names them again. Your
     files are not touched, but what came from stdin is deleted.
     """
-    from statecache.pipeline.forget import forget
+    from statecache.maintain.remove import forget
 
-    removed = forget(call.store, as_paths(paths), call.reporter, call.choices.resolve().wait)
+    removed = forget(call.store, as_paths(paths), call.reporter, call.overrides.resolve().wait)
     call.report(
         {"documents": {"removed": removed}}, lambda _: say(f"forgot {counted(removed, 'document')}")
     )

@@ -3,9 +3,9 @@ from typing import Annotated
 
 import typer
 
+from statecache.answer import check_question
 from statecache.cli.options import RETRIEVAL, Call, command
 from statecache.cli.sources import print_found
-from statecache.pipeline.question import check_question
 
 
 @command(*RETRIEVAL, "embedder", "threads", "store", "server")

@@ -3,8 +3,9 @@ from typing import Annotated
 
 import typer
 
-from statecache.cli.options import ANSWERING, ENGINE, RETRIEVAL, Call, command, needing_extra
+from statecache.cli.options import ANSWERING, ENGINE, RETRIEVAL, Call, command
 from statecache.cli.terminal import print_json
+from statecache.errors import needing_extra
 
 
 @command(*RETRIEVAL, "compose", *ANSWERING, "on_miss", "keep_states", "model", *ENGINE, "store")

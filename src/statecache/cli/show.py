@@ -7,7 +7,7 @@ from statecache.cli.terminal import position, safe, safe_name, say, styled
 from statecache.progress import counted
 
 if TYPE_CHECKING:
-    from statecache.pipeline.browse import Shown
+    from statecache.maintain.browse import Shown
 
 
 @command("store")
@@ -18,7 +18,7 @@ def show(
     ],
 ) -> None:
     """Show a file's chunks, as the store holds them."""
-    from statecache.pipeline import browse
+    from statecache.maintain import browse
 
     shown = browse.show(call.store, name, call.reporter)
     if shown.stale:

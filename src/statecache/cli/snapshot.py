@@ -22,11 +22,11 @@ def snapshot(
 
     It uses hard links where they work.
     """
-    from statecache.pipeline import snapshot as pipeline
+    from statecache.maintain import snapshot as library
 
     [target] = as_paths([folder])
-    made = pipeline.snapshot(
-        call.store, target, call.choices, call.reporter, with_models=with_models
+    made = library.snapshot(
+        call.store, target, call.overrides, call.reporter, with_models=with_models
     )
     contents = f"{counted(made.chunks, 'chunk')}, {human_bytes(made.bytes)}"
     call.report(made, lambda _: say(f"wrote {safe_name(made.store)}: {contents}"))

@@ -17,12 +17,12 @@ from statecache.cli.terminal import (
     staleness,
     styled,
 )
-from statecache.config import Settings
 from statecache.progress import Reporter, counted
 from statecache.serve.protocol import CLOSEST, DECLINED
+from statecache.settings import Settings
 
 if TYPE_CHECKING:
-    from statecache.pipeline.answer import Answer, Found, Quote, Source, WeighedSource
+    from statecache.answer import Answer, Found, Quote, Source, WeighedSource
 
 PREVIEW_LINES = 4
 CONTEXT_LINES = 8  # of its passage, on either side of the answer

@@ -1,7 +1,7 @@
 from statecache.cli.options import Call, command
 from statecache.cli.terminal import print_table, short_commits
 from statecache.corpus.patterns import Rules
-from statecache.pipeline import status as pipeline
+from statecache.maintain import status as library
 from statecache.progress import human_bytes
 
 HINT = " (run `statecache encode`)"
@@ -10,7 +10,7 @@ HINT = " (run `statecache encode`)"
 @command("store")
 def status(call: Call) -> None:
     """Show what the store holds, and how it was made."""
-    call.show(pipeline.status(call.store, call.reporter), _print_status)
+    call.show(library.status(call.store, call.reporter), _print_status)
 
 
 def _as_flags(rules: Rules | None) -> str:
@@ -23,7 +23,7 @@ def _as_flags(rules: Rules | None) -> str:
     return f"  {' '.join(flags)}"
 
 
-def _codec(status: pipeline.Status) -> str:
+def _codec(status: library.Status) -> str:
     size = f"{human_bytes(status.state_bytes)} for a full chunk"
     if status.codec != "auto":
         return f"{status.codec}; {size}"
@@ -36,27 +36,27 @@ def _codec(status: pipeline.Status) -> str:
     }[status.calibration]
 
 
-def _chunks(status: pipeline.Status) -> str:
+def _chunks(status: library.Status) -> str:
     counts = [f"{status.chunks:,} of at most {status.chunk_tokens} tokens"]
     counts += [f"{status.pending:,} pending{HINT}"] if status.pending else []
     counts += [f"{status.capped:,} past the size limit"] if status.capped else []
     return ", ".join(counts)
 
 
-def _states(status: pipeline.Status) -> str:
+def _states(status: library.Status) -> str:
     are_shared = status.states < status.chunks - status.pending - status.capped
     stored = f"{status.states:,}{', shared by identical chunks' * are_shared}"
     return f"{stored}; the limit is {human_bytes(status.max_state_bytes)}"
 
 
-def _disk(sizes: pipeline.Sizes) -> str:
+def _disk(sizes: library.Sizes) -> str:
     parts = {"states": sizes.states, "dead": sizes.dead, "index": sizes.index}
     parts["models and the rest"] = sizes.total - sum(parts.values())
     named = (f"{name} {human_bytes(size)}" for name, size in parts.items() if size > 0)
     return f"{human_bytes(sizes.total)}: {', '.join(named)}"
 
 
-def _print_status(status: pipeline.Status) -> None:
+def _print_status(status: library.Status) -> None:
     print_table(
         [
             ("store", f"{status.store} (format {status.format})"),

@@ -29,11 +29,11 @@ def train(
     """
     from statecache.train.recipe import read_recipe
 
-    flags = {"model": call.choices.flags.get("model"), "seed": seed}
+    flags = {"model": call.overrides.flags.get("model"), "seed": seed}
     overrides = parse_assignments(assignments) | {k: v for k, v in flags.items() if v is not None}
     plan = read_recipe(recipe, overrides)
     # A standing precision is meant for answering, and may be one that nothing can train in.
-    settings = call.choices.with_flags(precision=call.choices.flags.get("precision")).resolve()
+    settings = call.overrides.with_flags(precision=call.overrides.flags.get("precision")).resolve()
 
     from statecache.train import loop  # after the recipe is checked, as torch is slow to import
 

@@ -13,9 +13,9 @@ from statecache import kernels
 from statecache.arrays import Floats
 from statecache.codec.calibration import Calibration, Coded
 from statecache.codec.fixed import packer
-from statecache.config import CodecName
 from statecache.errors import ModelError
-from statecache.model.state import Attended, Packed, Recurrent, Run, State, weighed
+from statecache.model.state import KVCache, KVSegment, Packed, Recurrent, State, weighed
+from statecache.settings import CodecName
 
 CODECS = tuple(name for name in get_args(CodecName) if name != "auto")
 Codec = str | Calibration  # one of those, or what `auto` has come to
@@ -62,9 +62,9 @@ def unpack(packed: Packed) -> State:
 def unpacked(state: State) -> State:
     """A copy, with its runs in float32."""
     recurrent, (runs, position) = state
-    exact = (Run({p: unpack_part(run.parts, p) for p in RUN_PARTS}, run.bias) for run in runs)
+    exact = (KVSegment({p: unpack_part(run.parts, p) for p in RUN_PARTS}, run.bias) for run in runs)
     copies = recurrent and Recurrent(*(part.copy() for part in recurrent))
-    return State(copies, Attended(tuple(exact), position))
+    return State(copies, KVCache(tuple(exact), position))
 
 
 def viewed(exact: Packed) -> State:
@@ -73,11 +73,13 @@ def viewed(exact: Packed) -> State:
     if "keys" not in exact:
         return State(recurrent)
     run = run_in(exact)
-    return State(recurrent, Attended((run,), run.tokens))
+    return State(recurrent, KVCache((run,), run.tokens))
 
 
-def run_in(packed: Packed, bias: float = 0.0) -> Run:
-    return Run({name: part for name, part in packed.items() if name.startswith(RUN_PARTS)}, bias)
+def run_in(packed: Packed, bias: float = 0.0) -> KVSegment:
+    return KVSegment(
+        {name: part for name, part in packed.items() if name.startswith(RUN_PARTS)}, bias
+    )
 
 
 def decoded(packed: Packed) -> Packed:

@@ -13,10 +13,10 @@ import numpy as np
 from statecache.arrays import Floats
 from statecache.codec.packing import calibration_of, decoded, unpack_part, weighted_sum
 from statecache.compose.methods import Method, method_named
-from statecache.config import Settings
 from statecache.errors import UsageError
 from statecache.model.config import Config
-from statecache.model.state import Attended, Packed, Recurrent, State, weighed
+from statecache.model.state import KVCache, Packed, Recurrent, State, weighed
+from statecache.settings import Settings
 
 
 class Mixture(NamedTuple):
@@ -38,7 +38,7 @@ class Composed(NamedTuple):
     """A `State` whose sum may still be open."""
 
     recurrent: Recurrent[Floats] | Mixture | None
-    attended: Attended
+    attended: KVCache
 
 
 def compose(

@@ -1,20 +1,20 @@
-"""Prompts that hold sets, whose order a model must not see (Set-LLM, arXiv 2505.15433).
+"""Sets, whose order a model must not see (Set-LLM, arXiv 2505.15433).
 
-SetPE numbers every element of a set from the same position, and SetMask hides a set's elements
-from each other. With a prefix mask, tokens of the prompt also see those that follow them.
-
-    tokens      3 of text    a set of 2 and 3    1 of text
-    positions   0 1 2        3 4 | 3 4 5         8
+In a prompt they take a mask and positions. Cached chunks are a set already, as each has seen only
+the prefix and itself, so their keys and values are simply joined.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from statecache.arrays import Tokens
-from statecache.config import Mask, Positions
+from statecache.arrays import Floats, Tokens
+from statecache.codec.packing import run_in
+from statecache.model.state import KVCache, Packed
+from statecache.settings import Mask, Positions
 
 Prompt = Sequence[Sequence[Tokens]]  # sets, one after another. Ordinary text is a set of one
 Indices = NDArray[np.int64]
@@ -64,3 +64,20 @@ def arrange(prompt: Prompt, answers: Sequence[Tokens], scheme: Scheme) -> Arrang
         rivals[:in_prompt] = False
     positions = positions * (scheme.positions != "none")
     return Arranged(tokens, positions, visible & ~rivals, *np.array(scored).T)
+
+
+def join(prefix: KVCache, chunks: Sequence[Packed], relevance: Floats) -> KVCache:
+    """A chunk draws attention, and takes up positions, in proportion to its relevance.
+
+    Equal relevance gives Set-LLM's positions, and one-hot relevance that chunk alone.
+    """
+    presence = (relevance / relevance.max()).tolist()
+    present = [(chunk, share) for chunk, share in zip(chunks, presence, strict=True) if share]
+    runs = (run_in(chunk, math.log(share)) for chunk, share in present)
+    length = joined_length([run_in(chunk).tokens for chunk in chunks], relevance)
+    return KVCache((*prefix.runs, *runs), prefix.position + length)
+
+
+def joined_length(lengths: Sequence[int], relevance: Floats) -> int:
+    presence = (relevance / relevance.max()).tolist()
+    return round(sum(share * length for share, length in zip(presence, lengths, strict=True)))

@@ -65,7 +65,7 @@ class Rules(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 @dataclass(frozen=True)
-class Sieve:
+class PathFilter:
     """What passes in one folder of a source. Paths are relative to the source."""
 
     include: bytes = b""  # a pattern on each line
@@ -74,13 +74,13 @@ class Sieve:
     ignores: Ignores = field(default_factory=Ignores)
 
     @classmethod
-    def of(cls, source: Path, rules: Rules, skipped: Iterable[str] = ()) -> "Sieve":
+    def of(cls, source: Path, rules: Rules, skipped: Iterable[str] = ()) -> "PathFilter":
         lines = ("\n".join(filter(None, it or ())) for it in (rules.include, rules.exclude))
         include, exclude = map(os.fsencode, lines)
         ignores = Ignores.above(source) if os.path.isdir(source) else Ignores()
         return cls(include, exclude, frozenset(skipped), ignores)
 
-    def entering(self, source: Path, folder: str) -> "Sieve":
+    def entering(self, source: Path, folder: str) -> "PathFilter":
         return replace(self, ignores=self.ignores.entering(source, folder))
 
     def why_not(self, path: str) -> Literal["skipped", "gitignore", "pattern"] | None:

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import xxhash
 
 from statecache.corpus.gitignore import GIT, GITIGNORE
-from statecache.corpus.patterns import Sieve
+from statecache.corpus.patterns import PathFilter
 from statecache.corpus.readers import Kind, kind_of
 from statecache.corpus.secrets import is_secret_name
 from statecache.files import signature
@@ -25,7 +25,7 @@ Reason = Literal["secret", "link", "hidden", "gitignore", "pattern", "kind", "sp
 class Listing(NamedTuple):
     folder: str  # relative to the source, with a final slash; empty for the source itself
     names: list[str]  # of all that is neither hidden nor a folder
-    sieve: Sieve
+    path_filter: PathFilter
     fingerprint: str = ""  # it changes with any of those files, and with what passes
     barred: frozenset[str] = frozenset()  # the names of the links that are not followed
     passed_over: Sequence[tuple[str, Reason]] = ()  # hidden names, and subfolders
@@ -37,7 +37,7 @@ class Listing(NamedTuple):
         """Each path, with how it is read or why it is not."""
         for name in sorted(self.names):
             path = self.folder + name
-            if (why := self.sieve.why_not(path)) != "skipped":
+            if (why := self.path_filter.why_not(path)) != "skipped":
                 yield path, why or ("link" if name in self.barred else self._kind(path))
 
     def _kind(self, path: str) -> Kind | Reason:
@@ -64,29 +64,31 @@ def may_be_file(path: Path) -> bool:
         return True
 
 
-def walk(source: Path, sieve: Sieve) -> Iterator[Listing]:
-    """Stores are passed over, as is whatever `sieve` skips, without a word."""
+def walk(source: Path, path_filter: PathFilter) -> Iterator[Listing]:
+    """Stores are passed over, as is whatever `path_filter` skips, without a word."""
     if not source.is_dir():
-        yield Listing("", [source.name], Sieve(), is_named=True)
+        yield Listing("", [source.name], PathFilter(), is_named=True)
         return
-    waiting, for_links = [("", sieve)], replace(sieve, include=b"")
+    waiting, for_links = [("", path_filter)], replace(path_filter, include=b"")
     while waiting:
-        folder, sieve = waiting.pop()
+        folder, path_filter = waiting.pop()
         try:
-            listing, subfolders = _list(source, folder, sieve, for_links)
+            listing, subfolders = _list(source, folder, path_filter, for_links)
         except OSError as error:
-            yield Listing(folder, [], sieve, error=error)
+            yield Listing(folder, [], path_filter, error=error)
             continue
-        whys = {path: listing.sieve.why_not(path) for path in sorted(subfolders, reverse=True)}
-        waiting += [(path, listing.sieve) for path, why in whys.items() if not why]
+        whys = {
+            path: listing.path_filter.why_not(path) for path in sorted(subfolders, reverse=True)
+        }
+        waiting += [(path, listing.path_filter) for path, why in whys.items() if not why]
         sifted = ((path, why) for path, why in whys.items() if why and why != "skipped")
         passed_over = sorted([*listing.passed_over, *sifted])
         yield listing._replace(passed_over=passed_over, has_sifted=any(whys.values()))
 
 
-def reaches(source: Path, sieve: Sieve, path: Path) -> bool:
+def reaches(source: Path, path_filter: PathFilter, path: Path) -> bool:
     """Whether a walk of `source` comes to `path`, which lies below it."""
-    folder, below = "", sieve
+    folder, below = "", path_filter
     for name in path.relative_to(source).parts:
         here = source / folder
         is_hidden = name.startswith(".") and not _is_mail_folder(here, name)
@@ -98,7 +100,7 @@ def reaches(source: Path, sieve: Sieve, path: Path) -> bool:
             return False
     if is_secret_name(folder):
         return False
-    return not path.is_symlink() or _is_followed(source, replace(sieve, include=b""), path)
+    return not path.is_symlink() or _is_followed(source, replace(path_filter, include=b""), path)
 
 
 def _is_mail_folder(parent: Path, name: str) -> bool:
@@ -107,15 +109,17 @@ def _is_mail_folder(parent: Path, name: str) -> bool:
     return all(map(os.path.isdir, marks)) and not _DISCARDED_MAIL.search(name)
 
 
-def _is_followed(source: Path, sieve: Sieve, link: Path) -> bool:
+def _is_followed(source: Path, path_filter: PathFilter, link: Path) -> bool:
     """Only to a file that the walk comes to anyway, or a link would be a way around every rule."""
     source, target = Path(os.path.realpath(source)), Path(os.path.realpath(link))
     if not target.is_relative_to(source) or not os.path.isfile(target):
         return False
-    return reaches(source, sieve, target)
+    return reaches(source, path_filter, target)
 
 
-def _list(source: Path, folder: str, sieve: Sieve, for_links: Sieve) -> tuple[Listing, list[str]]:
+def _list(
+    source: Path, folder: str, path_filter: PathFilter, for_links: PathFilter
+) -> tuple[Listing, list[str]]:
     """This loop is all that an idle run does for each file."""
     names, hidden, links, subfolders, hasher = [], set(), [], [], xxhash.xxh3_128()
     descriptor = os.open(source / folder, os.O_RDONLY | os.O_DIRECTORY)  # spares each stat the path
@@ -138,14 +142,18 @@ def _list(source: Path, folder: str, sieve: Sieve, for_links: Sieve) -> tuple[Li
     finally:
         os.close(descriptor)
     if _MARKS_OF_A_STORE.issubset(names):
-        return Listing(folder, [], sieve), []
+        return Listing(folder, [], path_filter), []
     if GIT in hidden or GITIGNORE in hidden:
-        sieve = sieve.entering(source, folder)
+        path_filter = path_filter.entering(source, folder)
     barred = sorted(it for it in links if not _is_followed(source, for_links, source / folder / it))
-    skipped = sorted(sieve.skipped.intersection(folder + name for name in names if sieve.skipped))
-    hasher.update(ascii((skipped, barred, sieve.fingerprint())).encode())
+    skipped = sorted(
+        path_filter.skipped.intersection(folder + name for name in names if path_filter.skipped)
+    )
+    hasher.update(ascii((skipped, barred, path_filter.fingerprint())).encode())
     passed_over: list[tuple[str, Reason]] = [
         (folder + name, "hidden") for name in hidden - {GIT, GITIGNORE, _STORE}
     ]
-    listing = Listing(folder, names, sieve, hasher.hexdigest(), frozenset(barred), passed_over)
+    listing = Listing(
+        folder, names, path_filter, hasher.hexdigest(), frozenset(barred), passed_over
+    )
     return listing, subfolders

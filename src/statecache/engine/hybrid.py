@@ -17,7 +17,7 @@ from statecache.compose.head_states import as_tokens, chunk_state, rotated
 from statecache.compose.mixing import Composed, add_up
 from statecache.engine.interface import Reading, Transformer, TransformerStream
 from statecache.model.reader import AdaptedWeights, ReaderParameters
-from statecache.model.state import Attended, Packed, Recurrent, Run, State
+from statecache.model.state import KVCache, KVSegment, Packed, Recurrent, State
 from statecache.model.weights import Weights
 
 
@@ -75,8 +75,8 @@ class HybridEngine:
 
     def _after(self, start: State, exact: Packed) -> State:
         """`exact` has the keys and values, in all heads, of tokens that were read from `start`."""
-        run = Run({part: self.kept(exact[part])[None] for part in RUN_PARTS})
-        attended = Attended((*start.attended.runs, run), start.attended.position + run.tokens)
+        run = KVSegment({part: self.kept(exact[part])[None] for part in RUN_PARTS})
+        attended = KVCache((*start.attended.runs, run), start.attended.position + run.tokens)
         if not (heads := [*self.hybrid.state_heads]):
             return State(None, attended)
         keys, values = (
@@ -99,12 +99,14 @@ class HybridEngine:
             values, bias = as_tokens(state.recurrent.ssm, self._reader.memory.unit)
             angles = position * np.array(self.layer.frequencies, np.float32)
             keys = rotated(self._reader.W_C, angles)[None]
-            seen.append(Run({"keys": keys, "values": values}, bias[0], self.hybrid.state_heads))
-        return State(None, Attended(tuple(seen), position))
+            seen.append(
+                KVSegment({"keys": keys, "values": values}, bias[0], self.hybrid.state_heads)
+            )
+        return State(None, KVCache(tuple(seen), position))
 
 
 class HybridStream:
-    def __init__(self, engine: HybridEngine, stream: TransformerStream, earlier: Attended) -> None:
+    def __init__(self, engine: HybridEngine, stream: TransformerStream, earlier: KVCache) -> None:
         self._engine, self._stream = engine, stream
         self._runs, self._position = earlier
 

@@ -8,13 +8,13 @@ import shutil
 from functools import partial
 from typing import NamedTuple
 
-from statecache.config import Settings
 from statecache.engine.interface import Engine, Transformer
 from statecache.errors import StatecacheError, UsageError
 from statecache.model.config import Config
 from statecache.model.folder import Model
 from statecache.model.layers import Mamba1Layer
 from statecache.model.weights import Weights
+from statecache.settings import Precision, Settings
 
 TRITON_MODULES = ("mamba_ssm", "triton", "einops")
 
@@ -22,7 +22,7 @@ TRITON_MODULES = ("mamba_ssm", "triton", "einops")
 class Plan(NamedTuple):
     backend: str
     device: str
-    precision: str
+    precision: Precision
     reason: str = ""  # why `auto` fell back to the reference
 
 
@@ -36,7 +36,7 @@ def plan_engine(settings: Settings, config: Config | None = None) -> Plan:
     if needs_native and backend not in ("auto", "native"):
         raise UsageError("--precision int8 needs --backend native: use fp32 or bf16")
     device = "cpu" if needs_native and settings.device == "auto" else torch_device(settings.device)
-    torch_precision = precision or ("fp32" if device == "cpu" else "bf16")
+    torch_precision: Precision = precision or ("fp32" if device == "cpu" else "bf16")
     if backend == "reference":
         return Plan("reference", device, torch_precision)
 

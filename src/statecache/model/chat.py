@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from statecache.cache import cached_file
-from statecache.config import SETTINGS_FILE, Values
 from statecache.errors import ModelError
 from statecache.files import digest
+from statecache.settings import SETTINGS_FILE, Values
 
 TEMPLATE_FILE, TOKENIZER_CONFIG_FILE = CHAT_FILES = "chat_template.jinja", "tokenizer_config.json"
 MESSAGE = "\N{OBJECT REPLACEMENT CHARACTER}"  # stands for what the user says

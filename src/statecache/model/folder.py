@@ -10,7 +10,6 @@ from typing import Any
 from numpy.typing import NDArray
 
 from statecache import hub
-from statecache.config import PACKAGED_MODELS, SETTINGS_FILE, Values, as_toml, own_settings
 from statecache.errors import ModelError, UnsupportedModelError
 from statecache.files import digest, write_files
 from statecache.model.chat import CHAT_FILES, CHAT_SETTINGS
@@ -27,6 +26,7 @@ from statecache.model.weights import (
     serialise,
     weight_files,
 )
+from statecache.settings import PACKAGED_MODELS, SETTINGS_FILE, Values, as_toml, own_settings
 
 ASSETS = Path(__file__).parents[1] / "assets"
 CONFIG_FILE = "config.json"

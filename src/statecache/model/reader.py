@@ -22,13 +22,13 @@ from safetensors import SafetensorError, safe_open
 
 from statecache.arrays import Floats
 from statecache.cache import cached_digest
-from statecache.config import SETTINGS_FILE, Values, as_toml
 from statecache.errors import ModelError
 from statecache.files import bytes_digest, digest, file_digest, write_files
 from statecache.model.config import Config, identity
 from statecache.model.layers import Hybrid
 from statecache.model.state import Array
 from statecache.model.weights import Weights
+from statecache.settings import SETTINGS_FILE, Values, as_toml
 
 DESCRIPTION_FILE, TENSORS_FILE = READER_FILES = "reader.json", "reader.safetensors"
 # Matrices of a block that take the same input lie one above the other, and share one adapter.

@@ -33,7 +33,7 @@ class Recurrent(NamedTuple, Generic[Array]):
     log_decay: Array
 
 
-class Run(NamedTuple):
+class KVSegment(NamedTuple):
     """What attention layers keep of some consecutive tokens. It never changes, so it is shared."""
 
     parts: Packed  # `keys`, already rotated, and `values`: (layers, kv_heads, tokens, head_dim)
@@ -47,10 +47,10 @@ class Run(NamedTuple):
         return int(self.parts["keys"].shape[-2])
 
 
-class Attended(NamedTuple):
+class KVCache(NamedTuple):
     """The memory of attention layers. The order of its runs means nothing."""
 
-    runs: tuple[Run, ...] = ()  # the last is that of the latest read
+    runs: tuple[KVSegment, ...] = ()  # the last is that of the latest read
     position: int = 0  # of the next token
 
     @property
@@ -62,7 +62,7 @@ class State(NamedTuple):
     """One sequence's memory in every layer: what engines, codecs and composition exchange."""
 
     recurrent: Recurrent[Floats] | None  # None in a model without such layers
-    attended: Attended = Attended()
+    attended: KVCache = KVCache()
 
 
 def recurrent_shapes(config: Config) -> Recurrent[Shape]:
@@ -90,7 +90,9 @@ def zero_state(config: Config, tokens: int = 0) -> State:
         state = State(Recurrent(*(np.zeros(it, np.float32) for it in recurrent_shapes(config))))
     if config.attention and tokens:
         zeros = np.zeros(run_shape(config, tokens), np.float32)
-        return state._replace(attended=Attended((Run({"keys": zeros, "values": zeros}),), tokens))
+        return state._replace(
+            attended=KVCache((KVSegment({"keys": zeros, "values": zeros}),), tokens)
+        )
     return state
 
 

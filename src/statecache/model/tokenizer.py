@@ -10,10 +10,10 @@ from pathlib import Path
 import tokenizers
 
 from statecache.cache import cached_digest
-from statecache.config import Settings
 from statecache.errors import ModelError
 from statecache.files import digest
 from statecache.model.chat import CHAT_FILES, read_chat
+from statecache.settings import Settings
 
 TOKENIZER_FILE = "tokenizer.json"
 METASPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # a space, as SentencePiece spells it

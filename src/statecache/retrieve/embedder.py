@@ -15,7 +15,7 @@ from statecache.errors import IncompatibleError, ModelError, UnsupportedModelErr
 from statecache.files import digest
 from statecache.retrieve import encoders
 from statecache.retrieve.recipe import Recipe, plain_recipe, read_recipe, unit
-from statecache.store.makeup import Pinned
+from statecache.store.config import Pinned
 
 ROLE = "embedder"
 WINDOW_OVERLAP = 32

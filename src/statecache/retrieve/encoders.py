@@ -19,7 +19,7 @@ from statecache.arrays import Floats
 from statecache.cache import cached_digest, cached_folder
 from statecache.errors import ModelError, StatecacheError
 from statecache.files import digest, file_digest
-from statecache.store.makeup import Pinned
+from statecache.store.config import Pinned
 
 Inputs = dict[str, NDArray[np.int64]]  # each (1, tokens)
 Run = Callable[[Inputs], Floats]

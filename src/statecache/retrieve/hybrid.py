@@ -23,6 +23,11 @@ class Hit(NamedTuple):
     cosine: float | None = None
 
 
+class Selected(NamedTuple):
+    hit: Hit
+    relevance: float  # over one question's chunks, these sum to 1
+
+
 def best_chunks(
     store: Store,
     words: str | None,

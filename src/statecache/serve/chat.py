@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
+from statecache.answer import Answer
 from statecache.api import StateCache
-from statecache.pipeline.answer import Answer
 from statecache.serve.completion import Completion, read_completion, unsupported
 from statecache.serve.protocol import CLOSEST, DECLINED
 from statecache.serve.requests import Refusal, read_object

@@ -12,11 +12,11 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from statecache.config import Choices, Settings
+from statecache.answer import Answer, Found
 from statecache.errors import ServerError, StatecacheError, UsageError
-from statecache.pipeline.answer import Answer, Found
 from statecache.progress import Reporter
 from statecache.serve import protocol
+from statecache.settings import Overrides, Settings
 
 Result = TypeVar("Result")
 
@@ -26,14 +26,14 @@ ATTEMPTS = 10  # a second apart, while the server is busy
 
 
 class Remote:
-    def __init__(self, choices: Choices, store: Path | None, reporter: Reporter) -> None:
+    def __init__(self, overrides: Overrides, store: Path | None, reporter: Reporter) -> None:
         """If `store` is given, the server's must be that one."""
         fixed = ("model", "embedder", "reranker", "device", "backend", "precision")
-        choices.forbid(*fixed, because="with a server, which has its own")
-        self._url, self._store, self._reporter = choices.resolve().server, store, reporter
-        self._standing = choices.standing
+        overrides.forbid(*fixed, because="with a server, which has its own")
+        self._url, self._store, self._reporter = overrides.resolve().server, store, reporter
+        self._standing = overrides.standing
         self._said_on_loading: list[str] = []  # the server repeats those with every question
-        if "reranker" in choices.standing:
+        if "reranker" in overrides.standing:
             reporter.warn("the setting reranker has no effect with a server, which has its own")
         try:
             parts = urlsplit(self._url if "//" in self._url else f"http://{self._url}")

@@ -8,11 +8,11 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from msgspec import Meta
 
-from statecache.config import SETTING_NAMES
+from statecache.answer import check_question
 from statecache.errors import UsageError
-from statecache.pipeline.question import check_question
 from statecache.serve.protocol import MOST, REQUEST_SETTINGS
 from statecache.serve.requests import Refusal, converted, within_limits
+from statecache.settings import SETTING_NAMES
 
 MOST_STOPS = 4
 

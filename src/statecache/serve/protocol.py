@@ -1,7 +1,7 @@
 """What the server and `query --server` agree on, beside the commands' own JSON."""
 
 from statecache import errors
-from statecache.config import ENVIRONMENT_PREFIX, QUESTION_SETTINGS
+from statecache.settings import ENVIRONMENT_PREFIX, QUESTION_SETTINGS
 
 TOKEN_VARIABLE = f"{ENVIRONMENT_PREFIX}TOKEN"
 WARNINGS_HEADER = "Statecache-Warnings"  # a JSON list of what the command would have printed

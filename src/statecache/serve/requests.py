@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 from starlette.requests import Request
 
-from statecache.config import SETTING_NAMES, check_settings
 from statecache.errors import UsageError
 from statecache.serve.protocol import MOST
+from statecache.settings import SETTING_NAMES, check_settings
 
 Kind = TypeVar("Kind")
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from statecache.pipeline.growth import Growth
+from statecache.decode.generate import TextStreamer
 
 
 def cut(text: str, stops: Sequence[str]) -> str:
@@ -15,7 +15,7 @@ class CutStream:
     """Passes on the pieces of `cut(text)`, holding back what may be the beginning of a stop."""
 
     def __init__(self, stops: Sequence[str], give: Callable[[str], None] | None) -> None:
-        self._stops, self._growth, self._text = stops, Growth("", give), ""
+        self._stops, self._growth, self._text = stops, TextStreamer("", give), ""
         self._beginnings = {stop[:n] for stop in stops for n in range(1, len(stop))}
 
     def add(self, piece: str) -> None:

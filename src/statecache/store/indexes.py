@@ -77,7 +77,7 @@ class Indexes:
 
     def write(self, span: Span) -> None:
         """It takes the place of any files inside its range."""
-        from statecache.store.faiss_files import build
+        from statecache.store.nearest import build
 
         with self._catalog.transaction():
             data, head_bytes = build(self._vectors, span.ids, span.texts)

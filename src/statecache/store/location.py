@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from statecache.config import ENVIRONMENT_PREFIX, SETTINGS_FILE, Choices, Values
 from statecache.errors import DamagedStoreError, InputError, LockedError, NoStoreError
 from statecache.files import make_folder
+from statecache.settings import ENVIRONMENT_PREFIX, SETTINGS_FILE, Overrides, Values
 from statecache.store.catalog import START_AFRESH, Catalog
 
 DEFAULT_NAME = ".statecache"
@@ -38,13 +38,13 @@ def locate(
     config: str | os.PathLike[str] | None,
     flags: Values,
     warn: Callable[[str], None],
-) -> tuple[Path, Choices]:
+) -> tuple[Path, Overrides]:
     """The store and the settings that a caller means, by its arguments and its environment."""
     folder = named_store(store) or default_store()
     if config := config or os.environ.get(f"{ENVIRONMENT_PREFIX}CONFIG"):
-        return folder, Choices.gather(flags, Path(config).expanduser())
+        return folder, Overrides.gather(flags, Path(config).expanduser())
     beside = folder.absolute().parent / SETTINGS_FILE
-    return folder, Choices.gather(flags, beside if beside.is_file() else None, if_found=warn)
+    return folder, Overrides.gather(flags, beside if beside.is_file() else None, if_found=warn)
 
 
 def require_own(folder: Path) -> None:

@@ -1,16 +1,90 @@
-"""Search by meaning. The FAISS files propose texts, and the catalog's exact vectors score them."""
+"""Search by meaning. The FAISS files propose texts, and the catalog's exact vectors score them.
+
+A file has exact vectors while they are few, and else IVF lists of 8-bit codes.
+"""
 
 import heapq
+import io
+import math
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from statecache.arrays import Floats
 from statecache.store import indexes
-from statecache.store.faiss_files import MappedIndex, windows_of
 from statecache.store.ids import Ids
 from statecache.store.indexes import Indexes, IndexFile, gaps_between
 from statecache.store.vectors import Rows, Vectors
+
+EXACT_TEXTS = 16_384
+TRAINING_TEXTS_PER_LIST, TRAINING_ROUNDS = 40, 8
+# A search reads this share of the lists, and more if those hold under EXACT_TEXTS wanted texts.
+PROBED_SHARE = 1 / 5
+
+
+def windows_of(rows: Rows, dimensions: int) -> tuple[Floats, Ids]:
+    """The vectors of all `rows`, (windows, dimensions), and the text id of each."""
+    windows = np.frombuffer(b"".join(blob for _, blob in rows), np.float32)
+    ids = [text_id for text_id, blob in rows for _ in range(len(blob) // (4 * dimensions))]
+    return windows.reshape(-1, dimensions), np.array(ids, np.int64)
+
+
+def build(vectors: Vectors, ids: range, texts: int) -> tuple[memoryview, int]:
+    """The file, and the size of its head: all that FAISS parses, or all that it always reads."""
+    faiss, dimensions = _faiss(), vectors.dimensions()
+    if is_exact := texts <= EXACT_TEXTS:
+        index = faiss.IndexIDMap(faiss.IndexFlatIP(dimensions))
+    else:
+        lists = 2 * math.isqrt(texts)
+        index = faiss.index_factory(dimensions, f"IVF{lists},SQ8", faiss.METRIC_INNER_PRODUCT)
+        index.by_residual, index.cp.niter = False, TRAINING_ROUNDS
+        index.cp.min_points_per_centroid = 1  # or it prints a warning of its own
+        index.train(_sample(vectors, ids, max(1, texts // (TRAINING_TEXTS_PER_LIST * lists))))
+    for page in vectors.pages(ids):
+        index.add_with_ids(*windows_of(page, dimensions))
+    faiss.write_index(index, faiss.PyCallbackIOWriter((file := io.BytesIO()).write))
+    in_lists = 0 if is_exact else index.ntotal * (index.code_size + 8)
+    return file.getbuffer(), file.tell() - in_lists
+
+
+def _sample(vectors: Vectors, ids: range, one_in: int) -> Floats:
+    rows = [row for page in vectors.pages(ids) for row in page[::one_in]]
+    return windows_of(rows, vectors.dimensions())[0]
+
+
+class MappedIndex:
+    def __init__(self, data: memoryview) -> None:
+        self._faiss = faiss = _faiss()
+        self._data = np.frombuffer(data, np.uint8)  # the index points into it
+        self._index = faiss.read_index(
+            faiss.ZeroCopyIOReader(faiss.swig_ptr(self._data), len(data))
+        )
+
+    def search(self, vector: Floats, places: int, wanted: NDArray[np.bool_] | None) -> list[int]:
+        """A text's id for each of the best windows. `wanted` is a mask over all ids."""
+        faiss, index, options = self._faiss, self._index, {}
+        if wanted is not None:
+            bitmap = np.packbits(wanted, bitorder="little")
+            options["sel"] = faiss.IDSelectorBitmap(len(bitmap), faiss.swig_ptr(bitmap))
+        if isinstance(index, faiss.IndexIVF):
+            # Under a filter, as many wanted texts are scored as there would be texts without one.
+            scored = max(EXACT_TEXTS, PROBED_SHARE * index.ntotal, places)
+            share = scored / (index.ntotal if wanted is None else max(1, int(wanted.sum())))
+            nprobe = math.ceil(min(share, 1) * index.nlist)
+            parameters = faiss.SearchParametersIVF(nprobe=nprobe, **options)
+        else:
+            parameters = faiss.SearchParameters(**options)
+        [found] = index.search(vector[None], places, params=parameters)[1]
+        return found[found >= 0].tolist()
+
+
+def _faiss() -> Any:
+    import faiss
+
+    faiss.omp_set_num_threads(1)  # one question gains nothing, and an idle pool would spin
+    return faiss
 
 
 class Nearest:

@@ -16,7 +16,7 @@ def write_snapshot(store: Store, target: Store, models: Originals) -> None:
     """An earlier snapshot in `target` is replaced in one commit, so its readers may go on."""
     if not target.catalog.format:
         with target.catalog.creating():  # from here on it is a sound store, if an empty one
-            target.set_makeup(store.makeup())
+            target.set_config(store.config())
             target.set_state_limit(0)
             target.catalog.set_fact("snapshot_of", 0)
     with target.transaction():
@@ -29,7 +29,7 @@ def write_snapshot(store: Store, target: Store, models: Originals) -> None:
     for file in files:
         with suppress(FileNotFoundError):
             _share(file, store.folder, target.folder)
-    makeup, copies = target.copy_in(store.makeup(), models)
+    config, copies = target.copy_in(store.config(), models)
 
     with Catalog.private(target.catalog.path) as catalog:
         with store.transaction():
@@ -41,7 +41,7 @@ def write_snapshot(store: Store, target: Store, models: Originals) -> None:
                     )
                 _share(file, store.folder, target.folder)
         with catalog.transaction():
-            Store(catalog, SILENT.warn).set_makeup(makeup, copies)
+            Store(catalog, SILENT.warn).set_config(config, copies)
             catalog.set_fact("snapshot_of", catalog.changed_ns())
         target.catalog.become(catalog)
     target.tidy()

@@ -16,13 +16,12 @@ from statecache.store import location
 from statecache.store.calibrations import Calibrations
 from statecache.store.catalog import FORMAT, START_AFRESH, Catalog, require_sqlite
 from statecache.store.chunks import Chunks
+from statecache.store.config import StateSize, StoreConfig
 from statecache.store.documents import Documents
 from statecache.store.indexes import Indexes
 from statecache.store.inventory import Inventory, Listed
-from statecache.store.makeup import Makeup, StateSize
 from statecache.store.migration import migrate
-from statecache.store.needs import Counts, Needs
-from statecache.store.shards import Shards
+from statecache.store.shards import Counts, Needs, Shards
 from statecache.store.sources import Sources
 from statecache.store.vectors import Vectors
 from statecache.store.words import Words
@@ -58,7 +57,7 @@ class Store:
         location.require_store(resolved)
         with closing(Catalog(resolved / location.CATALOG, writer=False)) as catalog:
             store = cls(catalog, warn)
-            store._opened_for = store.makeup().for_readers
+            store._opened_for = store.config().for_readers
             yield store
 
     @classmethod
@@ -76,7 +75,7 @@ class Store:
         ):
             store = cls(catalog, warn)
             if catalog.format:
-                store.makeup()  # refuses one that it cannot read, before anything is written
+                store.config()  # refuses one that it cannot read, before anything is written
             elif not location.make_private(folder):
                 warn(
                     f"others may read {folder}, and its mode cannot be changed: name another folder"
@@ -92,7 +91,7 @@ class Store:
 
     @classmethod
     @contextmanager
-    def rehearsing(cls, folder: Path, warn: Warn) -> Iterator["Store"]:
+    def dry_run(cls, folder: Path, warn: Warn) -> Iterator["Store"]:
         """With a private copy of the catalog, or a new one. The caller touches no file."""
         require_sqlite(writer=True)
         location.require_store_or_room(folder := folder.resolve())
@@ -107,7 +106,7 @@ class Store:
     def transaction(self) -> Iterator[None]:
         """One commit. A reader learns here if its model or embedder is no longer the store's."""
         with self.catalog.transaction():
-            if self._opened_for and self.makeup_now().for_readers != self._opened_for:
+            if self._opened_for and self.config_now().for_readers != self._opened_for:
                 raise IncompatibleError(f"{self.folder} has just been rebuilt: run this again")
             yield
 
@@ -117,36 +116,36 @@ class Store:
 
         return Nearest(self.vectors, self.indexes, self._warn)
 
-    def makeup(self) -> Makeup:
+    def config(self) -> StoreConfig:
         with self.transaction():
-            return self.makeup_now()
+            return self.config_now()
 
-    def makeup_now(self) -> Makeup:
+    def config_now(self) -> StoreConfig:
         """Inside a transaction."""
         try:
-            return msgspec.convert(self.catalog.fact("makeup"), Makeup)
+            return msgspec.convert(self.catalog.fact("makeup"), StoreConfig)
         except msgspec.ValidationError as error:
             raise IncompatibleError(
                 f"{self.folder} has a form that this statecache cannot read ({error}): "
                 f"upgrade statecache, or else {START_AFRESH}"
             ) from error
 
-    def create(self, makeup: Makeup, originals: Originals) -> None:
-        makeup, copies = self.copy_in(makeup, originals)
+    def create(self, config: StoreConfig, originals: Originals) -> None:
+        config, copies = self.copy_in(config, originals)
         existing = next(filter(Path.exists, (self.folder, *self.folder.parents)))
         with self.catalog.creating():
-            self.set_makeup(makeup, copies)
+            self.set_config(config, copies)
             self.set_state_limit(shutil.disk_usage(existing).free // 2)
             self.catalog.note_change()
 
-    def rebuild(self, makeup: Makeup, originals: Originals) -> None:
-        """Change the makeup, and drop in the same commit whatever no longer fits it."""
-        old, (new, copies) = self.makeup(), self.copy_in(makeup, originals)
+    def rebuild(self, config: StoreConfig, originals: Originals) -> None:
+        """Change the configuration, and drop in the same commit whatever no longer fits it."""
+        old, (new, copies) = self.config(), self.copy_in(config, originals)
         with self.transaction():
             has_old_chunks = self.catalog.fact("has_old_chunks")
             if new == old and not has_old_chunks:
                 return
-            self.set_makeup(new, copies)
+            self.set_config(new, copies)
             is_cut_anew = new.for_chunks != old.for_chunks
             if is_cut_anew or has_old_chunks:
                 self.documents.cut_again()
@@ -155,43 +154,47 @@ class Store:
             if new.for_states != old.for_states:
                 self.shards.clear()
                 self.catalog.set_fact("has_old_keys", True)
+            elif new.precision != old.precision:
+                self.shards.clear()
             calibrated = self.calibrations.current()
             is_of_old_chunks = calibrated and calibrated.origin == "corpus" and is_cut_anew
             if new.for_calibration != old.for_calibration or is_of_old_chunks:
                 self.calibrations.drop()
             self.catalog.note_change()
 
-    def copy_in(self, makeup: Makeup, originals: Originals) -> tuple[Makeup, list[Listed]]:
-        """The makeup with those copies in the originals' place, and the files to list with it."""
+    def copy_in(
+        self, config: StoreConfig, originals: Originals
+    ) -> tuple[StoreConfig, list[Listed]]:
+        """`config` with those copies in the originals' place, and the files to list with it."""
         copies: list[Listed] = []
         for role, files in originals.items():
             copies += self.inventory.copy_in(files)
             folder = str(Path(*Path(copies[-1].path).parts[:2]))
-            makeup = replace(makeup, **{role: replace(getattr(makeup, role), folder=folder)})
-        return makeup, copies
+            config = replace(config, **{role: replace(getattr(config, role), folder=folder)})
+        return config, copies
 
-    def set_makeup(self, makeup: Makeup, copies: list[Listed] | None = None) -> None:
-        self.catalog.set_fact("makeup", msgspec.to_builtins(makeup))
-        in_use = (pinned.folder for pinned in (makeup.model, makeup.embedder) if pinned)
+    def set_config(self, config: StoreConfig, copies: list[Listed] | None = None) -> None:
+        self.catalog.set_fact("makeup", msgspec.to_builtins(config))
+        in_use = (pinned.folder for pinned in (config.model, config.embedder) if pinned)
         self.inventory.list_copies(copies or ())
         self.inventory.unlist_models_but(in_use)
 
     def state_size(self) -> StateSize:
-        makeup = self.makeup_now()
-        return StateSize((self.calibrations.current() or makeup).state_bytes, makeup.token_bytes)
+        config = self.config_now()
+        return StateSize((self.calibrations.current() or config).state_bytes, config.token_bytes)
 
     def state_bytes(self) -> int:
         """Of the state of a full chunk."""
-        return self.state_size().of(1, self.makeup_now().chunk_tokens)
+        return self.state_size().of(1, self.config_now().chunk_tokens)
 
     def is_uncalibrated(self) -> bool:
-        return self.makeup_now().can_calibrate and not self.calibrations.current()
+        return self.config_now().can_calibrate and not self.calibrations.current()
 
     def about_states(self) -> dict[str, str]:
         """What a shard says of itself."""
         with self.transaction():
-            makeup, calibrated = self.makeup_now(), self.calibrations.current()
-        about = {"model": makeup.model.digest, "codec": makeup.codec}
+            config, calibrated = self.config_now(), self.calibrations.current()
+        about = {"model": config.model.digest, "codec": config.codec}
         return about | ({"calibration": calibrated.digest or "int8"} if calibrated else {})
 
     def state_limit(self) -> int:

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from statecache.config import Settings
 from statecache.errors import InputError
 from statecache.model.folder import Model
+from statecache.settings import Settings
 from statecache.train.bm25 import InMemoryBm25
 from statecache.train.decoys import Decoy, conflicting, perturbed
 from statecache.train.examples import Chunk, Example, ExampleMaker

@@ -15,8 +15,8 @@ from statecache.engine.nn.scoring import Scored, score
 from statecache.errors import InputError, UsageError
 from statecache.files import digest
 from statecache.model.folder import find_model
-from statecache.pipeline.choose import SetPrompts
 from statecache.progress import Reporter
+from statecache.query.choose import SetPrompts
 from statecache.train.lessons import Lesson, load_lessons
 from statecache.train.memory import Estimate, estimate_reading
 from statecache.train.objective import autocast
@@ -41,14 +41,14 @@ class LessonBatches(Dataset[list[Arranged]]):
         rng, numbers = Random(recipe.seed), range(max(1, recipe.steps * recipe.accumulate))
         weights = (recipe.mix_at(number // recipe.accumulate).weights for number in numbers)
         used = [0] * len(sources)
-        self._turns = []  # of each batch: its source, and how many that has given before
+        self._scheduler = []  # of each batch: its source, and how many that has given before
         for each in weights:
             [source] = rng.choices(range(len(sources)), each)
-            self._turns.append((source, used[source]))
+            self._scheduler.append((source, used[source]))
             used[source] += 1
 
     def __getitem__(self, number: int) -> list[Arranged]:
-        source, turn = self._turns[number]
+        source, turn = self._scheduler[number]
         count = -(-len(self._sources[source]) // self._recipe.batches.questions)
         rng = Random(f"{self._recipe.seed}:{number}")
         lessons = self._epoch(source, turn // count)[turn % count]

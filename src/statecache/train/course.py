@@ -6,8 +6,8 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from statecache.config import Values
 from statecache.model.folder import Model
+from statecache.settings import Values
 from statecache.train.memory import Estimate
 from statecache.train.validation import Validation
 

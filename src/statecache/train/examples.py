@@ -6,11 +6,11 @@ from functools import cache
 from random import Random
 from typing import NamedTuple
 
-from statecache.config import Settings
 from statecache.corpus.chunker import Span, chunk_spans, sentence_spans
 from statecache.errors import ModelError
 from statecache.model.folder import Model
 from statecache.model.tokenizer import Prompts
+from statecache.settings import Settings
 from statecache.train import recipe
 from statecache.train.bm25 import terms
 from statecache.train.cloze import Cloze

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import msgspec
 
 from statecache.errors import InputError
-from statecache.measure.records import Fields, Text, read_records
-from statecache.measure.tasks.science import parse_question
+from statecache.eval.records import Fields, Text, read_records
+from statecache.eval.tasks.science import parse_question
 from statecache.train.recipe import Source
 from statecache.train.sources import matching_files
 

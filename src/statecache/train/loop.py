@@ -17,13 +17,13 @@ from msgspec.structs import replace
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from statecache.config import Settings
 from statecache.engine.plan import torch_device
 from statecache.errors import StatecacheError
 from statecache.files import digest
 from statecache.model.folder import find_model
 from statecache.model.reader import read_reader
 from statecache.progress import Reporter, human_bytes
+from statecache.settings import Settings
 from statecache.train.choosing import Choosing
 from statecache.train.composing import Composing
 from statecache.train.course import Course

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from statecache.config import Settings
 from statecache.engine.nn.model import by_layer
 from statecache.model.state import zero_state
 from statecache.progress import human_bytes
+from statecache.settings import Settings
 from statecache.store.shard_files import size_of
 from statecache.train.batches import chunks_in_batch
 from statecache.train.objective import autocast

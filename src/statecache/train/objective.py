@@ -15,12 +15,12 @@ from torch import Tensor
 from statecache.compose.methods import method_named
 from statecache.compose.mixing import check_method
 from statecache.compose.relevance import from_logits
-from statecache.config import TEXT_METHODS, Settings
 from statecache.engine.nn.memory import Memory
 from statecache.engine.nn.model import LanguageModel
 from statecache.errors import UsageError
 from statecache.model.config import Config
 from statecache.model.state import require_room
+from statecache.settings import TEXT_METHODS, Settings
 from statecache.train.batches import Batch
 from statecache.train.ragged import Ragged
 from statecache.train.reading import Reading, last_residual

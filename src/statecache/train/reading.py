@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from statecache.compose.methods import state_weights, tail_weights
-from statecache.config import Settings
 from statecache.engine.nn.memory import Keys, Memory
 from statecache.engine.nn.model import LanguageModel
 from statecache.model.state import Recurrent, weighed
+from statecache.settings import Settings
 from statecache.train.batches import Batch
 from statecache.train.recipe import Recipe
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from msgspec import Meta
 
-from statecache.config import Choices, Settings, Values, check_settings, read_toml
 from statecache.errors import UsageError
+from statecache.settings import Overrides, Settings, Values, check_settings, read_toml
 from statecache.train.lanes import LEAST_D_MODEL
 
 Positive = Annotated[int, Meta(ge=1)]
@@ -170,7 +170,7 @@ class Recipe(_Table):
 
     def settings_for(self, base: Values) -> Settings:
         """The recipe's own outrank those of the model that it starts from."""
-        return Choices().resolve(self.settings, base)
+        return Overrides().resolve(self.settings, base)
 
     def mix_at(self, step: int) -> Mix:
         mix = Mix(self.batches.pool_sizes, self._own_weights, self.batches.made_weight)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import msgspec
 
 from statecache.corpus.chunker import Span
-from statecache.measure.paragraphs import Paragraph, read_paragraphs
-from statecache.measure.records import read_lines, read_records
-from statecache.measure.tasks import msmarco
-from statecache.measure.tasks.task import Example
+from statecache.eval.paragraphs import Paragraph, read_paragraphs
+from statecache.eval.records import read_lines, read_records
+from statecache.eval.tasks import msmarco
+from statecache.eval.tasks.task import Example
 
 # A few chunks' worth of prose, ending with a paragraph or else with a sentence if it can.
 _PIECE = re.compile(r".{1000,3000}?(?:[.!?]\n|\n\n)|.{1,3000}(?:[.!?]\s|\Z)|.{1,3000}", re.DOTALL)

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from statecache.config import Choices, Values
 from statecache.model.config import EMBEDDINGS, Config
 from statecache.model.families.mamba2 import mamba2_config
 from statecache.model.folder import write_model
 from statecache.model.tokenizer import TOKENIZER_FILE, Prompts
+from statecache.settings import Overrides, Values
 from statecache.train.circuit import wire
 from statecache.train.embeddings import initial_embeddings, mark_frame
 from statecache.train.lanes import Lanes
@@ -24,7 +24,7 @@ COUNTED_TEXTS = 5_000  # for how rare each token is
 def write_seed(
     folder: Path, shape: NewModel, sources: Sequence[LoadedSource], settings: Values, seed: int
 ) -> None:
-    rng, frame, config = np.random.default_rng(seed), Choices().resolve(settings), _config(shape)
+    rng, frame, config = np.random.default_rng(seed), Overrides().resolve(settings), _config(shape)
     folder.mkdir(parents=True, exist_ok=True)
     records = [record for source in sources for record in source.sample(TOKENIZER_RECORDS)]
     passages = [passage.text for record in records for passage in record.passages]

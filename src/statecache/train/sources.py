@@ -9,7 +9,7 @@ import numpy as np
 from statecache.corpus.contents import Document
 from statecache.corpus.patterns import Rules
 from statecache.errors import InputError
-from statecache.pipeline.scope import contents_of
+from statecache.ingest.sources import contents_of
 from statecache.progress import SILENT, Reporter
 from statecache.store.ids import texts_under
 from statecache.store.store import Store

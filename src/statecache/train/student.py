@@ -8,11 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from statecache.config import Precision, Values
 from statecache.engine.nn.model import LanguageModel
 from statecache.errors import UsageError
 from statecache.model.folder import Model, write_model
 from statecache.model.weigher import Weigher, read_weigher, write_weigher
+from statecache.settings import Precision, Values
 from statecache.train.lora import adapters, add_adapters
 from statecache.train.recipe import Recipe
 from statecache.train.weighers import Weighers

@@ -6,8 +6,8 @@ import msgspec
 import torch
 from msgspec.structs import replace
 
-from statecache.config import Settings
 from statecache.model.folder import Model
+from statecache.settings import Settings
 from statecache.train.batches import Batch, Batches
 from statecache.train.objective import Objective
 from statecache.train.recipe import Recipe

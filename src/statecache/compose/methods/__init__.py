@@ -5,10 +5,10 @@ from importlib import import_module
 from typing import Literal, NamedTuple
 
 from statecache.arrays import Floats
-from statecache.compose.joining import join
+from statecache.compose.sets import join
 from statecache.compose.weights import Array, Weigh
-from statecache.config import TEXT_METHODS
-from statecache.model.state import Attended, Packed
+from statecache.model.state import KVCache, Packed
+from statecache.settings import TEXT_METHODS
 
 
 class Method(NamedTuple):
@@ -17,7 +17,7 @@ class Method(NamedTuple):
     weights: Weigh | None = None
     pool: Callable[[Sequence[Packed]], Floats] | None = None
     tails: Callable[[Array], Array] = lambda relevance: relevance  # the conv tails' weights
-    attend: Callable[[Attended, Sequence[Packed], Floats], Attended] = join  # keys and values
+    attend: Callable[[KVCache, Sequence[Packed], Floats], KVCache] = join  # keys and values
     # The one kind of memory that it treats otherwise than the default does.
     differs_in: Literal["recurrent", "attended"] | None = "recurrent"
 

@@ -14,13 +14,13 @@ from statecache.compose.mixing import Composed, add_up
 from statecache.engine.interface import Reading
 from statecache.engine.native.mapping import cached_arrays
 from statecache.engine.native.packing import LAYOUT_VERSION, pack
-from statecache.engine.native.passes import Passes, Piece, Stored, StoredRun
+from statecache.engine.native.passes import Passes, Piece, Stored, StoredSegment
 from statecache.kernels.compiled import PASS_TOKENS, LanguageModel
 from statecache.model.config import Config
 from statecache.model.state import (
-    Attended,
+    KVCache,
+    KVSegment,
     Recurrent,
-    Run,
     State,
     recurrent_shapes,
     require_room,
@@ -81,7 +81,7 @@ class NativeStream:
         engine: NativeEngine,
         before: Recurrent[Floats],
         after: Recurrent[Floats],
-        earlier: Attended,
+        earlier: KVCache,
         room: int,
     ) -> None:
         """It reads from `before` into `after`, which may be it, and has `room` for new keys."""
@@ -106,12 +106,12 @@ class NativeStream:
     def summary(self) -> Floats:
         return self._summary
 
-    def attended(self) -> Attended:
+    def attended(self) -> KVCache:
         if not self._config.attention:
             return self._earlier
         keys, values = self._own[..., : self._fed, :]
-        runs = *self._earlier.runs, Run({"keys": keys, "values": values})
-        return Attended(runs, self._earlier.position + self._fed)
+        runs = *self._earlier.runs, KVSegment({"keys": keys, "values": values})
+        return KVCache(runs, self._earlier.position + self._fed)
 
     def _feed(self, tokens: Tokens, last: int, queries: Floats) -> Floats:
         ids = self._checked_ids(tokens)
@@ -174,17 +174,17 @@ def _in_layout(memory: Recurrent[Floats] | None, flags: str) -> Recurrent[Floats
     return Recurrent(*(np.require(it, None, list(flags)) for it in memory or _NO_RECURRENT))  # type: ignore[arg-type]
 
 
-def _stored_run(run: Run, config: Config) -> StoredRun:
+def _stored_run(run: KVSegment, config: Config) -> StoredSegment:
     slots = np.arange(math.prod(run_shape(config, 0)[:2]))
     if run.heads is not None:
         slots[:] = -1
         slots[[*run.heads]] = np.arange(len(run.heads))
     bias, biases = (0.0, run.bias) if isinstance(run.bias, np.ndarray) else (run.bias, [])
     biases = np.ascontiguousarray(biases, np.float32)
-    return StoredRun(_stored(run, "keys"), _stored(run, "values"), bias, biases, slots)
+    return StoredSegment(_stored(run, "keys"), _stored(run, "values"), bias, biases, slots)
 
 
-def _stored(run: Run, part: str) -> Stored:
+def _stored(run: KVSegment, part: str) -> Stored:
     """As the kernels take it: C++17 has no float16, and they want a scale for each channel."""
     values = np.require(run.parts[part], None, ["C", "A"])
     scales = np.ones_like(values[..., :1, :], np.float32) * run.parts.get(f"{part}_scale", 1)

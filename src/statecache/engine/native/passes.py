@@ -15,7 +15,7 @@ from statecache.kernels.compiled import PASS_TOKENS, LanguageModel
 Stored = tuple[NDArray[Any], Floats]
 
 
-class StoredRun(NamedTuple):
+class StoredSegment(NamedTuple):
     keys: Stored
     values: Stored
     bias: float
@@ -32,7 +32,7 @@ class Piece(NamedTuple):
     new_ssm: Floats  # this and the next may be the two above
     new_conv: Floats
     log_decay: Floats  # added to
-    runs: Sequence[StoredRun]
+    runs: Sequence[StoredSegment]
     keys: Floats  # of the stream's own tokens, with room for these
     values: Floats
     kept: int  # how many those hold so far

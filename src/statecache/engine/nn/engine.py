@@ -28,10 +28,10 @@ from statecache.engine.nn.scoring import score
 from statecache.engine.nn.transfer import Download, Tensors, upload
 from statecache.errors import ModelError
 from statecache.model.state import (
-    Attended,
+    KVCache,
+    KVSegment,
     Packed,
     Recurrent,
-    Run,
     State,
     recurrent_shapes,
     require_room,
@@ -79,8 +79,8 @@ class TorchEngine:
             for row in download.rows():
                 attended = starts[len(states)].attended
                 if parts := runs.take(row):
-                    run = Run(parts)
-                    attended = Attended((*attended.runs, run), attended.position + run.tokens)
+                    run = KVSegment(parts)
+                    attended = KVCache((*attended.runs, run), attended.position + run.tokens)
                 states.append(State(Recurrent(**row) if row else None, attended))
         return states
 
@@ -216,7 +216,7 @@ class TorchEngine:
         attended = self._upload_keys([state.attended for state in states])
         return Memory(Recurrent(*parts) if parts else None, attended)
 
-    def _upload_keys(self, batch: Sequence[Attended]) -> Keys | None:
+    def _upload_keys(self, batch: Sequence[KVCache]) -> Keys | None:
         if not self.config.attention:
             return None
         return runs.joined(self.config, batch, self.residents)

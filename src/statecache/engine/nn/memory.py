@@ -8,7 +8,7 @@ from statecache.model.state import Recurrent
 
 
 class Keys(NamedTuple):
-    """The memory of attention layers, as `Attended` but in one piece."""
+    """The memory of attention layers, as `KVCache` but in one piece."""
 
     keys: Tensor  # (batch, layers, kv_heads, tokens, head_dim)
     values: Tensor

@@ -12,10 +12,10 @@ from statecache.codec.packing import RUN_PARTS
 from statecache.engine.nn.memory import Keys, Memory
 from statecache.engine.nn.resident import ResidentStates
 from statecache.model.config import Config
-from statecache.model.state import Attended, Packed, require_room, run_shape
+from statecache.model.state import KVCache, Packed, require_room, run_shape
 
 
-def joined(config: Config, batch: Sequence[Attended], residents: ResidentStates) -> Keys:
+def joined(config: Config, batch: Sequence[KVCache], residents: ResidentStates) -> Keys:
     longest, device = max(attended.tokens for attended in batch), residents.device
     require_room(config, longest)
     keys, values = torch.zeros(2, len(batch), *run_shape(config, longest), device=device)

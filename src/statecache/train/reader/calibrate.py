@@ -7,14 +7,14 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from statecache.config import Choices, Settings
-from statecache.measure.metrics import f1, first_word, has_phrases
+from statecache.decode.confidence import Evidence
+from statecache.decode.reader_reply import Proposal
+from statecache.eval.metrics import f1, first_word, has_phrases
 from statecache.model.reader import read_reader, write_description
-from statecache.pipeline.confidence import Evidence
-from statecache.pipeline.query import Answerer
-from statecache.pipeline.reader_reply import Proposal
-from statecache.pipeline.setup import Setup
 from statecache.progress import Reporter
+from statecache.query.query import Answerer
+from statecache.session import Session
+from statecache.settings import Overrides, Settings
 from statecache.store.store import Store
 from statecache.train.reader.corpus import Corpus, Question
 
@@ -28,7 +28,7 @@ def calibrate(
 ) -> None:
     """The model in `folder` shares its memory with the one that made the corpora's stores."""
     judged: dict[str, list[tuple[Evidence, bool]]] = {}
-    choices = Choices(
+    overrides = Overrides(
         {"model": str(folder), "threads": settings.threads, "device": settings.device}
     )
     for corpus in held_out:
@@ -37,7 +37,7 @@ def calibrate(
             Store.reading(corpus.store, reporter.warn) as store,
             reporter.task(f"calibrating on {corpus.name}", len(asked), "questions") as advance,
         ):
-            answerer = Answerer(Setup(store, choices), reporter, many=True)
+            answerer = Answerer(Session(store, overrides), reporter, many=True)
             for question in asked:
                 for it in answerer.proposals(question.row.question):
                     verdict = it.evidence, is_right(corpus, question, it)

@@ -15,18 +15,19 @@ import msgspec
 import numpy as np
 
 from statecache.cache import cache_folder, cached_file
-from statecache.config import Choices, Settings
+from statecache.decode.sentences import Sentences, sentences_of
 from statecache.engine.plan import torch_device
 from statecache.errors import InputError
+from statecache.eval.records import Fields, Text, read_records
 from statecache.files import digest, write_files
-from statecache.measure.records import Fields, Text, read_records
+from statecache.ingest.encode import encode
+from statecache.ingest.options import Options
 from statecache.model.folder import Model
 from statecache.model.tokenizer import Prompts
-from statecache.pipeline.encode import Options, encode
-from statecache.pipeline.search import Searcher
-from statecache.pipeline.sentences import Sentences, sentences_of
-from statecache.pipeline.setup import Setup
 from statecache.progress import SILENT, Reporter, counted
+from statecache.query.search import Searcher
+from statecache.session import Session
+from statecache.settings import Overrides, Settings
 from statecache.store.chunks import Chunk
 from statecache.store.store import Store
 from statecache.train.reader.memories import Memories
@@ -114,8 +115,8 @@ def _search(
     fixed = {key: getattr(settings, key) for key in OF_STORE} | {"codec": "int8"}
     folder = cache_folder() / "training" / digest(str(documents.resolve()), fixed, model.digest)
     machine = {"threads": settings.threads, "device": settings.device}
-    choices = Choices(fixed | machine | {"model": str(model.folder)})
-    encode(folder, [documents], choices, reporter, Options())
+    overrides = Overrides(fixed | machine | {"model": str(model.folder)})
+    encode(folder, [documents], overrides, reporter, Options())
     with Store.reading(folder, reporter.warn) as store:
         with store.transaction():
             placed = [
@@ -126,7 +127,7 @@ def _search(
         memories = Memories(store, chunks, torch_device(settings.device))
 
         def search() -> bytes:
-            searcher, found = Searcher(Setup(store, choices), settings, SILENT, many=True), []
+            searcher, found = Searcher(Session(store, overrides), settings, SILENT, many=True), []
             with reporter.task(f"searching {name}", len(rows), "questions") as advance:
                 for row in rows:
                     hits = searcher.hits(row.search_words, HITS)

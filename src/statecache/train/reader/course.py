@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from statecache.compose.methods import method_named
-from statecache.config import Choices
 from statecache.errors import InputError, UsageError
 from statecache.files import digest
 from statecache.model.folder import Model
 from statecache.model.tokenizer import Prompts
 from statecache.progress import Reporter
+from statecache.settings import Overrides
 from statecache.train.memory import Estimate
 from statecache.train.reader.calibrate import calibrate
 from statecache.train.reader.corpus import Corpus, load_corpora
@@ -53,7 +53,7 @@ class Answering:
     ) -> None:
         own = base.settings if base.reader else {}
         here = {"threads": torch.get_num_threads(), "device": machine.device}
-        settings = Choices().resolve(recipe.settings, own, here)
+        settings = Overrides().resolve(recipe.settings, own, here)
         prompts, self._recipe = Prompts(base.tokenizer, settings), recipe
         if not (prompts.prefix and prompts.cue and prompts.end is not None):
             raise UsageError(

@@ -7,8 +7,8 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from statecache.compose.relevance import from_logits
-from statecache.config import Settings
 from statecache.model.tokenizer import Prompts
+from statecache.settings import Settings
 from statecache.train.reader.corpus import Corpus, Place, Question
 from statecache.train.recipe import ReaderRecipe, ReaderSource
 
@@ -89,7 +89,7 @@ class Batches(Dataset[Batch]):
         length = len(self._prompt(question.row.question, question))
         if question.evidence and source.quotations > (question.row.form == "passage"):
             chunk, number = question.evidence[0]
-            length += np.count_nonzero(corpus.sentences[chunk].owners == number + 1)
+            length += int((corpus.sentences[chunk].owners == number + 1).sum())
         return length
 
     def _order(self, source: int, epoch: int) -> np.ndarray:

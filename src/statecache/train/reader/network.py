@@ -81,7 +81,7 @@ class Network:
         `prefix` has its keys and values in all heads, (2, heads, tokens, head_dim).
         """
         attend = _Attention(self, parameters, heads, prefix, pools, rows)
-        residual, turns = self._embeddings[rows.tokens].float(), self._turns(rows.positions)
+        residual, turns = self._embeddings[rows.tokens].float(), self._scheduler(rows.positions)
         for at, (norm, mlp_norm) in enumerate(self._norms):
             qkv_proj, *others = (self._adapted(f"{at}.{name}", parameters) for name in ADAPTED)
             qkv = _before_attention(residual, norm, qkv_proj, *turns, self.config.norm_eps)
@@ -96,7 +96,7 @@ class Network:
     def _adapted(self, name: str, parameters: Mapping[str, Tensor]) -> Matrix:
         return self.matrices[name], *(parameters[f"adapter.{name}.{it}"] for it in ("down", "up"))
 
-    def _turns(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def _scheduler(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Cosines and sines, (tokens, heads of q, k and v, head_dim / 2). Values do not turn."""
         count = self.layer.heads + 2 * self.layer.kv_heads
         turning = torch.arange(count, device=self.device) < count - self.layer.kv_heads

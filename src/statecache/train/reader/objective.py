@@ -18,12 +18,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from statecache.compose.head_states import UNSEEN, chunk_state
-from statecache.compose.joining import joined_length
 from statecache.compose.methods import state_weights
 from statecache.compose.pointer import FORMS, POINTING_TOKENS, Regions, opinion, region_logits
-from statecache.config import Settings
+from statecache.compose.sets import joined_length
+from statecache.decode.sentences import quotation, regions_of
 from statecache.model.tokenizer import Prompts
-from statecache.pipeline.sentences import quotation, regions_of
+from statecache.settings import Settings
 from statecache.train.reader.corpus import Place
 from statecache.train.reader.examples import Batch, Example
 from statecache.train.reader.network import Heads, Pools, Rows

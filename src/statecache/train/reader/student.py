@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from statecache.compose.head_states import rotated
 from statecache.compose.pointer import OPINIONS, STATISTICS, TRAITS
-from statecache.config import Values
 from statecache.files import sha256
 from statecache.model.folder import Model
 from statecache.model.reader import Description, HeadMemory, Pointer, write_reader
+from statecache.settings import Values
 from statecache.train.reader.network import Heads, Network
 from statecache.train.recipe import Conversion
 

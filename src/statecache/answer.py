@@ -1,0 +1,108 @@
+"""A question, and what `query` and `search` return: the fields of their JSON.
+
+Nothing here is slow to import, as a client of the server needs no more.
+"""
+
+from typing import Any
+
+import msgspec
+
+from statecache.errors import UsageError
+
+MAX_QUESTION_CHARS = 8000
+
+
+def check_question(question: str) -> None:
+    if not question.strip():
+        raise UsageError("the question is empty: ask something")
+    if len(question) > MAX_QUESTION_CHARS:
+        raise UsageError(
+            f"the question has {len(question):,} characters, and the limit is "
+            f"{MAX_QUESTION_CHARS:,}: put long text in a file and encode it"
+        )
+    if question.encode(errors="replace").decode() != question:
+        raise UsageError("the question is not valid UTF-8: check the terminal's encoding")
+
+
+class Source(msgspec.Struct):
+    id: str
+    root: str
+    path: str
+    line: int | None
+    page: int | None
+    heading: str | None
+    metadata: dict[str, Any] | None
+    score: float | None
+    text: str
+    cached: bool
+    stale: bool
+
+
+class Found(msgspec.Struct):
+    """The result of `search`. Its sources are best first."""
+
+    question: str
+    sources: list[Source]
+
+
+class Quote(msgspec.Struct):
+    """`start` and `end` index the characters of that source's text."""
+
+    source: int
+    start: int
+    end: int
+    sentence_start: int
+    sentence_end: int
+
+
+class Attribution(msgspec.Struct):
+    """What one chunk adds to the answer's log-probability: to no context, and to the others."""
+
+    leave_one_in: float
+    leave_one_out: float
+
+
+class WeighedSource(Source):
+    weight: float | None
+    attribution: Attribution | msgspec.UnsetType | None = msgspec.UNSET  # unless it is asked for
+
+
+class TokenCounts(msgspec.Struct):
+    reused: int  # what the model was spared
+    read: int  # what it read before answering
+    generated: int
+    checked: int  # of the sentences that a reader read again, to choose among them
+
+
+class Timing(msgspec.Struct):
+    """Milliseconds. `first_token` and `total` count from the end of `startup`."""
+
+    startup: float
+    retrieve: float = 0.0
+    load: float = 0.0
+    compose: float = 0.0
+    first_token: float | None = None
+    total: float = 0.0
+
+
+class Trace(msgspec.Struct):
+    prefix_tokens: list[int]
+    chunk_tokens: list[list[int]]  # in composition order
+    prompt_tokens: list[int]
+    first_logprobs: list[tuple[int, float]]
+
+
+class Answer(msgspec.Struct, omit_defaults=True):
+    """The result of `query`. docs/commands.md explains its fields."""
+
+    question: str
+    answer: str
+    declined: bool
+    confidence: float | None
+    quote: Quote | None
+    compose: str
+    backend: str
+    sources: list[WeighedSource]
+    tokens: TokenCounts
+    timing_ms: Timing
+    trace: Trace | None = None

@@ -1,0 +1,1 @@
+"""From a model that has read the question to an answer: sampling, quoting and confidence."""

@@ -1,0 +1,149 @@
+"""How a reader finds its answer: it points at sentences, and then checks the likeliest.
+
+Pointing needs only the question's attention to the cached chunks. A check reads one sentence after
+the question, with every head, and tells whether it answers, and whether it says yes or no.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from statecache.arrays import Floats, Tokens
+from statecache.compose.pointer import FORMS, POINTING_TOKENS, opinion, region_logits
+from statecache.corpus.chunker import Span
+from statecache.decode.confidence import Evidence
+from statecache.decode.generate import log_softmax
+from statecache.decode.sentences import list_around, quotation, regions_of, sentences_of
+from statecache.engine.hybrid import HybridStream
+from statecache.engine.interface import Stream
+from statecache.model.reader import Pointer
+from statecache.model.tokenizer import Prompts
+from statecache.retrieve.hybrid import Selected
+
+MOST_CHECKS = 4
+CHECK_REACH = 3.0  # nats below the likeliest sentence
+PASSAGE_WORDS = 80
+LEAST_NEIGHBOUR = 1e-3  # of a sentence's probability, for the next one to be quoted with it
+STEM_CHARS, LEAST_WORD_CHARS = 5, 4  # shorter words are mostly grammar
+
+_NEGATION = re.compile(
+    r"n['’]t\b|\b(?:no|not|never|none|nor|cannot|avoid|except|unless|without|prohibit\w*|forbid\w*"  # noqa: RUF001
+    r"|disallow\w*|exclu\w*|unsupported|unacceptable|ineligible|deprecated|wrong|bad)\b",
+    re.IGNORECASE,
+)
+
+
+class Candidate(NamedTuple):
+    selected: Selected
+    sentence: Span
+    statement: Span  # the same with its lead-in, if it is an item
+    passage: Span  # with the sentences around it that belong to the answer
+    says_yes: bool
+    evidence: Evidence
+    stream: Stream  # it has read the check
+    logits: Floats  # of an answer's first token there
+
+
+class Pointed(NamedTuple):
+    form: str  # one of FORMS
+    candidates: list[Candidate]
+    chances: Floats  # (chunks,): that each holds the answer
+    logits: Floats  # after the question
+    checked: int  # tokens
+
+
+def point(
+    pointer: Pointer[Floats],
+    prompts: Prompts,
+    question: str,
+    selected: Sequence[Selected],
+    stream: HybridStream,
+) -> Pointed:
+    """`stream` begins with the `selected` chunks, in this order, and is fed the question."""
+    pool = [sentences_of(each.hit.chunk, prompts) for each in selected]
+    regions, owners = regions_of(pool, [each.relevance for each in selected], len(prompts.prefix))
+    logits, attention = _ask(stream, prompts.question(question))
+    by_region = attention @ np.eye(len(regions.chunk), dtype=np.float32)[owners]
+    shares = np.full(attention.shape[1], 1 / attention.shape[1], np.float32)
+    forms, no_answer, _ = opinion(pointer, stream.summary())
+    logprobs = log_softmax(region_logits(pointer, by_region, shares, regions, no_answer))
+
+    found = np.flatnonzero(regions.can_answer)
+    found = found[np.argsort(-logprobs[found], kind="stable")[:MOST_CHECKS]]
+    [yes], [no] = (prompts.answer(word)[:1] for word in ("Yes", "No"))
+    asked = _stems(question)
+    unknown = _lacking(asked, " ".join(each.hit.chunk.headed for each in selected))
+    candidates, checked = [], 0
+    for region in found[logprobs[found] >= logprobs[found[0]] - CHECK_REACH]:
+        at = regions.chunk[region]
+        chunk, spans = selected[at].hit.chunk, pool[at].spans
+        own = np.flatnonzero(regions.can_answer & (regions.chunk == at))
+        number, chances = region - own[0], np.exp(logprobs[own])
+        first, last = _passage(chunk.text, spans, chances, number)
+        passage = spans[first][0], spans[last][1]
+
+        check, tokens = stream.fork(), quotation(chunk, spans, number, prompts)
+        [after] = check.feed(tokens)
+        checked += len(tokens)
+        evidence = Evidence(
+            sentence=float(logprobs[region]),
+            passage=float(np.logaddexp.reduce(logprobs[own[first : last + 1]])),
+            no_answer=float(logprobs[0] - np.logaddexp.reduce(logprobs[1:])),
+            supported=float(opinion(pointer, check.summary()).supported),
+            relevance=float(regions.log_relevance[region]),
+            unmatched=_lacking(asked, f"{chunk.heading or ''} {chunk.text[slice(*passage)]}"),
+            unknown=unknown,
+            form=float(log_softmax(forms).max()),
+            polarity=abs(float(after[yes] - after[no])),
+        )
+        says_yes = bool(after[yes] > after[no])
+        statement = spans[_statement(chunk.text, spans, number)][0], spans[number][1]
+        places = spans[number], statement, passage
+        candidates.append(Candidate(selected[at], *places, says_yes, evidence, check, after))
+    by_chunk = np.bincount(regions.chunk[1:], np.exp(logprobs[1:])).astype(np.float32)
+    return Pointed(FORMS[forms.argmax()], candidates, by_chunk, logits, checked)
+
+
+def _ask(stream: HybridStream, prompt: Tokens) -> tuple[Floats, Floats]:
+    if earlier := prompt[:-POINTING_TOKENS]:
+        stream.feed(earlier, last=0)
+    return stream.feed_attending(prompt[-POINTING_TOKENS:])
+
+
+def _statement(text: str, spans: Sequence[Span], number: int) -> int:
+    """The first sentence to quote with an item: its lead-in, if that is near or may reverse it."""
+    if (listed := list_around(text, spans, number)) and listed.is_led:
+        is_near = _words(text, spans, listed.first, number) <= PASSAGE_WORDS
+        if is_near or _NEGATION.search(text[slice(*spans[listed.first])]):
+            return listed.first
+    return number
+
+
+def _passage(text: str, spans: Sequence[Span], chances: Floats, number: int) -> tuple[int, int]:
+    """Its first and last sentence. It grows towards the likelier side, while it fits."""
+    first, last = _statement(text, spans, number), number
+    while ways := [
+        (a, b)
+        for a, b in [(first, last + 1), (first - 1, last)]
+        if a >= 0 and b < len(spans) and _words(text, spans, a, b) <= PASSAGE_WORDS
+        if chances[a if a < first else b] >= LEAST_NEIGHBOUR * chances[number]
+    ]:
+        first, last = max(ways, key=lambda way: chances[way[0] : way[1] + 1].sum())
+    if (listed := list_around(text, spans, last)) and listed.first >= first:
+        last = listed.last  # steps that it begins are given to their end
+    return first, last
+
+
+def _words(text: str, spans: Sequence[Span], first: int, last: int) -> int:
+    return len(text[spans[first][0] : spans[last][1]].split())
+
+
+def _stems(text: str) -> set[str]:
+    words = re.findall(r"[^\W_]+", text.casefold())
+    return {word[:STEM_CHARS] for word in words if len(word) >= LEAST_WORD_CHARS}
+
+
+def _lacking(asked: set[str], text: str) -> float:
+    return len(asked - _stems(text)) / (len(asked) + 1)

@@ -1,0 +1,97 @@
+"""The files of `eval -o`: the table as JSON and CSV, every example's outcome, and the plot."""
+
+import csv
+import io
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from statecache.eval.plot import Point, can_plot, draw_lines
+from statecache.eval.results import Evaluation, Outcome, label
+from statecache.files import atomic_write
+from statecache.progress import Reporter
+from statecache.store.config import OF_CODEC
+
+_FORMULA_OPENINGS = ("=", "+", "-", "@")
+LOG_SCALE_RATIO = 16  # of the largest x to the smallest
+
+
+def export(
+    folder: Path,
+    name: str,
+    table: Evaluation,
+    outcomes: Sequence[Sequence[Outcome]],
+    reporter: Reporter,
+) -> None:
+    with atomic_write(folder / f"{name}.json") as file:
+        file.write(msgspec.json.format(msgspec.json.encode(table)) + b"\n")
+    _write_csv(folder / f"{name}.csv", msgspec.to_builtins(table.rows))
+    examples = [
+        {"settings": {key: row.settings[key] for key in table.varied}}
+        | msgspec.to_builtins(outcome)
+        for row, of_row in zip(table.rows, outcomes, strict=True)
+        for outcome in of_row
+    ]
+    _write_csv(folder / f"{name}-examples.csv", examples)
+    if can_plot():
+        _draw(folder / f"{name}.svg", name, table)
+    else:
+        reporter.warn("no plot was drawn: install the extra `plot`, which is matplotlib")
+
+
+def _write_csv(path: Path, records: Sequence[dict[str, Any]]) -> None:
+    rows = [{name: _inert(value) for name, value in _cells(record)} for record in records]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, dict.fromkeys(name for row in rows for name in row))
+    writer.writeheader()
+    writer.writerows(rows)
+    with atomic_write(path) as file:  # without the mark, Excel takes UTF-8 for its own code page
+        file.write(text.getvalue().encode("utf-8-sig", "backslashreplace"))
+
+
+def _cells(record: dict[str, Any]) -> Iterator[tuple[str, object]]:
+    """Flat: an estimate of f1 becomes f1, f1_low and f1_high."""
+    for name, value in record.items():
+        if name in ("settings", "scores"):
+            yield from _cells(value)
+        elif name == "calibration":
+            yield from ((f"{name}_{part}", figure) for part, figure in (value or {}).items())
+        elif name == "kinds":  # too deep for one line; the examples' file has each one's kind
+            continue
+        elif isinstance(value, dict):
+            yield from zip((name, f"{name}_low", f"{name}_high"), value.values(), strict=True)
+        else:
+            yield name, value
+
+
+def _inert(value: object) -> object:
+    """A spreadsheet would run some text as a formula, unless an apostrophe comes first."""
+    is_formula = isinstance(value, str) and value.lstrip().startswith(_FORMULA_OPENINGS)
+    return f"'{value}" if is_formula else value
+
+
+def _draw(path: Path, title: str, table: Evaluation) -> None:
+    """The main score against the number that takes the most values, or else against the row.
+
+    Rows that differ in their codec are set against the size of a state.
+    """
+    numbers = {
+        name: values
+        for name in table.varied
+        if {*map(type, values := [row.settings[name] for row in table.rows])} <= {int, float}
+    }
+    x_name = max(numbers, key=lambda name: len({*numbers[name]}), default="row")
+    xs = numbers.get(x_name, range(1, len(table.rows) + 1))
+    y_name, others = next(iter(table.rows[0].scores)), [n for n in table.varied if n != x_name]
+    if {*table.varied} & {*OF_CODEC}:
+        x_name, xs = "kB a state", [float(f"{r.bytes_per_state / 1000:.3g}") for r in table.rows]
+        others = [name for name in table.varied if name == "codec" or name not in OF_CODEC]
+    lines = defaultdict(list)
+    for x, row in zip(xs, table.rows, strict=True):
+        point = Point(x, *msgspec.structs.astuple(row.scores[y_name]))
+        lines[label(row, others) or table.task].append(point)
+    log_x = 0 < LOG_SCALE_RATIO * min(xs) <= max(xs)
+    draw_lines(path, lines, x_label=x_name, y_label=y_name, title=title, log_x=log_x)

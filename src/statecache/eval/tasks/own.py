@@ -1,0 +1,104 @@
+"""The user's own questions and answers. Their documents are in the user's store."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec import UNSET, Meta, UnsetType
+
+from statecache.answer import MAX_QUESTION_CHARS
+from statecache.eval.metrics import contains, first_word, has_phrases, normalised, opening
+from statecache.eval.records import Fields, Text, read_records
+from statecache.eval.tasks.task import Draw, Exam, Example, RetrievalTask
+from statecache.progress import counted
+from statecache.store.chunks import Chunk
+
+YES_NO, UNANSWERABLE = "yes-no", "unanswerable"  # the kinds that have rules of their own
+EVIDENCE_CHARS = 60  # few enough that a chunk's end seldom cuts them
+
+_Answer = Text | int | float  # a year is easily written without its quotes
+
+
+class _Passage(msgspec.Struct):
+    text: Text
+
+
+class _Row(msgspec.Struct):
+    question: Annotated[str, Meta(pattern=r"\S", max_length=MAX_QUESTION_CHARS)]
+    kind: str | None = None
+    answer: _Answer | list[_Answer] | UnsetType | None = UNSET
+    answers: list[_Answer] | UnsetType | None = UNSET
+    must: list[_Answer | Annotated[list[_Answer], Meta(min_length=1)]] | UnsetType | None = UNSET
+    evidence: str | list[str] | None = None
+    passages: list[_Passage] | None = None
+    path: str | None = None
+
+
+class Own(RetrievalTask):
+    scoring = "verdict"
+    asks_users_store = True
+
+    def load(self, data: Path, draw: Draw) -> Exam:
+        rows = draw.limited(read_records(data, lambda row: (_parse(row), _is_follow_up(row))))
+        follow_ups = sum(is_follow_up for _, is_follow_up in rows)
+        note = f"{counted(follow_ups, 'follow-up')} will be asked alone: the history is ignored"
+        return Exam([example for example, _ in rows], note=note if follow_ups else None)
+
+    def is_right(self, example: Example, reply: str) -> bool:
+        if _wants_yes_or_no(example):
+            return first_word(reply) in map(first_word, _phrases(example))
+        if example.must:
+            return has_phrases(reply, example.must)
+        return bool(contains(opening(reply), example.answers))
+
+    def is_gold(self, example: Example, chunk: Chunk) -> bool:
+        """Without evidence, `gold` is a pattern of paths, and a chunk there must hold an answer."""
+        text = normalised(chunk.text)
+        if example.evidence:
+            return any(start in text for start in example.evidence)
+        holds_answer = any(normalised(phrase) in text for phrase in _phrases(example))
+        return holds_answer and any(fnmatchcase(chunk.origin.path, it) for it in example.gold)
+
+    def is_found(self, example: Example, chunks: Sequence[Chunk]) -> bool:
+        """A question that needs several passages needs them all."""
+        parts = [example._replace(evidence=[start]) for start in example.evidence] or [example]
+        return all(any(self.is_gold(part, chunk) for chunk in chunks) for part in parts)
+
+
+def _parse(fields: Fields) -> Example:
+    row = msgspec.convert(fields, _Row)
+    if row.kind != UNANSWERABLE and all(it is UNSET for it in (row.answer, row.answers, row.must)):
+        raise ValueError('it has no "answer", "answers" or "must"')
+    must = [_texts(phrases) for phrases in row.must or ()]
+    answers = [] if must else _texts(row.answer) + _texts(row.answers)
+    example = Example(row.question, answers, must=must, kind=row.kind)
+    if not example.is_answerable:
+        return example
+    if row.kind == UNANSWERABLE:
+        raise ValueError("it is unanswerable, yet has an answer")
+    passages = _texts(row.evidence) + [passage.text for passage in row.passages or ()]
+    starts = (normalised(" ".join(text.split())[:EVIDENCE_CHARS]) for text in passages)
+    evidence = [*filter(None, starts)]
+    if not evidence and _wants_yes_or_no(example):  # nothing tells its passage from others
+        return example
+    return example._replace(gold=[row.path or "*"], evidence=evidence)
+
+
+def _texts(value: object) -> list[str]:
+    listed = value if isinstance(value, list) else [value]
+    return [str(each) for each in listed if each not in (None, UNSET)]
+
+
+def _phrases(example: Example) -> list[str]:
+    return [*example.answers, *(phrase for phrases in example.must for phrase in phrases)]
+
+
+def _wants_yes_or_no(example: Example) -> bool:
+    answers = {normalised(answer).rstrip(".") for answer in example.answers}
+    return example.kind == YES_NO or answers in ({"yes"}, {"no"})
+
+
+def _is_follow_up(fields: Fields) -> bool:
+    return bool(fields.get("history") or fields.get("first"))

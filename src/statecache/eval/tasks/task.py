@@ -1,0 +1,159 @@
+"""What a task gives the runner: documents, examples, and the settings of its paper."""
+
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from pathlib import Path
+from random import Random
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from statecache.errors import UsageError
+from statecache.eval.records import Text
+from statecache.settings import NO_EMBEDDER
+from statecache.store.chunks import Chunk
+
+Item = TypeVar("Item")
+
+Count = Annotated[int, Meta(ge=0)]
+Positive = Annotated[int, Meta(ge=1)]
+
+Scoring = Literal["answer", "verdict", "perplexity", "choice", "attribution"]
+Defaults = dict[str, Any]  # of settings and parameters; a list makes rows
+
+WHOLE: Defaults = {"chunk_tokens": 8192}  # a document is one chunk
+VERBATIM: Defaults = {
+    "prefix": "",
+    "template": "{question}",
+}  # a text is continued, not asked about
+EXACT: Defaults = {"reread": 0, "codec": "fp32"}
+PICASO = WHOLE | EXACT | {"weighting": "uniform", "retriever": "dense"}
+# Chunks that are given and count alike need no embedder.
+GIVEN = PICASO | {"retriever": "bm25", "embedder": NO_EMBEDDER}
+SOUPED: Defaults = {"compose": "soup", "decode": "free"}
+SOUPING = GIVEN | SOUPED
+WEIGHTED_SOUPING = (
+    WHOLE | EXACT | SOUPED | {"weighting": ["uniform", "retriever", "static", "router"]}
+)
+
+
+class Option(NamedTuple):
+    text: str
+    lead: str = ""  # is read after the question, but not scored
+
+
+class Example(NamedTuple):
+    """Documents are named by their text."""
+
+    question: str
+    answers: Sequence[str]  # all that are accepted; a likelihood is the first one's
+    gold: Sequence[str] = ()  # the documents that hold the answer
+    pool: Sequence[str] = ()  # to be composed in this order, unless the task retrieves
+    hidden: Sequence[str] = ()  # from retrieval
+    options: Sequence[Option] = ()
+    right: int = 0  # among the options
+    must: Sequence[Sequence[str]] = ()  # in place of answers: a phrase from each of these lists
+    evidence: Sequence[str] = ()  # how each passage that the answer needs begins, normalised
+    kind: str | None = None
+
+    @property
+    def is_answerable(self) -> bool:
+        return bool(self.answers or self.must)
+
+
+class Exam(NamedTuple):
+    examples: Sequence[Example]
+    corpus: Sequence[str] = ()  # to retrieve from, or to give BM25 its statistics
+    note: str | None = None  # for the user, about the data
+
+
+class Draw(Random):
+    """A task's randomness."""
+
+    def __init__(self, seed: int, limit: int | None) -> None:
+        super().__init__(seed)
+        self._limit = limit
+
+    def limited(self, items: Iterable[Item]) -> list[Item]:
+        """Those that `--limit` keeps. Call it first, so that every row has the same."""
+        listed = list(items)
+        return [listed[at] for at in sorted(self.shuffled(range(len(listed)))[: self._limit])]
+
+    def shuffled(self, items: Sequence[Item]) -> list[Item]:
+        return self.sample(items, len(items))
+
+    def others(self, documents: Sequence[str], count: int, but: Sequence[str]) -> list[str]:
+        """`count` of the distinct `documents`, none of them in `but`."""
+        drawn = self.sample(documents, min(len(documents), count + len(but)))
+        others = [document for document in drawn if document not in but][:count]
+        if len(others) < count:
+            raise UsageError(
+                f"a row needs {count} other documents, but the data has only {len(others)}: "
+                "ask for fewer with --set"
+            )
+        return others
+
+
+class Task(msgspec.Struct, kw_only=True):
+    """The fields of a task are its parameters, which `--set` reaches like any setting."""
+
+    scoring: ClassVar[Scoring] = "answer"
+    defaults: ClassVar[Defaults] = {}
+    asks_users_store: ClassVar[bool] = False  # rather than a temporary one, of its own documents
+
+    def load(self, data: Path, draw: Draw) -> Exam:
+        raise NotImplementedError
+
+    def is_gold(self, example: Example, chunk: Chunk) -> bool:
+        return any(chunk.text in document for document in example.gold)
+
+    def is_found(self, example: Example, chunks: Sequence[Chunk]) -> bool:
+        return any(self.is_gold(example, chunk) for chunk in chunks)
+
+    def is_right(self, example: Example, reply: str) -> bool:
+        """For the scoring `verdict`, of an example that has an answer."""
+        raise NotImplementedError
+
+
+class RetrievalTask(Task):
+    """Its chunks are retrieved. Those of any other task are its examples' pools."""
+
+    order: Literal["best-last", "best-first", "shuffled"] = "best-last"
+
+    def is_given_gold(self) -> bool:
+        """Whether the best gold chunk stands in for retrieval, to show what retrieval loses."""
+        return False
+
+
+class ChoiceTask(Task):
+    """With no context. The prompt lists the options in up to `orders` orders, or not at all."""
+
+    orders: Annotated[int, Meta(ge=0, le=5040)] = 0
+
+    scoring = "choice"
+    defaults = GIVEN | {"compose": "none"}
+
+
+def multiple_choice(question: str, texts: Sequence[str], right: int) -> Example:
+    """Raises ValueError, which names the row when a `parse` raises it."""
+    if not 0 <= right < len(texts):
+        raise ValueError("its answer is none of its choices")
+    return Example(question, [texts[right]], options=[*map(Option, texts)], right=right)
+
+
+def segments(words: Sequence[str], count: int) -> list[str]:
+    """`count` texts of about equal length, or fewer if the words run out."""
+    cuts = sorted({len(words) * at // count for at in range(count + 1)})
+    return [" ".join(words[start:end]) for start, end in pairwise(cuts)]
+
+
+class ChoiceRow(msgspec.Struct):
+    """The flat form that every multiple-choice set may take."""
+
+    question: Text
+    choices: list[Text]
+    answer: int  # counts from 0
+
+    def example(self) -> Example:
+        return multiple_choice(self.question, self.choices, self.answer)

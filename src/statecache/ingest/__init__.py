@@ -1,0 +1,1 @@
+"""`encode`. encode.py is the whole way, from files to stored states."""

@@ -1,0 +1,283 @@
+"""`encode`, from top to bottom: sync the text, embed it, calibrate the codec, encode the states.
+
+Each step commits as it goes, so `query` works early and after Ctrl-C. A step imports what it needs
+only when it has work, so a run with nothing to do loads neither numpy nor a model.
+"""
+
+import os
+import shlex
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import msgspec
+
+from statecache.corpus.sandbox import Sandbox
+from statecache.corpus.walk import absolute
+from statecache.errors import DamagedStoreError, InputError
+from statecache.files import FINE_TICK_NS
+from statecache.ingest.budget import Budget
+from statecache.ingest.compact import (
+    drop_unwanted,
+    make_room,
+    release_free_pages,
+    scrub,
+    write_indexes,
+)
+from statecache.ingest.left_out import LeftOut, LeftOutCounter
+from statecache.ingest.load import DocumentCounts, FileLoader
+from statecache.ingest.options import Options, refuse_early
+from statecache.ingest.sources import Scope, keep_piped
+from statecache.ingest.sync import Failure, Sync
+from statecache.progress import Reporter, counted, human_bytes
+from statecache.session import Session
+from statecache.settings import Overrides
+from statecache.store.config import StoreConfig
+from statecache.store.location import has_store
+from statecache.store.shards import Pending
+from statecache.store.store import Originals, Store
+
+if TYPE_CHECKING:
+    from statecache.ingest.workers import Workers
+
+
+class ChunkCounts(msgspec.Struct):
+    total: int
+    encoded: int
+    reused: int
+    pending: int
+    capped: int
+
+
+class Encoded(msgspec.Struct):
+    documents: DocumentCounts
+    chunks: ChunkCounts
+    tokens: int
+    seconds: float  # of forward passes, codec and shard writes
+    failed: list[Failure]
+    finished: bool  # False if the time ran out
+    left_out: LeftOut
+
+
+class Work(NamedTuple):
+    states: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+
+
+def encode(
+    folder: Path,
+    paths: Sequence[Path],
+    overrides: Overrides,
+    reporter: Reporter,
+    options: Options | None = None,
+) -> Encoded:
+    """Add `paths` to the store's sources, then bring it up to date with all of them."""
+    options, sources = options or Options(), [absolute(path) for path in paths]
+    budget = Budget(options.max_time_s)
+    with ExitStack() as stack:
+        sandbox = stack.enter_context(closing(Sandbox()))
+        will_read = refuse_early(folder, sources, overrides, reporter, options, sandbox)
+        store = stack.enter_context(_opened(folder, overrides, reporter, options))
+        session = Session(store, overrides)
+        session.check_and_remember(reporter.warn, will_read=will_read)
+        began_ns = _remember(store, sources, reporter, options)
+
+        left_out = LeftOutCounter(reporter, dry_run=options.dry_run)
+        loader = FileLoader(session, sandbox, budget, options.max_time_s)
+        sync = Sync(store, loader, left_out, budget, reporter)
+        sync.run()
+        sandbox.close()  # the model can use the memory
+
+        if options.rebuild:
+            from statecache.ingest.calibrate import drop_if_outgrown
+
+            drop_if_outgrown(session)
+        work, workers = Work(), options.workers
+        if options.dry_run:
+            if pending := _plan(session, reporter):
+                _announce(store, pending, reporter)
+        elif not budget.ran_out:
+            if session.settings.ray and not workers:
+                from statecache.ingest.cluster import Cluster
+
+                workers = stack.enter_context(closing(Cluster(session.settings, budget, reporter)))
+            work = embed_and_encode(session, budget, reporter, workers)
+
+        with store.transaction():
+            if not (budget.ran_out or sync.out_of_reach):
+                store.catalog.set_fact("last_run", datetime.now(UTC).isoformat(timespec="seconds"))
+            chunks, changed_ns = _count_chunks(store, work), store.catalog.changed_ns()
+        if options.stamp and not options.dry_run:
+            _stamp(options.stamp, changed_ns, surely=changed_ns != began_ns)
+
+    _, tokens, seconds = work
+    result = Encoded(
+        sync.counts, chunks, tokens, seconds, sync.failures, not budget.ran_out, left_out.result()
+    )
+    if sync.out_of_reach:
+        raise InputError(_out_of_reach(sync.out_of_reach, store.folder), result)
+    return result
+
+
+def embed_and_encode(
+    session: Session, budget: Budget, reporter: Reporter, workers: "Workers | None" = None
+) -> Work:
+    """Make all that the catalog's texts still lack. `repair` ends with this too."""
+    store = session.store
+    with store.transaction():
+        must_scrub = store.must_scrub()
+    if must_scrub and not budget.is_spent():
+        scrub(store, budget, reporter)
+    pending = _plan(session, reporter)
+    store.tidy()
+    if pending is None:
+        return Work()
+
+    pending = make_room(store, pending, budget, reporter)
+    with store.transaction():
+        vectors = store.vectors.count_missing() if session.config.embedder else 0
+        will_calibrate = store.is_uncalibrated() and store.shards.count_keys()
+    if not will_calibrate:
+        _announce(store, pending, reporter)
+
+    # Vectors come first, as a query can make a state for itself.
+    if vectors and not budget.is_spent():
+        from statecache.ingest.workers import embed_chunks
+
+        for _ in embed_chunks(session, workers, vectors, budget, reporter):
+            write_indexes(store, budget)
+            store.tidy()
+    write_indexes(store, budget)
+
+    if will_calibrate and not budget.is_spent():
+        from statecache.ingest.calibrate import calibrate
+
+        if calibrate(session, reporter) == "corpus":
+            budget.note_work()
+        with store.transaction():
+            drop_unwanted(store)  # the limit has room for more of the smaller states
+            pending = store.needs.pending()
+        _announce(store, pending, reporter)
+
+    with store.transaction():
+        lacks_prefix = store.shards.lacks_prefix()
+    work = Work()
+    if (pending.text_ids or lacks_prefix) and not budget.is_spent():
+        from statecache.ingest.workers import encode_states
+
+        work = Work(*encode_states(session, workers, pending, budget, reporter))
+
+    with store.transaction():
+        release_free_pages(store)
+        store.set_settled(not budget.ran_out)
+    store.tidy()
+    return work
+
+
+@contextmanager
+def _opened(
+    folder: Path, overrides: Overrides, reporter: Reporter, options: Options
+) -> Iterator[Store]:
+    """A new store's models are found first, so that a failed download leaves no folder."""
+    new = None if has_store(folder) else _choose_config(None, overrides, options)
+    with (
+        Store.dry_run(folder, reporter.warn)
+        if options.dry_run
+        else Store.writing(folder, reporter.warn, options.wait_s)
+    ) as store:
+        if not store.catalog.format:
+            store.create(*(new or _choose_config(None, overrides, options)))
+        elif options.rebuild:
+            store.rebuild(*_choose_config(store, overrides, options))
+        yield store
+
+
+def _choose_config(
+    store: Store | None, overrides: Overrides, options: Options
+) -> tuple[StoreConfig, Originals]:
+    from statecache.ingest.store_config import new_config, rebuilt_config
+
+    config, originals = rebuilt_config(store, overrides) if store else new_config(overrides)
+    return config, {} if options.dry_run else originals
+
+
+def _remember(store: Store, paths: Sequence[Path], reporter: Reporter, options: Options) -> int:
+    """Note the sources and the size limit. Returns when the contents last changed."""
+    with store.transaction():
+        named = [*paths, keep_piped(store, options.spool)] if options.spool else paths
+        store.sources.set_standing_rules(
+            options.standing_rules.over(store.sources.standing_rules())
+        )
+        if options.max_state_bytes is not None:
+            store.set_state_limit(options.max_state_bytes)
+        for path in Scope(store.sources).name(named, options.rules):
+            verb = "would add" if options.dry_run else "adding"
+            reporter.note(f"{verb} {path} to the store {store.folder}")
+        return store.catalog.changed_ns()
+
+
+def _plan(session: Session, reporter: Reporter) -> Pending | None:
+    """Settle in the catalog alone which states are wanted. None if there is nothing to do."""
+    store = session.store
+    with store.transaction():
+        for file in store.inventory.listed():
+            if fault := file.fault(store.folder, deep=False):
+                if not file.is_derived:
+                    raise DamagedStoreError(
+                        f"{store.folder / file.path} {fault}: run `statecache repair`"
+                    )
+                reporter.warn(f"{store.folder / file.path} {fault}, so it is made again")
+                store.inventory.unlist(file)
+                store.set_settled(False)
+        if store.is_settled():
+            return None
+        if store.catalog.fact("has_old_keys"):
+            store.documents.rekey(session.encoder.measure)
+            store.catalog.set_fact("has_old_keys", False)
+        drop_unwanted(store)
+        return store.needs.pending()
+
+
+def _announce(store: Store, pending: Pending, reporter: Reporter) -> None:
+    with store.transaction():
+        capped, limit = store.needs.counts().capped, store.state_limit()
+        size = human_bytes(pending.bytes(store.state_size()))
+        bound, calibrated = "at most " * store.is_uncalibrated(), store.calibrations.current()
+        could_shrink = calibrated and not calibrated.digest and store.calibrations.could_improve()
+    if capped and limit:
+        reporter.note(
+            f"the limit of {human_bytes(limit)} leaves {bound}{counted(capped, 'older chunk')} "
+            "without a state: a query reads those as text, unless you raise --max-state-size"
+        )
+    if count := len(pending.text_ids):
+        reporter.note(f"the states of {counted(count, 'chunk')} will take {bound}{size}")
+        if could_shrink:
+            reporter.note("there is now enough text to calibrate on: --rebuild shrinks the states")
+
+
+def _count_chunks(store: Store, work: Work) -> ChunkCounts:
+    total, pending, capped = store.counted_chunks()
+    return ChunkCounts(total, work.states, total - pending - capped - work.states, pending, capped)
+
+
+def _stamp(path: Path, changed_ns: int, *, surely: bool) -> None:
+    """Going by the store's own record also covers `rm`, and a run that was killed before this."""
+    if surely or not path.exists() or path.stat().st_mtime_ns < changed_ns:
+        time.sleep(FINE_TICK_NS / 1e9)  # file times lag the clock by up to a tick
+        path.touch()
+
+
+def _out_of_reach(paths: Sequence[Path], store: Path) -> str:
+    def how_absent(path: Path) -> str:
+        if not os.path.exists(path):
+            return f"{path} is missing"
+        return f"{path} {'is empty' if os.access(path, os.R_OK | os.X_OK) else 'cannot be listed'}"
+
+    return (
+        f"{', '.join(map(how_absent, paths))}. The documents were kept: bring it back, or forget "
+        f"it with `statecache rm {shlex.join(map(str, paths))} --store {shlex.quote(str(store))}`"
+    )

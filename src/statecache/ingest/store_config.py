@@ -1,0 +1,113 @@
+"""What a new or a rebuilt store will be made of."""
+
+import os
+
+from msgspec.structs import replace
+
+from statecache.codec.packing import pack
+from statecache.engine.chunk_encoder import ChunkEncoder
+from statecache.engine.plan import plan_engine
+from statecache.errors import UsageError
+from statecache.model.config import Config
+from statecache.model.folder import Model, find_model, open_model
+from statecache.model.state import require_room, zero_state
+from statecache.model.tokenizer import Prompts
+from statecache.retrieve.embedder import find_embedder
+from statecache.session import pin
+from statecache.settings import ENGINE_CHOICES, NO_EMBEDDER, PACKAGED_MODELS, Overrides, Settings
+from statecache.store.config import OF_CODEC, OF_READING, Pinned, StoreConfig
+from statecache.store.shard_files import size_of
+from statecache.store.store import Originals, Store
+
+LEAST_TEXT_TOKENS = 6  # one character can take four
+
+
+def new_config(overrides: Overrides) -> tuple[StoreConfig, Originals]:
+    """Downloads and checks the model and the embedder."""
+    model = find_model(overrides.resolve().model)
+    settings = overrides.resolve(model.settings)
+    _refuse_idle_flags(overrides, settings, model.config)
+    return _store_config(model, settings, _embedder(settings.embedder))
+
+
+def rebuilt_config(store: Store, overrides: Overrides) -> tuple[StoreConfig, Originals]:
+    """What is not chosen anew stays, but another model brings its own way of reading."""
+    old = store.config()
+    if "model" in overrides:
+        model = find_model(overrides.resolve().model)
+    elif old.model.name in PACKAGED_MODELS:
+        model = find_model(old.model.name)
+    elif os.path.isdir(folder := store.folder / old.model.folder):
+        model = open_model(folder, old.model.name)
+    else:
+        model = find_model(old.model.name)
+    is_same = model.digest == old.model.digest
+    kept = old.settings(OF_CODEC + (OF_READING if is_same else ()))
+    settings = overrides.resolve(kept, model.settings)
+    _refuse_idle_flags(overrides, settings, model.config)
+    embedder = _embedder(settings.embedder) if "embedder" in overrides else old.embedder
+    store_config, originals = _store_config(model, settings, embedder)
+    is_asked = any(name in overrides for name in ENGINE_CHOICES)
+    if is_same and not (
+        is_asked and plan_engine(settings, model.config).precision != old.precision
+    ):
+        store_config = replace(store_config, precision=old.precision)
+    if model.folder == store.folder / old.model.folder:
+        store_config = replace(
+            store_config, model=replace(store_config.model, folder=old.model.folder)
+        )
+    return store_config, originals
+
+
+def _refuse_idle_flags(overrides: Overrides, settings: Settings, config: Config) -> None:
+    if not config.has_mamba2:
+        because = (
+            "to a reader, unlike --model builtin" if config.hybrid else "without Mamba-2 layers"
+        )
+        overrides.forbid("codec_tolerance", "codec_size", because=because)
+    if settings.codec != "auto":
+        overrides.forbid("codec_tolerance", "codec_size", because=f"to --codec {settings.codec}")
+    if settings.codec_size is not None:
+        overrides.forbid("codec_tolerance", because="with --codec-size")
+
+
+def _embedder(name: str) -> Pinned | None:
+    return None if name == NO_EMBEDDER else find_embedder(name)
+
+
+def _store_config(
+    model: Model, settings: Settings, embedder: Pinned | None
+) -> tuple[StoreConfig, Originals]:
+    prompts, config = Prompts(model.tokenizer, settings), model.config
+    plan_engine(settings, config)
+    if settings.max_state_size != 0:  # or only the chunks that a question needs are ever read
+        require_room(config, len(prompts.prefix) + settings.chunk_tokens, "lower --chunk-tokens")
+    least = len(prompts.separator) + LEAST_TEXT_TOKENS
+    if settings.chunk_tokens < least:
+        raise UsageError(
+            f"the separator leaves no room for text: use --chunk-tokens {least} or more"
+        )
+    state, longer = (
+        pack(zero_state(config, n), ChunkEncoder(model, settings).codec) for n in (1, 2)
+    )
+    token_bytes = size_of(longer) - size_of(state)
+    fixed = {name: getattr(settings, name) for name in OF_CODEC + OF_READING}
+    can_calibrate = settings.codec == "auto" and config.has_mamba2
+    if not can_calibrate:
+        fixed |= {"codec_tolerance": None, "codec_size": None}
+    elif settings.codec_size is not None:
+        fixed["codec_tolerance"] = None
+        if settings.codec_size < (least := state["log_decay"].nbytes):
+            raise UsageError(f"a state's decays alone take {least:,} bytes: raise --codec-size")
+    store_config = StoreConfig(
+        model=pin(model),
+        embedder=embedder,
+        can_calibrate=can_calibrate,
+        state_bytes=size_of(state) - token_bytes,
+        token_bytes=token_bytes,
+        **fixed,
+    )
+    # The store keeps its own copy of a model of the package, which an upgrade would replace.
+    return store_config, {
+        "model": model.files(with_base=False)
+    } if model.name in PACKAGED_MODELS else {}

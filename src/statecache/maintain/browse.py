@@ -1,0 +1,111 @@
+"""`ls` and `show`: the files of a store, and the chunks of one."""
+
+import re
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from statecache.corpus.walk import absolute
+from statecache.errors import InputError, UsageError
+from statecache.progress import Reporter
+from statecache.settings import MOST_GLOB_CHARS
+from statecache.store.chunks import Chunk, FileSummary
+from statecache.store.store import Store
+
+
+class ListedFile(msgspec.Struct):
+    root: str
+    path: str
+    documents: int
+    chunks: int
+    states: int
+    stale: bool
+    problem: str | None
+
+
+class ShownChunk(msgspec.Struct):
+    id: str
+    line: int | None
+    page: int | None
+    heading: str | None
+    metadata: dict[str, Any] | None
+    tokens: int
+    text: str
+    cached: bool
+
+
+class Shown(msgspec.Struct):
+    root: str
+    path: str
+    stale: bool
+    chunks: list[ShownChunk]
+
+
+def list_files(folder: Path, glob: str | None, reporter: Reporter) -> list[ListedFile]:
+    """A glob matches as `--path` does; a folder's path stands for all that is in it."""
+    if len(glob or "") > MOST_GLOB_CHARS:
+        raise UsageError(f"the glob is over {MOST_GLOB_CHARS:,} characters: shorten it")
+    with Store.reading(folder, reporter.warn) as store, store.transaction():
+        files = store.chunks.files()
+        if glob is not None and not (files := _matching(files, glob)):
+            from statecache.store.ids import why_unmatched  # which imports numpy
+
+            reporter.warn(f"no document matches {glob}: {why_unmatched(store.catalog, glob)}")
+    return [
+        ListedFile(*origin[:2], documents, chunks, states, origin.is_stale(), problem)
+        for _, origin, problem, documents, chunks, states in files
+    ]
+
+
+def _matching(files: list[FileSummary], glob: str) -> list[FileSummary]:
+    globs = glob, f"{glob.rstrip('/')}/*"
+    matching = [f for f in files if any(fnmatchcase(f.origin.path, each) for each in globs)]
+    return matching or files_under(files, absolute(Path(glob)))
+
+
+def show(folder: Path, name: str, reporter: Reporter) -> Shown:
+    """`name` is a file's path, a place in it as `query` prints one, or a chunk's id."""
+    with Store.reading(folder, reporter.warn) as store, store.transaction():
+        if chunk := store.chunks.by_id(name) if name.isascii() else None:
+            origin, chunks = chunk.origin, [chunk]
+        else:
+            files = store.chunks.files()
+            cited = re.fullmatch(r"(.+):(\d{1,12})", name, re.DOTALL)
+            if cited and _matching(files, re.sub(r"[\[*?]", r"[\g<0>]", name)):
+                cited = None  # a file is named so
+            place = locate(files, Path(cited[1] if cited else name))
+            [file, *others] = files_under(files, place)
+            if others or Path(*file.origin[:2]) != place:
+                raise InputError(f"{name} is a folder: `statecache ls` lists its files")
+            origin, chunks = file.origin, list(store.chunks.in_file(file.id))
+            if cited:
+                line = max(
+                    (c.line for c in chunks if c.line and c.line <= int(cited[2])), default=0
+                )
+                chunks = [chunk for chunk in chunks if not line or chunk.line == line]
+    return Shown(origin.root, origin.path, origin.is_stale(), list(map(_shown, chunks)))
+
+
+def locate(files: list[FileSummary], name: Path) -> Path:
+    """The file or folder of the store that `name` means: as the shell has it, or else as `ls`."""
+    roots = sorted({file.origin.root for file in files})
+    for candidates in ([absolute(name)], [Path(root, name) for root in roots]):
+        places = [place for place in dict.fromkeys(candidates) if files_under(files, place)]
+        if len(places) > 1:
+            raise InputError(f"{name} could be {places[0]} or {places[1]}: give the whole path")
+        if places:
+            return places[0]
+    alike = [file.origin.path for file in files if file.origin.path.endswith(f"/{name}")]
+    remedy = f"did you mean {alike[0]}?" if len(alike) == 1 else "`statecache ls` lists its files"
+    raise InputError(f"the store has no {name}: {remedy}")
+
+
+def files_under(files: list[FileSummary], place: Path) -> list[FileSummary]:
+    prefix = f"{str(place).rstrip('/')}/"
+    return [f for f in files if f"{f.origin.root.rstrip('/')}/{f.origin.path}/".startswith(prefix)]
+
+
+def _shown(chunk: Chunk) -> ShownChunk:
+    return msgspec.convert(chunk._asdict(), ShownChunk)

@@ -1,0 +1,119 @@
+"""`check` and `repair`: find damage, and make again from the text all that it has touched."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from statecache.errors import DamagedStoreError, StatecacheError
+from statecache.files import copy_file, file_digest
+from statecache.ingest.budget import Budget
+from statecache.ingest.compact import merge_shards
+from statecache.ingest.encode import embed_and_encode
+from statecache.progress import Reporter
+from statecache.session import Session
+from statecache.settings import PACKAGED_MODELS, Overrides
+from statecache.store.catalog import START_AFRESH, DamagedCatalogError
+from statecache.store.check import Findings, examine, mend_catalog
+from statecache.store.inventory import Listed
+from statecache.store.location import CATALOG, MODELS, SHARDS, require_store
+from statecache.store.store import Store
+
+
+class Damage(msgspec.Struct):
+    path: str  # relative to the store
+    reason: str
+
+
+class Checked(msgspec.Struct):
+    ok: bool
+    deep: bool
+    files: int
+    bytes: int
+    damage: list[Damage]
+
+
+class Repaired(msgspec.Struct):
+    mended: list[Damage]
+    encoded: int  # states
+    finished: bool  # False if the time ran out
+
+
+def check(folder: Path, reporter: Reporter, *, deep: bool) -> Checked:
+    with Store.reading(folder, reporter.warn) as store:
+        findings = examine(store, reporter, deep=deep)
+    damage, sizes = _damage(findings), [file.bytes for file in findings.files]
+    return Checked(not damage, deep, len(sizes), sum(sizes), damage)
+
+
+def repair(
+    folder: Path, overrides: Overrides, budget: Budget, reporter: Reporter, wait_s: float = 0
+) -> Repaired:
+    """It needs the model only if states are lost, and never the sources."""
+    try:
+        require_store(folder)
+        with Store.writing(folder, reporter.warn, wait_s) as store:
+            mended = _mend(store, reporter)
+            work = embed_and_encode(Session(store, overrides), budget, reporter)
+    except DamagedCatalogError as error:
+        raise DamagedStoreError(
+            f"{folder / CATALOG} is beyond repair ({error.reason}): {START_AFRESH}"
+        ) from error
+    return Repaired(mended, work.states, not budget.ran_out)
+
+
+def _mend(store: Store, reporter: Reporter) -> list[Damage]:
+    findings, mended = examine(store, reporter, deep=True), []
+    if findings.catalog_faults:
+        mended = _damage(findings)
+        with store.transaction():
+            if mend_catalog(store.catalog):
+                reporter.warn("damaged text was dropped: run `statecache encode` to read it again")
+        findings = examine(store, reporter, deep=True)
+        if findings.catalog_faults:
+            raise DamagedCatalogError(store.catalog.path, findings.catalog_faults[0])
+
+    for file in findings.file_faults:
+        if file.path.startswith(MODELS):
+            _restore_copy(store, file)
+        elif not file.is_derived:
+            raise DamagedStoreError(
+                f"{store.folder / file.path} is damaged, and came from stdin: pipe it in again, "
+                f"or forget it with `statecache rm {Path(file.path).name}`"
+            )
+        elif file.path.startswith(SHARDS):  # its sound states are kept
+            merge_shards(store, [[Path(file.path).name]], 1, reporter)
+        else:
+            with store.transaction():
+                store.inventory.unlist(file)
+                store.set_settled(False)
+    return mended + _damage(findings)
+
+
+def _restore_copy(store: Store, file: Listed) -> None:
+    from statecache.model.folder import find_model
+    from statecache.retrieve.embedder import find_embedder
+
+    store_config = store.config()
+    is_model = file.path.startswith(store_config.model.folder)
+    pinned = store_config.model if is_model else store_config.embedder
+    assert pinned
+    name = file.path.removeprefix(f"{pinned.folder}/")
+    with suppress(StatecacheError, KeyError, FileNotFoundError):
+        if is_model:
+            original = find_model(pinned.name).files()[name]
+        else:
+            original = Path(find_embedder(pinned.name, pinned.digest).folder, name)
+        if file_digest(original) == file.checksum:
+            return copy_file(original, store.folder / file.path)
+    is_packaged = is_model and pinned.name in PACKAGED_MODELS
+    remedy = "run `statecache encode --rebuild`" if is_packaged else "snapshot it anew"
+    raise DamagedStoreError(
+        f"{store.folder / file.path} is damaged, and its original is not at hand: "
+        f"restore it from a backup, or {remedy}"
+    )
+
+
+def _damage(findings: Findings) -> list[Damage]:
+    in_catalog = (Damage(CATALOG, f"is damaged ({fault})") for fault in findings.catalog_faults)
+    return [*in_catalog, *(Damage(f.path, fault) for f, fault in findings.file_faults.items())]

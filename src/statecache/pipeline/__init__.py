@@ -1,1 +1,0 @@
-"""The commands' work, each readable from top to bottom."""

@@ -1,0 +1,139 @@
+"""What a question is read from: a composed state, then any chunks that are read as text."""
+
+from collections.abc import Sequence
+from itertools import chain
+
+import numpy as np
+
+from statecache.answer import Attribution
+from statecache.arrays import Tokens
+from statecache.codec.packing import unpacked
+from statecache.compose.methods import method_named
+from statecache.compose.mixing import Composed, add_up, compose, equalised
+from statecache.decode.generate import log_softmax
+from statecache.engine.chunk_encoder import ChunkEncoder
+from statecache.engine.interface import Stream
+from statecache.model.state import State, require_room, zero_state
+from statecache.query.states import Misses, StateLoader
+from statecache.retrieve.hybrid import Selected
+from statecache.settings import TEXT_METHODS
+from statecache.store.shards import PREFIX_KEY
+
+
+class Context:
+    """Loads the states for one question, and counts the tokens that they spare or cost."""
+
+    def __init__(
+        self,
+        encoder: ChunkEncoder,
+        states: StateLoader,
+        selected: Sequence[Selected],
+        misses: Misses,
+        *,
+        on_host: bool = False,
+    ) -> None:
+        """`selected` are in composition order, usually the most relevant last.
+
+        `state` needs the chunks' states `on_host`.
+        """
+        self._encoder, self._selected = encoder, selected
+        self._method, normalise = encoder.settings.compose, encoder.settings.normalise
+        as_text = len(selected) if self._method in TEXT_METHODS else encoder.settings.reread
+        composed = [each.hit.chunk for each in selected[: max(0, len(selected) - as_text)]]
+
+        in_chunks = sum(each.hit.chunk.tokens for each in selected if self._method != "none")
+        self.tokens = len(encoder.prompts.prefix) + in_chunks
+        require_room(encoder.model.config, self.tokens, "lower -k")  # before anything is loaded
+        self._prefix = states.prefix(misses)
+        on_host = on_host or normalise or method_named(self._method).needs_host
+        self._states = states.packed(composed, misses, on_host=on_host)
+        if normalise:
+            self._states = equalised(self._states)
+
+        spared = [(PREFIX_KEY, len(encoder.prompts.prefix))]
+        spared += [(chunk.state_key, chunk.tokens) for chunk in composed]
+        self.reused_tokens = sum(tokens for key, tokens in spared if key not in misses.keys)
+        text = sum(each.hit.chunk.tokens for each in selected[len(composed) :])
+        readings = {"none": 0, "piconcat-r": len(selected)}.get(self._method, 1)
+        self.read_tokens = misses.tokens_read + readings * text
+
+    def chunk_tokens(self, only: Sequence[int] | None = None) -> list[list[int]]:
+        chosen = self._selected if only is None else [self._selected[at] for at in only]
+        texts = [each.hit.chunk.headed for each in chosen if self._method != "none"]
+        return [self._encoder.prompts.chunk(text) for text in texts]
+
+    def open(self, only: Sequence[int] | None = None) -> tuple[Stream, list[int]]:
+        """A stream, and the tokens to feed it before the question. `only` names some chunks."""
+        start, as_text = self._start(range(len(self._selected)) if only is None else only)
+        engine = self._encoder.engine
+        if as_text and self._encoder.model.reader:  # its adapter is for questions and answers alone
+            [start], as_text = engine.read([as_text], [add_up(start)]), []
+        return engine.stream(start), as_text
+
+    def state(self) -> State:
+        """After all the chunks, in float32 arrays of its own."""
+        start, as_text = self._start(range(len(self._selected)))
+        state = add_up(start, self._encoder.settings.threads)
+        return unpacked(self._encoder.engine.read([as_text], [state])[0] if as_text else state)
+
+    def log_likelihood(
+        self, prompt: Tokens, continuation: Tokens, only: Sequence[int] | None = None
+    ) -> float:
+        """Of `continuation` after the context and `prompt`. Neither may be empty."""
+        stream, as_text = self.open(only)
+        logits = stream.feed([*as_text, *prompt, *continuation[:-1]], len(continuation))
+        return float(log_softmax(logits)[np.arange(len(continuation)), continuation].sum())
+
+    def _start(self, only: Sequence[int]) -> tuple[State | Composed, list[int]]:
+        composed = [at for at in only if at < len(self._states)]
+        as_text = self.chunk_tokens([at for at in only if at >= len(self._states)])
+        if self._method == "piconcat-r" and as_text:
+            return self._mean_over_rotations(as_text), []
+        return self._compose(composed), list(chain(*as_text))
+
+    def _compose(self, composed: Sequence[int]) -> State | Composed:
+        prefix = self._prefix if self._encoder.prompts.prefix else None
+        if not composed:
+            return prefix or zero_state(self._encoder.model.config)
+        chosen = [self._selected[at] for at in composed]
+        relevance = np.array([each.relevance for each in chosen], np.float32)
+        # A normalised state is no longer the one that its key names.
+        keys = [] if self._encoder.settings.normalise else [e.hit.chunk.state_key for e in chosen]
+        states = [self._states[at] for at in composed]
+        return compose(self._method, states, relevance, prefix, keys)
+
+    def _mean_over_rotations(self, chunks: Sequence[Tokens]) -> State:
+        """`piconcat-r`, the slow oracle that `picaso-r` approximates.
+
+        A reader's keys and values cannot be averaged, and are those of the chunks' own order.
+        """
+        mean, share = zero_state(self._encoder.model.config), np.float32(1 / len(chunks))
+        for turn in range(len(chunks)):
+            tokens = list(chain(*chunks[turn:], *chunks[:turn]))
+            [state] = self._encoder.engine.read([tokens], [self._prefix])
+            for total, part in zip(mean.recurrent or (), state.recurrent or (), strict=True):
+                total += share * part
+            if turn == 0:
+                mean = mean._replace(attended=state.attended)
+        return mean
+
+
+def attribute_answer(
+    context: Context, chunks: int, prompt: Tokens, answer: Tokens
+) -> list[Attribution | None]:
+    """For each chunk in composition order. An empty answer rests on nothing."""
+    if not answer:
+        return [None] * chunks
+
+    def given(only: list[int]) -> float:
+        return context.log_likelihood(prompt, answer, only)
+
+    places = range(chunks)
+    with_none, with_all = given([]), given(list(places))
+    return [
+        Attribution(
+            leave_one_in=given([at]) - with_none,
+            leave_one_out=with_all - given([other for other in places if other != at]),
+        )
+        for at in places
+    ]

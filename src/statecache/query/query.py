@@ -1,0 +1,210 @@
+"""`query`, from top to bottom: retrieve chunks, load and compose their states, read the question,
+and answer. No chunk is read again.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from math import inf
+
+import msgspec
+import numpy as np
+
+from statecache.answer import Answer, Timing, TokenCounts, Trace, WeighedSource, check_question
+from statecache.arrays import Floats
+from statecache.compose.methods import method_named
+from statecache.compose.mixing import check_method
+from statecache.decode.generate import TextStreamer
+from statecache.decode.reader_reply import SPAN_TOKENS, Proposal, ReaderReplier, can_point
+from statecache.decode.reply import Replier, Reply
+from statecache.engine.hybrid import HybridStream
+from statecache.errors import UsageError
+from statecache.model.state import State, positions_left, zero_state
+from statecache.progress import Reporter
+from statecache.query.context import Context, attribute_answer
+from statecache.query.search import describe
+from statecache.query.select import LEARNED, Selector
+from statecache.query.states import Misses, StateLoader
+from statecache.retrieve.hybrid import Selected
+from statecache.session import Session
+from statecache.settings import NO_RERANKER, TEXT_METHODS
+
+TRACED_TOKENS = 20
+
+Select = Callable[[str, Misses], list[Selected]]
+
+
+class Answerer:
+    """Loads once, then answers any number of questions, none of which affects another's answer."""
+
+    def __init__(
+        self,
+        session: Session,
+        reporter: Reporter,
+        chunk_ids: Sequence[str] = (),
+        *,
+        many: bool = False,
+        states: StateLoader | None = None,
+    ) -> None:
+        """With `chunk_ids`, every question is answered from those, in that order.
+
+        `many` trades a slower start for quicker answers.
+        """
+        clock, encoder = _Clock(), session.encoder
+        model, settings = encoder.model, encoder.settings
+        _refuse_idle_flags(session, bool(chunk_ids))
+        check_method(model.config, settings, "compose" in session.overrides.flags)
+        self.settings, self._encoder, self._chunk_ids = settings, encoder, chunk_ids
+        self.states = states or StateLoader(session.store, encoder, reporter, keeps_stored=many)
+        self.selector = Selector(session, self.states, reporter, many)
+        self._replier, self.pointing = Replier(model, settings), None
+        if model.reader and can_point(settings):
+            self.pointing = ReaderReplier(model.reader, encoder.prompts, settings, self._replier)
+
+        # Load all that is slow, so that none of it counts as the first question's time.
+        if not chunk_ids:
+            _ = self.selector.searcher
+        if states is None:  # the first to use this engine pages it in
+            encoder.engine.stream(zero_state(model.config)).feed([0])
+        if settings.unmix and settings.decode == "free":
+            reporter.warn("this model was trained to quote: expect little of --decode free")
+        elif settings.unmix:
+            _ = model.weights.head
+        self._startup_ms = clock.total()
+
+    def answer(
+        self,
+        question: str,
+        *,
+        trace: bool = False,
+        attribute: bool = False,
+        select: Select | None = None,
+        on_text: Callable[[str], None] | None = None,
+    ) -> Answer:
+        """`select` stands in for retrieval. `on_text` is given each new piece of the answer."""
+        check_question(question)
+        settings, prompts = self.settings, self._encoder.prompts
+        if attribute and settings.compose == "none":
+            raise UsageError("--compose none uses no chunk: leave out --attribute")
+        clock, timing, misses = _Clock(), Timing(self._startup_ms), Misses()
+        streamer = TextStreamer(settings.stop if settings.decode == "free" else "", on_text)
+
+        def show(text: str) -> None:
+            timing.first_token = timing.first_token or clock.total()
+            if not settings.min_confidence:  # or it may have to be taken back
+                streamer.grow(text)
+
+        selected = (select or self._select)(question, misses)  # the most relevant last
+        order = [*range(len(selected))][:: 1 if self._chunk_ids else -1]  # sources are best first
+        timing.retrieve = clock.lap()
+
+        context = Context(self._encoder, self.states, selected, misses)
+        timing.load = clock.lap()
+
+        stream, as_text = context.open()
+        timing.compose = clock.lap()
+
+        prompt = prompts.question(question)
+        if selected and self.pointing and isinstance(stream, HybridStream):
+            reply, order = self.pointing.reply(question, selected, stream, bool(self._chunk_ids))
+            show(reply.text)
+        elif selected or (settings.compose, settings.decode) == ("none", "free"):
+            [logits] = stream.feed(as_text + prompt)
+            room = positions_left(self._encoder.model.config, context.tokens + len(prompt))
+            listed = [selected[at] for at in order]
+            reply = self._replier.reply(question, listed, stream, logits, show, room)
+        else:  # there is nothing to quote
+            prompt, reply = [], Reply()
+        streamer.finish(reply.text)
+
+        sources = [self._describe(each, misses) for each in selected]
+        if attribute:
+            # A reader has learnt to say only so much of a passage.
+            said = reply.tokens[:SPAN_TOKENS] if self.pointing else reply.tokens
+            attributions = attribute_answer(context, len(selected), prompt, said)
+            for source, found in zip(sources, attributions, strict=True):
+                source.attribution = found
+        timing.total = clock.total()
+
+        read, generated = context.read_tokens + len(prompt), len(reply.tokens)
+        answer = Answer(
+            question=question,
+            answer=reply.text,
+            declined=not reply.text,
+            confidence=reply.confidence,
+            quote=reply.quote,
+            compose=settings.compose,
+            backend=self._encoder.engine.backend,
+            sources=[sources[at] for at in order],
+            tokens=TokenCounts(context.reused_tokens, read, generated, reply.checked_tokens),
+            timing_ms=timing,
+        )
+        if trace:
+            likeliest = _likeliest(reply.first_logprobs)
+            answer.trace = Trace(prompts.prefix, context.chunk_tokens(), prompt, likeliest)
+        return answer
+
+    def proposals(self, question: str) -> list[Proposal]:
+        """Every answer that a reader weighs."""
+        selected = self._select(question, misses := Misses())
+        stream, _ = Context(self._encoder, self.states, selected, misses).open()
+        if not (selected and self.pointing and isinstance(stream, HybridStream)):
+            return []
+        return self.pointing.proposals(question, selected, stream)
+
+    def composed(self, relevance: Sequence[float] | None) -> State:
+        """Of the named chunks, which by default are equally relevant."""
+        relevance = [1.0] * len(self._chunk_ids) if relevance is None else relevance
+        are_positive = all(0 < each < inf for each in relevance)
+        if not (are_positive and 0 < len(relevance) == len(self._chunk_ids)):
+            raise UsageError("give at least one chunk, and for each a positive relevance")
+        by_id = dict(zip(self._chunk_ids, relevance, strict=True))
+        named = self.selector.named(self._chunk_ids)
+        selected = [each._replace(relevance=by_id[each.hit.chunk.id]) for each in named]
+        return Context(self._encoder, self.states, selected, Misses(), on_host=True).state()
+
+    def _select(self, question: str, misses: Misses) -> list[Selected]:
+        if self._chunk_ids:
+            return self.selector.named(self._chunk_ids)
+        return self.selector.retrieve(question, misses)
+
+    def _describe(self, selected: Selected, misses: Misses) -> WeighedSource:
+        fields = msgspec.structs.asdict(describe(selected.hit))
+        fields["cached"] &= selected.hit.chunk.state_key not in misses.keys
+        weighed = self.settings.compose not in TEXT_METHODS
+        return WeighedSource(**fields, weight=selected.relevance if weighed else None)
+
+
+def _likeliest(logprobs: Floats) -> list[tuple[int, float]]:
+    ids = np.argsort(-logprobs, kind="stable")[:TRACED_TOKENS]
+    return list(zip(ids.tolist(), logprobs[ids].tolist(), strict=True))
+
+
+def _refuse_idle_flags(session: Session, chunks_are_named: bool) -> None:
+    overrides, settings = session.overrides, session.encoder.settings
+    method = settings.compose
+    if chunks_are_named:
+        overrides.forbid("k", "retriever", "path", "reranker", "candidates", because="with --chunk")
+    if settings.weighting not in LEARNED and settings.reranker == NO_RERANKER:
+        overrides.forbid("candidates", because="without --reranker or a learned --weighting")
+    if not settings.temperature:
+        overrides.forbid("seed", because="without --temperature")
+    if method in TEXT_METHODS:
+        given = (name for name in ("reread", "normalise") if overrides.flags.get(name))
+        overrides.forbid(*given, because=f"to --compose {method}")
+    if overrides.flags.get("weighting", "uniform") != "uniform":
+        if chunks_are_named:
+            raise UsageError("--chunk weighs its chunks alike: leave out --weighting")
+        if not method_named(method).weights:
+            raise UsageError(f"--compose {method} has no weights: leave out --weighting")
+
+
+class _Clock:
+    def __init__(self) -> None:
+        self._started = self._lap_started = time.perf_counter()
+
+    def lap(self) -> float:
+        started, self._lap_started = self._lap_started, time.perf_counter()
+        return round(1000 * (self._lap_started - started), 3)
+
+    def total(self) -> float:
+        return round(1000 * (time.perf_counter() - self._started), 3)

@@ -1,0 +1,82 @@
+"""`search`: retrieval alone, which is also the first step of `query`."""
+
+from collections.abc import Collection
+
+from statecache.answer import Found, Source
+from statecache.errors import UsageError
+from statecache.progress import Reporter, counted
+from statecache.retrieve.hybrid import Hit, best_chunks
+from statecache.session import Session
+from statecache.settings import NO_RERANKER, Settings
+from statecache.store.ids import texts_under, why_unmatched
+
+WEAK_COSINE = 0.2
+
+
+def describe(hit: Hit) -> Source:
+    chunk, origin = hit.chunk, hit.chunk.origin
+    return Source(
+        id=chunk.id,
+        root=origin.root,
+        path=origin.path,
+        line=chunk.line,
+        page=chunk.page,
+        heading=chunk.heading,
+        metadata=chunk.metadata,
+        score=hit.score,
+        text=chunk.text,
+        cached=chunk.cached,
+        stale=origin.is_stale(),
+    )
+
+
+class Searcher:
+    def __init__(
+        self, session: Session, settings: Settings, reporter: Reporter, *, many: bool = False
+    ) -> None:
+        """`many` trades a slower start for quicker searches."""
+        self._store, self._settings, self._reporter = session.store, settings, reporter
+        self._embedder = self._reranker = None
+        if settings.retriever != "bm25" and session.embedder:
+            self._embedder = session.load_embedder(session.embedder, settings.threads, many)
+            if self._embedder.is_outdated:
+                reporter.warn(
+                    "this store's vectors were made without their embedder's own settings: "
+                    "`statecache encode` makes them again"
+                )
+            with self._store.transaction():
+                self._store.nearest.map_indexes()
+                missing = self._store.vectors.count_missing()
+            if missing:
+                reporter.warn(
+                    f"{counted(missing, 'chunk')} can be found only by words so far: "
+                    "let `statecache encode` finish"
+                )
+        elif settings.retriever == "dense":
+            raise UsageError("this store was encoded without an embedder: use --retriever bm25")
+        if settings.reranker != NO_RERANKER:
+            self._reranker = session.load_reranker(settings.reranker, settings.threads)
+
+    def search(self, question: str) -> Found:
+        return Found(question, [describe(hit) for hit in self.hits(question, self._settings.k)])
+
+    def hits(self, question: str, k: int, among: Collection[int] | None = None) -> list[Hit]:
+        """Best first. With `among`, the ids of some texts, only those, and all of them count."""
+        settings = self._settings
+        words = None if settings.retriever == "dense" else question
+        vector = self._embedder.embed_question(question) if self._embedder else None
+        wanted = max(k, settings.candidates) if self._reranker else k
+        with self._store.transaction():
+            hits = best_chunks(self._store, words, vector, wanted, settings.path, among)
+            if not hits:
+                self._reporter.warn(self._why_no_hits())
+        cosines = [hit.cosine for hit in hits if hit.cosine is not None]
+        if cosines and max(cosines) < WEAK_COSINE:
+            self._reporter.warn("nothing in the store is close to the question in meaning")
+        return self._reranker.rerank(question, hits)[:k] if self._reranker else hits
+
+    def _why_no_hits(self) -> str:
+        glob = self._settings.path
+        if glob is not None and not len(texts_under(self._store.catalog, glob)):
+            return f"no document matches --path {glob}: {why_unmatched(self._store.catalog, glob)}"
+        return "no chunk matches the question: try other words, or encode more text"

@@ -1,0 +1,103 @@
+"""Which chunks a question is answered from, and how much each counts.
+
+A learned weighting takes two stages: many candidates are weighed by their summaries, and only the
+best k have their states loaded.
+"""
+
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from itertools import compress
+
+import numpy as np
+
+from statecache.arrays import Floats
+from statecache.compose import relevance
+from statecache.compose.methods import method_named
+from statecache.errors import InputError, ModelError
+from statecache.model.state import zero_state
+from statecache.model.weigher import WEIGHER_FILE, read_weigher
+from statecache.progress import Reporter
+from statecache.query.search import Searcher
+from statecache.query.states import Misses, StateLoader
+from statecache.retrieve.hybrid import Hit, Selected
+from statecache.session import Session
+from statecache.settings import TEXT_METHODS
+
+LEARNED = ("static", "router")
+
+
+class Selector:
+    def __init__(
+        self, session: Session, states: StateLoader, reporter: Reporter, many: bool
+    ) -> None:
+        """`many` says that many questions will come."""
+        self._session, self._states, self._reporter, self._many = session, states, reporter, many
+        self._encoder, self._settings = session.encoder, session.encoder.settings
+        is_pooled = method_named(self._settings.compose).pool is not None
+        self._kind = "uniform" if is_pooled else self._settings.weighting
+        if self._kind in LEARNED:
+            model = self._encoder.model
+            self._weigher = read_weigher(model.folder, model.config.d_model)
+            if getattr(self._weigher, self._kind) is None:
+                to_train = "" if model.reader else "add one with `statecache train`, or "
+                raise ModelError(
+                    f"{model.name} has no {self._kind} weigher in {WEIGHER_FILE}: "
+                    f"{to_train}use --weighting retriever"
+                )
+
+    @cached_property
+    def searcher(self) -> Searcher:
+        return Searcher(self._session, self._settings, self._reporter, many=self._many)
+
+    def retrieve(self, question: str, misses: Misses, but: Collection[str] = ()) -> list[Selected]:
+        """The best k of the store `but` the texts of these digests, the most relevant last."""
+        k = self._settings.k
+        wanted = max(k, self._settings.candidates) if self._kind in LEARNED else k
+        hits = self.searcher.hits(question, wanted + len(but))
+        hits = self._usable([hit for hit in hits if hit.chunk.text_digest not in but][:wanted])
+        logits = self._logits(question, hits, misses)
+        best = np.argsort(-logits, kind="stable")[:k][::-1]
+        return _weighed([hits[at] for at in best], logits[best])
+
+    def weigh(self, question: str, hits: Sequence[Hit], misses: Misses) -> list[Selected]:
+        """These very chunks, in this order."""
+        return _weighed(hits, self._logits(question, hits, misses))
+
+    def named(self, chunk_ids: Sequence[str]) -> list[Selected]:
+        """Equally relevant, in this order."""
+        with self._session.store.transaction():
+            hits = [*map(self._hit, chunk_ids)]
+        hits = self._usable(hits)
+        return _weighed(hits, np.zeros(len(hits), np.float32))
+
+    def _usable(self, hits: list[Hit]) -> list[Hit]:
+        if self._settings.compose in TEXT_METHODS:
+            return hits
+        policy = self._settings.on_miss
+        return list(compress(hits, self._states.usable([hit.chunk for hit in hits], policy)))
+
+    def _hit(self, chunk_id: str) -> Hit:
+        chunk = self._session.store.chunks.by_id(chunk_id) if chunk_id.isascii() else None
+        if chunk is None:
+            raise InputError(f"the store has no chunk {chunk_id}: `statecache search` shows ids")
+        return Hit(chunk)
+
+    def _logits(self, question: str, hits: Sequence[Hit], misses: Misses) -> Floats:
+        if self._kind == "uniform" or not hits:
+            return np.zeros(len(hits), np.float32)
+        if self._kind == "retriever":
+            return self._settings.gamma * np.array([hit.score or 0.0 for hit in hits])
+        summaries = self._states.summaries([hit.chunk for hit in hits], misses)
+        if self._kind == "static":
+            return relevance.static_logits(self._weigher.static, summaries)
+        assert self._weigher.router
+        prompt = self._encoder.prompts.question(question)
+        stream = self._encoder.engine.stream(zero_state(self._encoder.model.config))
+        stream.feed(prompt, last=0)
+        misses.tokens_read += len(prompt)
+        return relevance.router_logits(self._weigher.router, summaries, stream.summary())
+
+
+def _weighed(hits: Sequence[Hit], logits: Floats) -> list[Selected]:
+    shares = relevance.from_logits(logits).tolist() if hits else []
+    return [Selected(*pair) for pair in zip(hits, shares, strict=True)]

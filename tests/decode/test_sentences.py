@@ -1,0 +1,54 @@
+from random import Random
+
+import pytest
+
+from statecache.decode.sentences import list_around, split
+
+FENCED = "```sh\n# It is a comment. Not a heading.\nmake all\n```"
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        ["The ferry leaves\nat dawn.", "It is back by dusk."],
+        [f"Build it like this:\n\n{FENCED}", "That takes a while."],
+        [f"Then build it all.\n\n{FENCED}", FENCED],
+        ["You need these things:", "- a long rope", "- a dry lamp"],
+        ["It is not allowed (incl. for admins) to delete logs.", "Nor to read them."],
+        ["Is it safe to delete?\n\nNo.", "Is it free of charge? Yes.", "It always was so."],
+        ["Run this::\n\n    print('Hi. There')\n\n    make all", "It takes a while."],
+        ["Write it so:\n\n````\n```\nOne. Two.\n```\n````", "That is all of it."],
+        ["You may not" + ",\nnor may any of your guests" * 20 + ",\nbring dogs."],
+        ["--verbose\n\nPrints more than usual."],
+    ],
+)
+def test_a_sentence_stays_with_what_it_leads_up_to(pieces):
+    text = "# A heading\n\n" + "\n\n".join(pieces)
+    assert [text[start:end] for start, end in split(text)] == pieces
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (
+            "It is so. Do not:\n- run as root\n- share it. Not even once.\n\nThat is all.",
+            (1, 4, True),
+        ),
+        ("It is so.\n\n| name | on |\n|---|---|\n| cache | yes |\n| fsync | no |", (1, 3, True)),
+        ("It is so. It will be so.\n\n1. Stop it now.\n\n2. Start it again.", (2, 3, False)),
+    ],
+)
+def test_an_item_knows_its_list_and_what_leads_in_to_it(text, expected):
+    spans = split(text)
+    assert list_around(text, spans, 0) is None
+    assert list_around(text, spans, 2) == expected
+
+
+def test_spans_are_in_order_apart_and_never_none():
+    rng, parts = Random(0), ["# Top", "```", "Word.", "- it", "a b c d:", "===", "\n", "\n\n", " "]
+    for _ in range(300):
+        text = "x" + "".join(rng.choices(parts, k=rng.randrange(12)))
+        ends = [end for span in split(text) for end in span]
+        assert ends
+        assert ends == sorted(ends)
+        assert all(text[start:end].strip() for start, end in split(text))

@@ -1,0 +1,35 @@
+"""All of a store's states have one precision, whichever run has made them."""
+
+import pytest
+from support import needs_kernels, substance
+
+pytestmark = needs_kernels
+
+FIRST, LATER = {"a.txt": "The ferry leaves at dawn."}, {"b.txt": "The puffins eat sand eels."}
+EXACT = "--codec", "fp32"
+
+
+def states(cli, name):
+    return substance(cli.folder / name)["states"]
+
+
+@pytest.mark.parametrize(("own", "other"), [("int8", "fp32"), ("fp32", "int8")])
+def test_a_later_run_makes_the_states_that_the_first_would_have(cli, own, other):
+    cli.encode(FIRST, *EXACT, "--precision", own, "--store", "mixed")
+    for name in (own, other):
+        cli.encode(LATER, *EXACT, "--precision", name, "--store", name)
+    assert f"made in {own}" in cli("encode", "--precision", other, "--store", "mixed").stderr
+    assert states(cli, "mixed") == states(cli, own) != states(cli, other)
+
+    assert cli.json("encode", "--rebuild", "--store", "mixed")["chunks"]["encoded"] == 0
+    cli("encode", "--rebuild", "--precision", other, "--store", "mixed")
+    assert states(cli, "mixed") == states(cli, other)
+
+
+def test_a_query_makes_a_missing_state_as_the_store_would_have(cli):
+    cli.encode(FIRST | LATER, *EXACT, "--precision", "fp32")
+    stored = cli.json("query", "When does the ferry leave?", "--trace")
+    cli("encode", "--max-state-size", "0")
+    missed = cli.json("query", "When does the ferry leave?", "--trace")
+    assert missed["tokens"]["read"] > stored["tokens"]["read"]
+    assert missed["trace"] == stored["trace"]
