@@ -46,17 +46,14 @@ def rebuilt_config(store: Store, overrides: Overrides) -> tuple[StoreConfig, Ori
     settings = overrides.resolve(kept, model.settings)
     _refuse_idle_flags(overrides, settings, model.config)
     embedder = _embedder(settings.embedder) if "embedder" in overrides else old.embedder
-    store_config, originals = _store_config(model, settings, embedder)
-    is_asked = any(name in overrides for name in ENGINE_CHOICES)
-    if is_same and not (
-        is_asked and plan_engine(settings, model.config).precision != old.precision
-    ):
-        store_config = replace(store_config, precision=old.precision)
+    config, originals = _store_config(model, settings, embedder)
+    if "precision" in overrides or overrides.flags.keys() & ENGINE_CHOICES:
+        config = replace(config, precision=plan_engine(settings, model.config).precision)
+    elif is_same:
+        config = replace(config, precision=old.precision)
     if model.folder == store.folder / old.model.folder:
-        store_config = replace(
-            store_config, model=replace(store_config.model, folder=old.model.folder)
-        )
-    return store_config, originals
+        config = replace(config, model=replace(config.model, folder=old.model.folder))
+    return config, originals
 
 
 def _refuse_idle_flags(overrides: Overrides, settings: Settings, config: Config) -> None:
@@ -99,7 +96,7 @@ def _store_config(
         fixed["codec_tolerance"] = None
         if settings.codec_size < (least := state["log_decay"].nbytes):
             raise UsageError(f"a state's decays alone take {least:,} bytes: raise --codec-size")
-    store_config = StoreConfig(
+    made = StoreConfig(
         model=pin(model),
         embedder=embedder,
         can_calibrate=can_calibrate,
@@ -108,6 +105,4 @@ def _store_config(
         **fixed,
     )
     # The store keeps its own copy of a model of the package, which an upgrade would replace.
-    return store_config, {
-        "model": model.files(with_base=False)
-    } if model.name in PACKAGED_MODELS else {}
+    return made, {"model": model.files(with_base=False)} if model.name in PACKAGED_MODELS else {}
