@@ -1,7 +1,6 @@
-"""The codecs side by side on SQuAD dev's paragraphs: bytes on disk, first token, encoding rate."""
+"""The codecs side by side on SQuAD dev's paragraphs, with the builtin model."""
 
 import argparse
-import json
 import os
 import statistics
 import tempfile
@@ -12,6 +11,7 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"  # as the command line sets it, before 
 
 from statecache.eval.bench import first_token_ms
 from statecache.eval.paragraphs import read_paragraphs
+from statecache.eval.records import write_texts
 from statecache.eval.tasks.squad import find_squad
 from statecache.eval.timing import spread
 from statecache.ingest.encode import encode
@@ -22,11 +22,12 @@ from statecache.settings import Overrides
 
 CODECS = ("fp16", "int8", "auto")
 TIMED_STATES = 200
-QUESTIONS_A_ROUND = 20
+QUESTIONS_PER_ROUND = 20
+NO_STATES = Options(max_state_bytes=0)
 
 
 def encoding_rate(folder, overrides):
-    encode(folder, [], overrides, SILENT, Options(max_state_bytes=0))
+    encode(folder, [], overrides, SILENT, NO_STATES)
     limit = TIMED_STATES * status(folder, SILENT).state_bytes
     done = encode(folder, [], overrides, SILENT, Options(max_state_bytes=limit))
     return done.tokens / done.seconds
@@ -41,7 +42,7 @@ def report(title, by_codec):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder of public data sets")
+    parser.add_argument("data", type=Path, help="the folder of public datasets")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_args()
@@ -50,24 +51,22 @@ def main():
     overrides = Overrides({"model": "builtin", "embedder": "none", "threads": options.threads})
 
     with tempfile.TemporaryDirectory() as scratch:
-        corpus, bare = Path(scratch, "rows.jsonl"), Path(scratch, "bare")
-        corpus.write_text("".join(json.dumps({"text": it.context}) + "\n" for it in paragraphs))
-        encode(
-            bare, [corpus], overrides.with_flags(codec="int8"), SILENT, Options(max_state_bytes=0)
-        )
+        corpus = write_texts(Path(scratch, "rows.jsonl"), (it.context for it in paragraphs))
+        bare = Path(scratch, "bare")
+        encode(bare, [corpus], overrides.with_flags(codec="int8"), SILENT, NO_STATES)
         stores, sizes = {codec: Path(scratch, codec) for codec in CODECS}, {}
         for codec, folder in stores.items():
             encode(folder, [corpus], overrides.with_flags(codec=codec), SILENT)
-            held = status(folder, SILENT)
-            sizes[codec] = (held.bytes.total - status(bare, SILENT).bytes.total) / held.states
+            stored = status(folder, SILENT)
+            sizes[codec] = (stored.bytes.total - status(bare, SILENT).bytes.total) / stored.states
             print(
-                f"bytes a state, {codec}: {sizes[codec]:,.0f}, of which {held.state_bytes:,} "
+                f"bytes a state, {codec}: {sizes[codec]:,.0f}, of which {stored.state_bytes:,} "
                 f"arrays; {sizes['fp16'] / sizes[codec]:.1f} times fewer than fp16"
             )
 
         first_tokens, rates = defaultdict(list), defaultdict(list)
         for turn in range(options.rounds):
-            asked = questions[turn :: len(questions) // QUESTIONS_A_ROUND]
+            asked = questions[turn :: len(questions) // QUESTIONS_PER_ROUND]
             for codec, folder in stores.items():
                 times = [first_token_ms(folder, overrides, question) for question in asked]
                 first_tokens[codec].append(statistics.mean(times))

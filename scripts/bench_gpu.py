@@ -2,47 +2,32 @@
 
     python scripts/bench_gpu.py [--shape mamba2-2.7b] [--rounds 5]
 
-The measurements take turns, after two rounds that compile kernels and capture graphs.
+The measurements are interleaved, after two rounds that compile kernels and capture graphs. They are
+of the engine alone: `statecache bench --shape NAME` times the real `encode` and `query`.
 """
 
 import argparse
 import importlib.metadata
 import importlib.util
-import json
-import shutil
 import statistics
 import sys
-import tempfile
 import time
-from collections import defaultdict
-from contextlib import ExitStack
-from pathlib import Path
 from types import ModuleType
-from unittest.mock import patch
 
 import numpy as np
 import torch
 
 from statecache.compose.mixing import compose
-from statecache.engine.chunk_encoder import ChunkEncoder
 from statecache.engine.nn.fused.borrowed import bare_package
 from statecache.engine.plan import open_engine
-from statecache.eval.bench import write_corpus
-from statecache.ingest.encode import encode
-from statecache.model.folder import find_model
+from statecache.eval.timing import markdown_table, spread
 from statecache.model.state import zero_state
 from statecache.model.synthetic import PUBLISHED_SHAPES
-from statecache.model.weights import Weights
-from statecache.progress import SILENT
-from statecache.query.query import Answerer
-from statecache.sample import sample_questions
-from statecache.session import Session
-from statecache.settings import BUILTIN, Overrides, Settings
-from statecache.store.store import Store
+from statecache.settings import Settings
 
 DEVICE = "cuda"
 CHUNK_TOKENS, QUESTION_TOKENS, DECODED_TOKENS = 256, 24, 128
-K, ENCODED_CHUNKS, STORED_CHUNKS = 10, 320, 16
+K, ENCODED_CHUNKS = 10, 320
 PEER_BATCH = 32
 WARM_UP_ROUNDS = 2
 
@@ -104,7 +89,7 @@ def seconds(function, *arguments, **options):
     return time.perf_counter() - started
 
 
-class EngineRace:
+class Benchmark:
     """Both sides start from token ids. Nothing is retrieved, checked or written."""
 
     def __init__(self, engine, peer):
@@ -153,41 +138,6 @@ class EngineRace:
             token = int(stream.feed([token]).argmax())
 
 
-class StoreRace:
-    """The real `encode` and `query`, with BM25, on a store in `folder` and the loaded engine."""
-
-    def __init__(self, engine, folder, stack):
-        self.engine, self.store, self.corpus = engine, folder / "store", folder / "corpus.jsonl"
-        (model := folder / "model").mkdir()
-        (model / "config.json").write_text(json.dumps(engine.config.described))
-        shutil.copy(find_model(BUILTIN).tokenizer.path, model)
-        stack.enter_context(patch.object(Weights, "digest", "random"))
-        stack.enter_context(patch.object(ChunkEncoder, "engine", engine))
-        self.overrides = Overrides(
-            {"model": str(model), "embedder": "none", "k": K, "max_tokens": 1}
-        )
-        write_corpus(self.corpus, ChunkEncoder(find_model(str(model)), Settings()), STORED_CHUNKS)
-
-    def round(self):
-        shutil.rmtree(self.store, ignore_errors=True)
-        encoded = encode(self.store, [self.corpus], self.overrides, SILENT)
-        self.engine.residents.release()
-        with Store.reading(self.store, SILENT.warn) as store:
-            first, again, quoting = (self._ask(store, way) for way in ("free", "free", "span"))
-        return {
-            "encode, into a store": encoded.tokens / encoded.seconds,
-            "first token of a query, states in the page cache": first,
-            "first token of a query, states on the GPU": again,
-            "first token of a query, states on the GPU, span decoding": quoting,
-        }
-
-    def _ask(self, store, decode):
-        answerer = Answerer(Session(store, self.overrides.with_flags(decode=decode)), SILENT)
-        answer = answerer.answer(sample_questions()[0])
-        assert [source.cached for source in answer.sources] == [True] * K
-        return answer.timing_ms.first_token
-
-
 # Each of the peer's figures, with its unit, and how ours that compare with it begin.
 COMPARISONS = [
     ("peer prefill", "tokens/s", "encode"),
@@ -196,15 +146,13 @@ COMPARISONS = [
 ]
 
 
-def print_table(samples):
-    print("| what | median | least to most | times as fast as the peer |\n|---|---|---|---|")
+def table_rows(rounds):
+    samples = {name: [figures[name] for figures in rounds] for name in rounds[0]}
     for peer, unit, ours in COMPARISONS:
-        digits = 1 if unit == "ms" else 0
         for name in (peer, *(name for name in samples if name.startswith(ours))):
-            median = statistics.median(values := samples[name])
-            ratio = (median / statistics.median(samples[peer])) ** (-1 if unit == "ms" else 1)
-            spread = f"{min(values):,.{digits}f} to {max(values):,.{digits}f}"
-            print(f"| {name} | {median:,.{digits}f} {unit} | {spread} | {ratio:.2f} |")
+            ratio = statistics.median(samples[name]) / statistics.median(samples[peer])
+            speedup, digits = (1 / ratio, 1) if unit == "ms" else (ratio, 0)
+            yield f"{name}, {unit}", spread(samples[name], digits), f"{speedup:.2f}"
 
 
 def main():
@@ -222,15 +170,11 @@ def main():
     print(f"{options.shape} on {torch.cuda.get_device_name()}; {', '.join(versions)}")
     print(f"the peer runs {'with' if peer.has_causal_conv1d else 'WITHOUT'} causal-conv1d")
 
-    samples = defaultdict(list)
-    with tempfile.TemporaryDirectory(prefix="statecache-bench-") as scratch, ExitStack() as stack:
-        races = EngineRace(engine, peer), StoreRace(engine, Path(scratch), stack)
-        for number in range(-WARM_UP_ROUNDS, options.rounds):
-            figures = races[0].round() | races[1].round()
-            for name in figures if number >= 0 else ():
-                samples[name].append(figures[name])
-    print(f"the two sides' logits for the same text differ by {races[0].disagreement():.1%}")
-    print_table(samples)
+    benchmark = Benchmark(engine, peer)
+    rounds = [benchmark.round() for _ in range(WARM_UP_ROUNDS + options.rounds)]
+    print(f"the two sides' logits for the same text differ by {benchmark.disagreement():.1%}")
+    header = ["what", "median (range)", "times as fast as the peer"]
+    print(markdown_table(header, table_rows(rounds[WARM_UP_ROUNDS:])))
 
 
 if __name__ == "__main__":

@@ -13,8 +13,8 @@ from pathlib import Path
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # as the command line sets it, before numpy is imported
 
-from statecache.eval.made_up import MadeUp
 from statecache.eval.paragraphs import read_paragraphs
+from statecache.eval.synthetic import SyntheticCorpus
 from statecache.eval.tasks.squad import find_squad
 from statecache.ingest.encode import encode
 from statecache.ingest.options import Options
@@ -37,7 +37,7 @@ class Stopwatch(Reporter):
         self.seconds[title] += time.perf_counter() - started
 
 
-class Instant(MadeUp):
+class InstantWorkers(SyntheticCorpus):
     def reading(self, encoder):
         [made] = super().reading(encoder)([("", "The ferry leaves at dawn.")])
         return lambda texts: (made._replace(key=key) for key, _ in texts)
@@ -45,9 +45,9 @@ class Instant(MadeUp):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder of public data sets")
+    parser.add_argument("data", type=Path, help="the folder of public datasets")
     paragraphs = read_paragraphs(find_squad(parser.parse_args().data))
-    corpus = Instant([" ".join(it.context.split()[:75]) for it in paragraphs][:100])
+    corpus = InstantWorkers([" ".join(it.context.split()[:75]) for it in paragraphs][:100])
     runs = {
         "one process": (WORKER_CHUNKS, {}, Options()),
         "one Ray worker": (WORKER_CHUNKS, {"ray": "local", "workers": 1}, Options()),
@@ -55,12 +55,11 @@ def main():
     }
     print("chunks a second", *STAGES, "bytes a state", sep=" | ")
     with tempfile.TemporaryDirectory() as scratch:
-        for at, (name, (chunks, flags, run)) in enumerate(runs.items()):
+        for at, (name, (chunks, flags, options)) in enumerate(runs.items()):
             corpus.write(part := Path(scratch, f"part{at}"), chunks)
             store, watch = Path(scratch, f"store{at}"), Stopwatch()
-            done = encode(
-                store, [part], Overrides({"model": "builtin", "threads": 1, **flags}), watch, run
-            )
+            overrides = Overrides({"model": "builtin", "threads": 1, **flags})
+            done = encode(store, [part], overrides, watch, options)
             rates = (f"{done.chunks.total / watch.seconds[stage]:,.0f}" for stage in STAGES)
             print(name, *rates, f"{status(store, SILENT).state_bytes:,}", sep=" | ", flush=True)
 

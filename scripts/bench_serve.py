@@ -16,12 +16,12 @@ from itertools import cycle, islice, takewhile
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from statecache.engine.chunk_encoder import ChunkEncoder
-from statecache.eval.bench import random_model, write_corpus
+from statecache.eval.records import write_texts
+from statecache.eval.synthetic import full_chunks, random_model
 from statecache.eval.timing import STATECACHE, run, spread
 from statecache.model.folder import find_model
 from statecache.sample import SAMPLE_CORPUS, sample_questions
-from statecache.settings import Overrides
+from statecache.settings import Settings
 
 LOAD_CLIENTS, LOAD_CHUNKS = 32, 3000
 ROUNDS = 7
@@ -33,8 +33,6 @@ def main() -> None:
     parser.add_argument("--seconds", type=int, default=60, help="of the load")
     parser.add_argument("--shape", default="mamba2-130m")
     options = parser.parse_args()
-    for name in ("PYTHONDONTWRITEBYTECODE", "STATECACHE_SERVER"):
-        os.environ.pop(name, None)
     with tempfile.TemporaryDirectory("-statecache-bench") as scratch:
         store = Path(scratch, "builtin")
         encode = (*STATECACHE, "encode", SAMPLE_CORPUS)
@@ -50,23 +48,18 @@ def main() -> None:
 
 
 def against_a_cold_command(store: Path, url: str) -> None:
-    ways = ("--store", store), ("--server", url)
+    ways = ("--server", url), ("--store", store)
     rounds = [
-        [run(*STATECACHE, "query", question, *way).seconds for way in ways]
+        [1000 * run(*STATECACHE, "query", question, *way).seconds for way in ways]
         for question in islice(cycle(sample_questions()), 3 * ROUNDS)
     ]
-    cold, warm = (1000 * statistics.median(times) for times in zip(*rounds, strict=True))
-    gains = spread([cold / warm for cold, warm in rounds], 1)
-    print(f"a cold query: {cold:.0f} ms; with --server: {warm:.0f} ms; {gains} times faster")
+    compare("a query with --server and cold, ms", rounds)
 
 
 def under_load(store: Path, url: str, pid: int, seconds: int) -> None:
     model = find_model("builtin")
-    encoder, corpus = (
-        ChunkEncoder(model, Overrides().resolve(model.settings)),
-        store.with_suffix(".jsonl"),
-    )
-    write_corpus(corpus, encoder, LOAD_CHUNKS)
+    texts = full_chunks(model, Settings(**model.settings), LOAD_CHUNKS)
+    corpus = write_texts(store.with_suffix(".jsonl"), texts)
     ended, memory = threading.Event(), []
 
     def client(_: int) -> list[int]:
@@ -103,9 +96,12 @@ def batched(url: str) -> None:
             return sum(pool.map(client, questions)) / (time.perf_counter() - started)
 
     rounds = [(tokens_per_s(1), tokens_per_s(8)) for _ in range(ROUNDS)]
-    one, eight = map(statistics.median, zip(*rounds, strict=True))
-    gains = spread([eight / one for one, eight in rounds], 1)
-    print(f"tokens a second, one client: {one:.0f}; eight: {eight:.0f}; {gains} times as many")
+    compare("tokens a second for one client and for eight", rounds)
+
+
+def compare(title: str, rounds: list) -> None:
+    first, second = map(statistics.median, zip(*rounds, strict=True))
+    print(f"{title}: {first:.0f} and {second:.0f}; ratio {spread([b / a for a, b in rounds], 1)}")
 
 
 @contextmanager

@@ -1,39 +1,29 @@
-"""The peak memory of `statecache encode` as the corpus grows.
+"""The peak memory of `statecache encode` as the corpus grows, by default on the builtin model.
 
 python scripts/encode_memory.py [OPTIONS FOR ENCODE]
 """
 
-import json
 import sys
 import tempfile
 from pathlib import Path
-from random import Random
 
-from statecache.eval.timing import STATECACHE, cost_of
-from statecache.sample import sample_words
+from statecache.eval.records import write_texts
+from statecache.eval.synthetic import random_texts
+from statecache.eval.timing import STATECACHE, markdown_table, run
 
-# Chunks. The first run only fills the cache; the last makes an IVF file.
-SIZES = (500, 500, 8_192, 24_576)
+SIZES = (500, 8_192, 24_576)  # in chunks; the last makes an IVF file
 WORDS_PER_CHUNK = 20
 
 
 def peak_megabytes(chunks: int) -> float:
-    rng, words = Random(0), sample_words()
     with tempfile.TemporaryDirectory() as scratch:
-        with Path(scratch, "corpus.jsonl").open("w") as corpus:
-            for _ in range(chunks):
-                text = " ".join(rng.choices(words, k=WORDS_PER_CHUNK))
-                corpus.write(json.dumps({"text": text}) + "\n")
-        encode = ["encode", corpus.name, "--store", f"{scratch}/store", "-q", *sys.argv[1:]]
-        return cost_of(*STATECACHE, *encode).peak_bytes / 1e6
-
-
-def main() -> None:
-    peaks = [peak_megabytes(chunks) for chunks in SIZES][1:]
-    print("| chunks | peak memory, MB | against the smallest |\n|---|---|---|")
-    for chunks, peak in zip(SIZES[1:], peaks, strict=True):
-        print(f"| {chunks:,} | {peak:.0f} | {peak / peaks[0]:.2f} |")
+        corpus = write_texts(Path(scratch, "corpus.jsonl"), random_texts(chunks, WORDS_PER_CHUNK))
+        options = ("--store", f"{scratch}/store", "--model", "builtin", *sys.argv[1:])
+        return run(*STATECACHE, "encode", corpus, *options).peak_bytes / 1e6
 
 
 if __name__ == "__main__":
-    main()
+    peak_megabytes(SIZES[0])  # fills the user's cache
+    peaks = {chunks: peak_megabytes(chunks) for chunks in SIZES}
+    rows = ([f"{n:,}", f"{mb:.0f}", f"{mb / peaks[SIZES[0]]:.2f}"] for n, mb in peaks.items())
+    print(markdown_table(["chunks", "peak memory, MB", "against the smallest"], rows))

@@ -1,4 +1,4 @@
-"""statecache against llama.cpp, transformers and the machine's limits, taking turns in one run.
+"""statecache against llama.cpp, transformers and the machine's limits, interleaved in one run.
 
 `llama-bench` and `llama-quantize`, from a build of llama.cpp for this CPU, must be on the PATH.
 """
@@ -6,7 +6,6 @@
 import argparse
 import json
 import math
-import os
 import shutil
 import statistics
 import sys
@@ -21,9 +20,9 @@ from peers import LlamaCpp, Transformers
 
 from statecache import hub
 from statecache.errors import DownloadError
-from statecache.eval.bench import random_model
-from statecache.eval.plot import Point, draw_lines
-from statecache.eval.timing import run, spread
+from statecache.eval.export import plot_lines
+from statecache.eval.synthetic import random_model
+from statecache.eval.timing import markdown_table, run, spread
 from statecache.model.config import Config
 from statecache.model.folder import Model, find_model
 from statecache.model.state import zero_state
@@ -53,14 +52,13 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, default=Path("build/first-token.svg"))
     options = parser.parse_args()
     if not (shutil.which("llama-bench") and shutil.which("llama-quantize")):
-        parser.error("put a build of llama.cpp on the PATH: docs/performance.md says how")
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every command would compile itself
+        parser.error("put a build of llama.cpp on the PATH: docs/measurements.md says how")
 
     for shape in options.shapes:
         is_first = shape == options.shapes[0]
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory("-statecache-bench")))
-            model, weights = fetch_or_draw(shape, folder, stack)
+            model, weights = published_or_random(shape, folder, stack)
             title = f"{shape}, {weights} weights, {options.threads} threads"
             print(f"## {title}\n")
             stored = max(FEW_CHUNKS, options.most_chunks if is_first else 0)
@@ -71,16 +69,16 @@ def main() -> None:
                 plot_first_tokens(ours, options.most_chunks, options.plot, title)
 
 
-def fetch_or_draw(shape: str, folder: Path, stack: ExitStack) -> tuple[Model, str]:
+def published_or_random(shape: str, folder: Path, stack: ExitStack) -> tuple[Model, str]:
     if "/" in shape:
         return find_model(shape), "published"
     try:
         return find_model(f"state-spaces/{shape}"), "published"
     except DownloadError:
-        drawn = stack.enter_context(random_model(folder / "model", shape))
+        made = stack.enter_context(random_model(folder / "model", shape))
         tokenizer, _ = hub.locate(LIKE_NEOX, [TOKENIZER_FILE], "model")
-        shutil.copyfile(tokenizer / TOKENIZER_FILE, drawn / TOKENIZER_FILE)
-        return find_model(str(drawn)), "random"
+        shutil.copyfile(tokenizer / TOKENIZER_FILE, made / TOKENIZER_FILE)
+        return find_model(str(made)), "random"
 
 
 def compare(ours: Statecache, model: Model, folder: Path, threads: int, rounds: int) -> None:
@@ -172,22 +170,19 @@ def plot_first_tokens(ours: Statecache, most: int, path: Path, title: str) -> No
         ),
     )
     lines = {
-        "reading the text (concat)": [Point(k, read, read, read) for k, _, read in times],
+        "reading the text (concat)": [(k, read, read, read) for k, _, read in times],
         "from cached states (picaso-r)": [
-            Point(k, statistics.median(cached), min(cached), max(cached)) for k, cached, _ in times
+            (k, statistics.median(cached), min(cached), max(cached)) for k, cached, _ in times
         ],
     }
     path.parent.mkdir(parents=True, exist_ok=True)
     labels = {"x_label": f"chunks of {CHUNK_TOKENS} tokens", "y_label": "first token, ms"}
-    draw_lines(path, lines, title=title, log_x=True, log_y=True, **labels)
+    plot_lines(path, lines, title=title, log_x=True, log_y=True, **labels)
     print(f"The plot is {path}.\n")
 
 
 def print_table(header: Sequence[str], rows: Iterable[Iterable[str]]) -> None:
-    """In Markdown, as docs/performance.md holds it."""
-    for row in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(row)} |")
-    print(flush=True)
+    print(markdown_table(header, rows), flush=True)
 
 
 if __name__ == "__main__":

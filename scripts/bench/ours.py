@@ -10,20 +10,22 @@ from typing import NamedTuple
 from statecache.cache import cache_folder
 from statecache.engine.chunk_encoder import ChunkEncoder
 from statecache.engine.native.engine import packed_name
-from statecache.eval.bench import decode_rate, write_corpus
-from statecache.eval.timing import cost_of, run
+from statecache.eval.bench import decode_rate
+from statecache.eval.records import write_texts
+from statecache.eval.synthetic import full_chunks
+from statecache.eval.timing import run
 from statecache.model.folder import Model
 from statecache.sample import sample_questions
 from statecache.settings import Settings
 
 STATECACHE = Path(sys.executable).with_name("statecache")
-CHUNK_TOKENS, CHUNKS = 256, 5  # what every contestant is measured on
+CHUNK_TOKENS, CHUNKS = 256, 5  # what all three are measured on
 TIMED_CHUNKS = 24  # that each round encodes
 # Under uniform weights every chunk counts in full, and every one may be quoted.
 FIRST_TOKEN = ("--weighting", "uniform", "--max-tokens", 1)
 
 
-class Asked(NamedTuple):
+class Latency(NamedTuple):
     first_token_ms: float  # once loaded
     command_ms: float  # from the start of the process to its exit
 
@@ -52,11 +54,11 @@ class Statecache:
         times = (*zip(*self.ask(CHUNKS), strict=True), self._later_first_tokens_ms())
         return [*rates, *map(statistics.median, times)]
 
-    def ask(self, k: int, compose: str = "picaso-r", questions: int = 5) -> list[Asked]:
+    def ask(self, k: int, compose: str = "picaso-r", questions: int = 5) -> list[Latency]:
         """Each question in a process of its own."""
         command = (*self._query(k), "--compose", compose, "--json")
         runs = (run(*command, question) for question in sample_questions()[:questions])
-        return [Asked(first_token_ms(ran.stdout, k), 1000 * ran.seconds) for ran in runs]
+        return [Latency(first_token_ms(ran.stdout, k), 1000 * ran.seconds) for ran in runs]
 
     def _later_first_tokens_ms(self) -> list[float]:
         """Each question mixes its states anew."""
@@ -66,7 +68,7 @@ class Statecache:
 
     def memory(self) -> tuple[int, int, int]:
         """The peak of a query without the embedder; its packed weights; its states."""
-        _, peak = cost_of(*self._query(CHUNKS), "--retriever", "bm25", sample_questions()[0])
+        peak = run(*self._query(CHUNKS), "--retriever", "bm25", sample_questions()[0]).peak_bytes
         packed = cache_folder() / packed_name(self._model.weights, "int8")
         status = json.loads(run(STATECACHE, "status", "--store", self.store, "--json").stdout)
         return peak, packed.stat().st_size, CHUNKS * status["bytes"]["states"] // status["states"]
@@ -75,9 +77,8 @@ class Statecache:
         return STATECACHE, "query", "--store", self.store, "-k", k, *FIRST_TOKEN, *self._engine
 
     def _encode(self, store: Path, chunks: int) -> dict[str, float]:
-        write_corpus(corpus := store.with_suffix(".jsonl"), self._encoder, chunks)
+        texts = full_chunks(self._model, self._encoder.settings, chunks)
+        corpus = write_texts(store.with_suffix(".jsonl"), texts)
         options = ("--model", self._model.name, "--chunk-tokens", CHUNK_TOKENS, *self._engine)
-        encoded = run(
-            STATECACHE, "encode", corpus, "--store", store, *options, "--codec=int8", "--json"
-        )
-        return json.loads(encoded.stdout)
+        command = (STATECACHE, "encode", corpus, "--store", store, "--codec=int8", "--json")
+        return json.loads(run(*command, *options).stdout)

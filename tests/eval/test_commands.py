@@ -6,7 +6,7 @@ import shutil
 import pytest
 from support import write_model
 
-from statecache.eval.recall import recall_by_words
+from statecache.eval.scale import recall_by_words
 from statecache.settings import BUILTIN, Settings
 from statecache.store.store import Store
 
@@ -21,7 +21,7 @@ def test_bench_reports_each_measurement_and_their_ratio(cli):
     assert "mamba2-130m" in cli.fails("bench", "--shape", "huge", exit=2)
 
 
-def test_bench_scale_says_what_was_made_up_and_times_whole_commands(cli, tiny_embedder):
+def test_bench_scale_says_what_is_synthetic_and_times_whole_commands(cli, tiny_embedder):
     tiny = ("--model", cli.model, "--embedder", tiny_embedder, "--codec", "int8", "--repeats", "1")
     result = cli.json("bench", "scale", *tiny, "--size", "1200", "--size", "60", "--real", "9")
     small, large = result["sizes"]

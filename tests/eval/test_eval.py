@@ -12,7 +12,7 @@ from support import contents, json_lines, write_files
 from statecache.eval.results import Calibration
 from statecache.eval.tasks import TASKS
 from statecache.eval.tasks.own import Own
-from statecache.eval.tasks.task import Draw
+from statecache.eval.tasks.task import Sampler
 
 # With span decoding, a paragraph of one word forces the answer: right, half right, not found.
 PARAGRAPHS = [
@@ -161,23 +161,15 @@ def test_the_first_five_sources_are_the_best_five_in_any_order(cli):
 )
 def test_what_makes_a_reply_right(tmp_path, row, reply, is_right):
     write_files(tmp_path, {"own.jsonl": json_lines({"question": "?", **row})})
-    [example] = Own().load(tmp_path / "own.jsonl", Draw(0, None)).examples
+    [example] = Own().load(tmp_path / "own.jsonl", Sampler(0, None)).examples
     assert Own().is_right(example, reply) == is_right
 
 
 def test_a_published_task_always_answers_unless_the_user_says_otherwise(cli, toy_data):
     model = shutil.copytree(cli.model, cli.folder / "shy")
     write_files(model, {"statecache.toml": "min_confidence = 1.0"})
-    command = (
-        "eval",
-        "squad",
-        "--data",
-        toy_data,
-        "--model",
-        model,
-        "--embedder=none",
-        "--limit=2",
-    )
+    options = ("--model", model, "--embedder=none", "--limit=2")
+    command = ("eval", "squad", "--data", toy_data, *options)
     assert cli.json(*command)["rows"][0]["scores"]["declined"]["mean"] == 0
     cli.env = {"STATECACHE_MIN_CONFIDENCE": "1"}
     [row] = cli.json(*command)["rows"]
@@ -219,7 +211,7 @@ def test_squad_can_ask_casually_and_from_the_gold_chunk_alone(cli):
 
 @pytest.mark.slow
 def test_the_builtin_model_answers_squad_from_its_states(cli, public_data, minilm):
-    options = ("--data", public_data, "--limit", "1000", "--compose", "picaso-r,none")
+    options = ("--data", public_data, "--model=builtin", "--limit=1000", "--compose=picaso-r,none")
     process = cli.start("eval", "squad", *options, "--json")
     composed, without = (scores(row)[0] for row in json.loads(process.communicate()[0])["rows"])
     assert composed > max(38, 2 * without)
@@ -227,8 +219,9 @@ def test_the_builtin_model_answers_squad_from_its_states(cli, public_data, minil
 
 @pytest.mark.slow
 def test_int8_weights_cost_the_builtin_model_at_most_half_a_point(cli, public_data):
-    options = ("--data", public_data, "--limit", "2000", "--embedder", "none", "--json")
-    process = cli.start("eval", "squad", *options, "--backend=native", "--set=precision=fp32,int8")
+    options = ("--data", public_data, "--model=builtin", "--limit=2000", "--embedder=none")
+    engines = ("--backend=native", "--set=precision=fp32,int8")
+    process = cli.start("eval", "squad", *options, *engines, "--json")
     exact, rounded = (scores(row)[0] for row in json.loads(process.communicate()[0])["rows"])
     assert exact > 20
     assert exact != rounded  # or one precision served for both

@@ -5,7 +5,8 @@ import pytest
 from support import json_lines, write_files
 
 from statecache.errors import UsageError
-from statecache.eval.orders import order_scores, picks_in_orders
+from statecache.eval.evaluator import picks_in_orders
+from statecache.eval.metrics import order_scores
 from statecache.model.folder import find_model
 
 

@@ -205,6 +205,21 @@ def test_each_model_and_codec_has_a_store_of_its_own(evaluate, tiny_model, weigh
         evaluate("bfcl", model=models[0])
 
 
+@pytest.mark.parametrize("prefix", ["", "Read."])
+def test_a_rows_states_are_made_by_its_own_engine(evaluate, tmp_path, prefix):
+    engines = [("native", "int8"), ("native", "fp32"), ("reference", "fp32"), ("reference", "bf16")]
+    blocks = [f'[[rows]]\nbackend = "{name}"\nprecision = "{bits}"\n' for name, bits in engines]
+
+    def losses(*rows):
+        plan = write_files(tmp_path, {"plan.toml": 'task = "msmarco"\n' + "".join(rows)})
+        _, outcomes = evaluate(plan / "plan.toml", compose="soup", prefix=prefix)
+        return [outcome.main_score for [outcome] in outcomes]
+
+    alone = [loss for block in blocks for loss in losses(block)]
+    assert losses(*blocks) == alone
+    assert len({alone[0], alone[1], alone[3]}) == 3
+
+
 @pytest.mark.parametrize("plan", PLANS, ids=lambda plan: plan.stem)
 def test_a_plan_runs_at_toy_size(evaluate, tiny_llama, plan):
     variants = make_plan(str(plan), {}, {}).variants
@@ -213,5 +228,5 @@ def test_a_plan_runs_at_toy_size(evaluate, tiny_llama, plan):
     smaller |= {"model": str(tiny_llama)} if needs_attention else {}
     rows, _ = evaluate(plan, limit=1, max_tokens=2, **smaller)
     assert {row.settings["compose"] for row in rows} == {v.settings["compose"] for v in variants}
-    has_figures = needs_attention or plan.stem.startswith(("builtin-", "small-"))
+    has_figures = needs_attention or plan.stem.startswith("builtin-")
     assert has_figures or "never run at full size" in plan.read_text()

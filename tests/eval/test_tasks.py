@@ -10,13 +10,13 @@ from support import json_lines, write_files
 from statecache.errors import InputError, UsageError
 from statecache.eval.plan import make_plan
 from statecache.eval.tasks import TASKS
-from statecache.eval.tasks.task import Draw, Option
+from statecache.eval.tasks.task import Option, Sampler
 
 FLOATS = {"question": "What floats?", "choices": ["iron", "cork"], "answer": 1}
 
 
 def load(data, task, limit=None, **parameters):
-    return make_plan(task, parameters, {}).variants[0].task.load(data, Draw(0, limit))
+    return make_plan(task, parameters, {}).variants[0].task.load(data, Sampler(0, limit))
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def toy(toy_data):
 @pytest.mark.parametrize("task", ["openbookqa", "arc", "piqa", "quality", "race"])
 def test_an_official_multiple_choice_file_is_read(toy, task):
     [example] = toy(task).examples
-    assert (example.question, example.right) == ("What floats?", 1)
+    assert (example.question, example.label) == ("What floats?", 1)
     assert example.options == [Option("iron"), Option("cork")]
 
 
@@ -131,7 +131,7 @@ def test_only_the_newer_record_has_the_right_number(toy):
     examples = toy("conflict", newer="first", distractors=1).examples
     for example in examples:
         newer, _, older = example.pool
-        right, wrong = example.options[example.right].text, example.options[1 - example.right].text
+        right, wrong = example.options[example.label].text, example.options[1 - example.label].text
         assert right != wrong
         assert (newer[:14], newer[-5:-1], older[-5:-1]) == ("Record of 2024", right, wrong)
     true = [example.answers == [str(1700 + n)] for n, example in enumerate(examples)]
@@ -142,8 +142,8 @@ def test_bfcl_pads_a_requests_tools_with_others(toy):
     example = toy("bfcl", tools=5).examples[7]
     assert example.question.startswith("Moor 7.")
     assert [text.split(":")[0] for text in example.pool] == [each.text for each in example.options]
-    assert (len(example.pool), example.options[example.right].text) == (5, "moor_7")
-    assert example.gold == [example.pool[example.right]]
+    assert (len(example.pool), example.options[example.label].text) == (5, "moor_7")
+    assert example.gold == [example.pool[example.label]]
 
 
 @pytest.mark.parametrize(

@@ -3,20 +3,22 @@
 import csv
 import io
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from statecache.eval.plot import Point, can_plot, draw_lines
-from statecache.eval.results import Evaluation, Outcome, label
+from statecache.eval.results import Evaluation, Outcome
 from statecache.files import atomic_write
 from statecache.progress import Reporter
 from statecache.store.config import OF_CODEC
 
-_FORMULA_OPENINGS = ("=", "+", "-", "@")
+_FORMULA_PREFIXES = ("=", "+", "-", "@")
 LOG_SCALE_RATIO = 16  # of the largest x to the smallest
+
+Point = tuple[float, float, float, float]  # x, y, and the low and high ends of its band
 
 
 def export(
@@ -36,19 +38,19 @@ def export(
         for outcome in of_row
     ]
     _write_csv(folder / f"{name}-examples.csv", examples)
-    if can_plot():
-        _draw(folder / f"{name}.svg", name, table)
+    if find_spec("matplotlib"):
+        _plot(folder / f"{name}.svg", name, table)
     else:
         reporter.warn("no plot was drawn: install the extra `plot`, which is matplotlib")
 
 
 def _write_csv(path: Path, records: Sequence[dict[str, Any]]) -> None:
-    rows = [{name: _inert(value) for name, value in _cells(record)} for record in records]
+    rows = [{name: _escape_formula(value) for name, value in _cells(record)} for record in records]
     text = io.StringIO()
     writer = csv.DictWriter(text, dict.fromkeys(name for row in rows for name in row))
     writer.writeheader()
     writer.writerows(rows)
-    with atomic_write(path) as file:  # without the mark, Excel takes UTF-8 for its own code page
+    with atomic_write(path) as file:  # without a BOM, Excel takes UTF-8 for its own code page
         file.write(text.getvalue().encode("utf-8-sig", "backslashreplace"))
 
 
@@ -67,13 +69,13 @@ def _cells(record: dict[str, Any]) -> Iterator[tuple[str, object]]:
             yield name, value
 
 
-def _inert(value: object) -> object:
+def _escape_formula(value: object) -> object:
     """A spreadsheet would run some text as a formula, unless an apostrophe comes first."""
-    is_formula = isinstance(value, str) and value.lstrip().startswith(_FORMULA_OPENINGS)
+    is_formula = isinstance(value, str) and value.lstrip().startswith(_FORMULA_PREFIXES)
     return f"'{value}" if is_formula else value
 
 
-def _draw(path: Path, title: str, table: Evaluation) -> None:
+def _plot(path: Path, title: str, table: Evaluation) -> None:
     """The main score against the number that takes the most values, or else against the row.
 
     Rows that differ in their codec are set against the size of a state.
@@ -89,9 +91,47 @@ def _draw(path: Path, title: str, table: Evaluation) -> None:
     if {*table.varied} & {*OF_CODEC}:
         x_name, xs = "kB a state", [float(f"{r.bytes_per_state / 1000:.3g}") for r in table.rows]
         others = [name for name in table.varied if name == "codec" or name not in OF_CODEC]
-    lines = defaultdict(list)
+    lines: dict[str, list[Point]] = defaultdict(list)
     for x, row in zip(xs, table.rows, strict=True):
-        point = Point(x, *msgspec.structs.astuple(row.scores[y_name]))
-        lines[label(row, others) or table.task].append(point)
+        label = ", ".join(f"{name}={row.settings[name]}" for name in others)
+        score = row.scores[y_name]
+        lines[label or table.task].append((x, score.mean, score.low, score.high))
     log_x = 0 < LOG_SCALE_RATIO * min(xs) <= max(xs)
-    draw_lines(path, lines, x_label=x_name, y_label=y_name, title=title, log_x=log_x)
+    plot_lines(path, lines, x_label=x_name, y_label=y_name, title=title, log_x=log_x)
+
+
+def plot_lines(
+    path: Path,
+    lines: Mapping[str, Sequence[Point]],
+    *,
+    x_label: str,
+    y_label: str,
+    title: str,
+    log_x: bool = False,
+    log_y: bool = False,
+) -> None:
+    """The suffix of `path` gives the format."""
+    from matplotlib import rc_context, ticker
+    from matplotlib.figure import Figure
+
+    # Labels may hold a user's file names, and the same data must give the same file.
+    with rc_context({"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "same"}):
+        figure = Figure(figsize=(7, 4), layout="constrained")
+        axes = figure.subplots()
+        for label, points in lines.items():
+            xs, ys, lows, highs = zip(*sorted(points), strict=True)
+            [line] = axes.plot(xs, ys, marker="o", markersize=4, label=label)
+            if len(xs) == 1:  # which has no band
+                axes.vlines(xs, lows, highs, color=line.get_color(), alpha=0.15, linewidth=8)
+            axes.fill_between(xs, lows, highs, color=line.get_color(), alpha=0.15, linewidth=0)
+        axes.set(xscale="log" if log_x else "linear", yscale="log" if log_y else "linear")
+        axes.set(xlabel=x_label, ylabel=y_label, title=title)
+        axes.set_xticks(sorted({point[0] for points in lines.values() for point in points}))
+        axes.minorticks_off()
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(ticker.StrMethodFormatter("{x:,g}"))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+        axes.legend(frameon=False)
+        with atomic_write(path) as file:
+            figure.savefig(file, format=path.suffix[1:], metadata={"Date": None})

@@ -1,6 +1,6 @@
-"""SQuAD's two scores, and what suits answers in whole sentences.
+"""SQuAD's two metrics, others for answers in whole sentences, and Set-LLM's for multiple choice.
 
-A score is the best over the accepted answers, from 0 to 1.
+An answer's score is the best over the accepted answers, from 0 to 1.
 """
 
 import re
@@ -33,16 +33,27 @@ def f1(answer: str, accepted: Sequence[str]) -> float:
 
 
 def has_phrases(answer: str, must: Sequence[Sequence[str]]) -> bool:
-    """Whether its opening holds one alternative from every list."""
-    given = opening(answer)
+    """Whether its first words hold one alternative from every list."""
+    given = truncated(answer)
     return all(any(normalised(phrase) in given for phrase in phrases) for phrases in must)
+
+
+def order_scores(picks: Sequence[str], right: str) -> dict[str, float]:
+    """Of the picks in many orders, in percent. Options that tie in the vote share its credit."""
+    votes = Counter(picks)
+    leaders = [option for option, count in votes.items() if count == max(votes.values())]
+    return {
+        "random_order": 100 * votes[right] / len(picks),
+        "adversarial": 100.0 * (votes[right] == len(picks)),
+        "majority_vote": 100 * (right in leaders) / len(leaders),
+    }
 
 
 def first_word(answer: str) -> str:
     return match[0] if (match := re.search(r"\w+(?:[-']\w+)*", normalised(answer))) else ""
 
 
-def opening(answer: str) -> str:
+def truncated(answer: str) -> str:
     return " ".join(normalised(answer).split()[:JUDGED_WORDS])
 
 

@@ -30,8 +30,9 @@ from statecache.settings import (
     read_toml,
 )
 
-_OF_SCRATCH = {"path": None, "on_miss": "encode"}  # the user's own do not suit a temporary store
-OF_RETRIEVAL = ("k", "candidates")
+_TEMPORARY_STORE = {"path": None, "on_miss": "encode"}  # whatever the user's settings say
+_NO_CONTEXT = {"compose": "none", "decode": "free", "k": 0}
+RETRIEVAL_SETTINGS = ("k", "candidates")
 # In these, a comma makes no list.
 _FREE_TEXT = ("prefix", "separator", "template", "choice_template", "stop", "path")
 
@@ -43,7 +44,7 @@ class Variant(NamedTuple):
     settings: Values  # here k may be 0, for no context
 
     def overrides(self, standing: Values) -> Overrides:
-        """As standing choices, settings that suit only some rows are no error in the others."""
+        """Not as flags, since a setting that suits only some rows is no error in the others."""
         valid = {name: value for name, value in self.settings.items() if (name, value) != ("k", 0)}
         return Overrides(standing={**standing, **valid})
 
@@ -63,40 +64,40 @@ def make_plan(task_or_file: str, flags: Values, standing: Values) -> Plan:
         name, (task, blocks) = Path(task_or_file).stem, _read_plan(Path(task_or_file))
     if task not in tasks.TASKS:
         raise UsageError(f"{task} is not a task: use a .toml plan, or {', '.join(tasks.TASKS)}")
-    kind: type[Task] = resolve_name(f"{tasks.__name__}.{tasks.TASKS[task][0]}")
+    task_type: type[Task] = resolve_name(f"{tasks.__name__}.{tasks.TASKS[task][0]}")
 
-    defaults = {key: value for key, value in kind.defaults.items() if key not in standing}
+    defaults = {key: value for key, value in task_type.defaults.items() if key not in standing}
     variants: list[Variant] = []
     for block in blocks:
         grid = {**defaults, **block, **flags}
-        Overrides(grid).forbid(*RUN_SETTINGS, because="to `eval`")
-        if not kind.asks_users_store:
-            Overrides(grid).forbid("path", because=f"to {task}, whose documents have no paths")
-        if not issubclass(kind, RetrievalTask):
-            Overrides(grid).forbid(*OF_RETRIEVAL, because=f"to {task}, which retrieves nothing")
+        given = Overrides(grid)
+        given.forbid(*RUN_SETTINGS, because="to `eval`")
+        if not task_type.uses_user_store:
+            given.forbid("path", because=f"to {task}, whose documents have no paths")
+        if not issubclass(task_type, RetrievalTask):
+            given.forbid(*RETRIEVAL_SETTINGS, because=f"to {task}, which retrieves nothing")
         for values in _combinations(grid):
-            if (variant := _variant(kind, values)) not in variants:
+            if (variant := _variant(task_type, values)) not in variants:
                 variants.append(variant)
-    if not kind.asks_users_store:  # published scores are of models that always answer
-        standing = {"min_confidence": 0.0, **standing, **_OF_SCRATCH}
+    if not task_type.uses_user_store:  # published scores are of models that always answer
+        standing = {"min_confidence": 0.0, **standing, **_TEMPORARY_STORE}
     plan = Plan(name, task, variants, standing)
-    _refuse_idle(plan, flags)
+    _refuse_unused_flags(plan, flags)
     return plan
 
 
-def _refuse_idle(plan: Plan, flags: Values) -> None:
-    every = [variant.overrides(plan.standing).resolve() for variant in plan.variants]
-    if not any(row.weighting in LEARNED or row.reranker != NO_RERANKER for row in every):
-        Overrides(flags).forbid("candidates", because="without --reranker or a learned --weighting")
+def _refuse_unused_flags(plan: Plan, flags: Values) -> None:
+    given = Overrides(flags)
+    rows = [variant.overrides(plan.standing).resolve() for variant in plan.variants]
+    if not any(row.weighting in LEARNED or row.reranker != NO_RERANKER for row in rows):
+        given.forbid("candidates", because="without --reranker or a learned --weighting")
     for name in ("weighting", "normalise", "reread"):
         is_neutral = flags.get(name) in (None, False, "0", "uniform")
-        if not is_neutral and all(row.compose in TEXT_METHODS for row in every):
-            Overrides(flags).forbid(name, because="to a method that uses no states")
-    if not plan.variants[0].task.asks_users_store:
-        Overrides(flags).forbid(
-            "on_miss", because=f"to {plan.task}, whose states are made on demand"
-        )
-        if any((row.retriever, row.embedder) == ("dense", NO_EMBEDDER) for row in every):
+        if not is_neutral and all(row.compose in TEXT_METHODS for row in rows):
+            given.forbid(name, because="to a method that uses no states")
+    if not plan.variants[0].task.uses_user_store:
+        given.forbid("on_miss", because=f"to {plan.task}, whose states are made on demand")
+        if any((row.retriever, row.embedder) == ("dense", NO_EMBEDDER) for row in rows):
             raise UsageError("dense retrieval needs an embedder: add --retriever bm25")
 
 
@@ -122,27 +123,25 @@ def _combinations(grid: Values) -> Iterator[dict[str, Any]]:
         yield dict(zip(grid, values, strict=True))
 
 
-def _variant(kind: type[Task], values: dict[str, Any]) -> Variant:
-    fields = kind.__struct_fields__
+def _variant(task_type: type[Task], values: dict[str, Any]) -> Variant:
+    fields = task_type.__struct_fields__
     if unknown := [name for name in values if name not in (*SETTING_NAMES, *fields)]:
         theirs = f"this task's are {', '.join(fields)}" if fields else "this task has none"
         raise UsageError(f"{unknown[0]} is neither a setting nor a parameter: {theirs}")
     parameters = {name: values.pop(name) for name in fields if name in values}
     try:
-        task = msgspec.convert(parameters, kind, strict=False)
+        task = msgspec.convert(parameters, task_type, strict=False)
     except msgspec.ValidationError as error:
         reason = str(error).replace("`", "").replace("$.", "")
         raise UsageError(f"a parameter is wrong ({reason}): see docs/evaluation.md") from error
 
-    no_context = (
-        {"compose": "none", "decode": "free", "k": 0} if str(values.get("k")) == "0" else {}
-    )
+    no_context = _NO_CONTEXT if str(values.get("k")) == "0" else {}
     settings = check_settings(values | {"k": 1} if no_context else values, "the table")
     engine = ENGINE_SETTINGS if isinstance(task, ChoiceTask) and task.orders else {}
-    return Variant(task, _without_idle({**engine, **settings, **no_context}))
+    return Variant(task, _canonical({**engine, **settings, **no_context}))
 
 
-def _without_idle(settings: Values) -> Values:
+def _canonical(settings: Values) -> Values:
     """Rows that differ only in what their method ignores become equal, and are run once."""
     neutral: dict[str, Any] = {}
     if "compose" in settings and not method_named(settings["compose"]).weights:

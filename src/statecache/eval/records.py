@@ -1,10 +1,10 @@
-"""Finding a data set's files, and reading them so that a malformed row is named by its line."""
+"""Finding and reading a dataset's files, so that a malformed row is named by its line."""
 
 import gzip
 import io
 import json
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -58,16 +58,27 @@ def read_records(path: Path, parse: Callable[[Fields], Record]) -> Iterator[Reco
                 raise _malformed(f"{path}:{line}{item}", error) from error
 
 
+def read_rows(path: Path, schema: type[Record]) -> Iterator[Record]:
+    return read_records(path, lambda fields: msgspec.convert(fields, schema))
+
+
+def write_texts(path: Path, texts: Iterable[str]) -> Path:
+    """As JSON Lines, in which `encode` takes each row for a document."""
+    with path.open("w") as file:
+        file.writelines(json.dumps({"text": text}) + "\n" for text in texts)
+    return path
+
+
 def _read_values(path: Path) -> Iterator[tuple[int, object]]:
     """Some official `.json` files have a value on every line, and some one value on many."""
-    lines, may_go_on = read_lines(path), ".jsonl" not in path.suffixes
+    lines, may_continue = read_lines(path), ".jsonl" not in path.suffixes
     for number, line in enumerate(lines, 1):
         if line.strip():
             try:
-                yield number, _decode(line, lines if may_go_on else None)
+                yield number, _decode(line, lines if may_continue else None)
             except json.JSONDecodeError as error:
                 raise _malformed(f"{path}:{number + error.lineno - 1}", error.msg) from error
-            may_go_on = False
+            may_continue = False
 
 
 def _decode(line: str, rest: Iterator[str] | None) -> object:
@@ -80,4 +91,4 @@ def _decode(line: str, rest: Iterator[str] | None) -> object:
 
 
 def _malformed(where: str, reason: object) -> InputError:
-    return InputError(f"{where} is malformed ({reason}): mend it, or check --data".replace("`", ""))
+    return InputError(f"{where} is malformed ({reason}): fix it, or check --data".replace("`", ""))

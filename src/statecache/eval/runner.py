@@ -1,52 +1,35 @@
-"""The one runner: load every row's examples, then measure the rows that share a store together."""
+"""Running a plan: load every row's dataset, then evaluate the rows that share a store together."""
 
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
-import msgspec
+from msgspec.structs import asdict
 
 from statecache.engine.plan import plan_engine
 from statecache.errors import InputError
-from statecache.eval.examiner import Examiner
-from statecache.eval.plan import OF_RETRIEVAL, Plan, Variant
-from statecache.eval.results import (
-    VERDICTS,
-    Calibration,
-    Estimate,
-    Evaluation,
-    OfKind,
-    Outcome,
-    Row,
-)
-from statecache.eval.stores import MeteredLoader, Shelf, scratch_shelf, users_shelf
-from statecache.eval.tasks.task import Draw, Exam, RetrievalTask, Task
+from statecache.eval.evaluator import Evaluator, TextIds, TimedLoader
+from statecache.eval.plan import RETRIEVAL_SETTINGS, Plan, Variant
+from statecache.eval.records import write_texts
+from statecache.eval.results import Evaluation, Outcome, Row, paired_difference
+from statecache.eval.tasks.task import Dataset, RetrievalTask, Sampler, Task
+from statecache.ingest.encode import encode
+from statecache.ingest.options import Options
+from statecache.ingest.store_config import new_config
 from statecache.progress import Reporter
 from statecache.query.select import Selector
 from statecache.session import Session
-from statecache.settings import NO_EMBEDDER, RUN_SETTINGS
+from statecache.settings import ENGINE_CHOICES, NO_EMBEDDER, RUN_SETTINGS
 from statecache.store.config import OF_CODEC, OF_READING
+from statecache.store.store import Store
 
-# Rows that agree in these, and in their documents, share a store, an engine and a cache of states.
-_SHARED = (
-    *("model", "embedder", *OF_CODEC, *OF_READING),
-    *("threads", "device", "backend", "precision"),
-)
-_MEANS = ("chance", "recall", "recall_at_5", "gold_weight")
-_COSTS = ("chunks", "tokens_read", "compose_ms", "latency_ms")
-
-
-class _Measured(NamedTuple):
-    settings: dict[str, Any]
-    outcomes: list[Outcome]
-    encoded_tokens_per_s: float | None
-    bytes_per_state: int
-    state_bytes: int
-    index_bytes: int
+# Only rows that agree in these, and in their documents, share a store, an engine and its states.
+_SHARED = ("model", "embedder", *OF_CODEC, *OF_READING, "threads", *ENGINE_CHOICES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,156 +46,120 @@ class Runner:
         """The table, and each row's outcomes."""
         variants = self.plan.variants
         tasks = {repr(variant.task): variant.task for variant in variants}
-        loaded = {name: self._load(task) for name, task in tasks.items()}
-        exams = [loaded[repr(variant.task)] for variant in variants]
-        groups = defaultdict(list)
-        for at, (variant, exam) in enumerate(zip(variants, exams, strict=True)):
-            groups[_documents(exam), tuple(map(variant.settings.get, _SHARED))].append(at)
+        datasets = {name: self._load(task) for name, task in tasks.items()}
+        groups: dict[tuple[Any, ...], dict[int, Dataset]] = defaultdict(dict)
+        for at, variant in enumerate(variants):
+            dataset = datasets[repr(variant.task)]
+            groups[_documents(dataset), *map(variant.settings.get, _SHARED)][at] = dataset
 
-        by_place: dict[int, _Measured] = {}
-        for (documents, _), places in groups.items():
-            first = variants[places[0]]
-            with (
-                users_shelf(self.store, self.reporter)
-                if first.task.asks_users_store
-                else scratch_shelf(documents, first.overrides(self.plan.standing), self.reporter)
-            ) as shelf:
-                by_place |= self._measure(shelf, {at: exams[at] for at in places})
+        results: dict[int, tuple[Row, list[Outcome]]] = {}
+        for (documents, *_), group in groups.items():
+            with self._open_store(variants[min(group)], documents) as opened:
+                results |= self._evaluate(group, *opened)
+        rows, outcomes = zip(*(results[at] for at in range(len(variants))), strict=True)
+        for row, its_outcomes in zip(rows[1:], outcomes[1:], strict=True):
+            row.difference = paired_difference(its_outcomes, outcomes[0])
 
-        measured = [by_place[at] for at in range(len(variants))]
-        rows = [_summarise(each, measured[0]) for each in measured]
-        table = Evaluation(self.plan.task, str(self.data), self.seed, self._varied(rows), rows)
-        return table, [each.outcomes for each in measured]
+        # Of what the plan sets: other settings differ between rows only as their models do.
+        names = dict.fromkeys(n for v in variants for n in (*v.settings, *v.task.__struct_fields__))
+        varied = [name for name in names if len({row.settings[name] for row in rows}) > 1]
+        return Evaluation(self.plan.task, str(self.data), self.seed, varied, [*rows]), [*outcomes]
 
-    def _load(self, task: Task) -> Exam:
-        exam = task.load(self.data, Draw(self.seed, self.limit))
-        if not exam.examples:
+    def _load(self, task: Task) -> Dataset:
+        dataset = task.load(self.data, Sampler(self.seed, self.limit))
+        if not dataset.examples:
             raise InputError(f"{self.data} holds no example for {self.plan.task}: check --data")
-        if exam.note:
-            self.reporter.note(exam.note)
-        return exam
+        if dataset.note:
+            self.reporter.note(dataset.note)
+        return dataset
 
-    def _measure(self, shelf: Shelf, exams: dict[int, Exam]) -> Iterator[tuple[int, _Measured]]:
-        """`exams` are by their row's place in the plan."""
-        variants, store = self.plan.variants, shelf.store
+    @contextmanager
+    def _open_store(
+        self, variant: Variant, documents: Sequence[str]
+    ) -> Iterator[tuple[Store, dict[str, TextIds]]]:
+        """The user's, or a temporary one of text and vectors, whose states are made on demand."""
+        if variant.task.uses_user_store:
+            with Store.reading(self.store, self.reporter.warn) as store:
+                yield store, {}
+            return
+        overrides = variant.overrides(self.plan.standing).with_flags(max_state_size=0)
+        with tempfile.TemporaryDirectory(prefix="statecache-eval-") as scratch:
+            folder = Path(scratch, "store")
+            if documents:
+                corpus = write_texts(Path(scratch, "documents.jsonl"), documents)
+                quiet = _WithoutNotes(self.reporter)
+                encode(folder, [corpus], overrides, quiet, Options(max_state_bytes=0))
+            else:
+                with Store.writing(folder, self.reporter.warn) as store:
+                    store.create(*new_config(overrides))
+            with Store.reading(folder, self.reporter.warn) as store:
+                with store.transaction():
+                    by_line = store.chunks.texts_by_line()
+                yield store, {documents[line - 1]: ids for line, ids in by_line.items()}
+
+    def _evaluate(
+        self, datasets: dict[int, Dataset], store: Store, documents: dict[str, TextIds]
+    ) -> dict[int, tuple[Row, list[Outcome]]]:
+        """The keys are the rows' places in the plan."""
+        variants = self.plan.variants
         standing = {**self.plan.standing, "keep_states": self.cache_bytes}
-        sessions = {at: Session(store, variants[at].overrides(standing)) for at in exams}
-        first = next(iter(sessions.values()))
-        pooled = {text for exam in exams.values() for each in exam.examples for text in each.pool}
-        if cut := sum(len(shelf.texts([text])) > 1 for text in pooled):
+        sessions = {at: Session(store, variants[at].overrides(standing)) for at in datasets}
+        pooled = {text for it in datasets.values() for each in it.examples for text in each.pool}
+        if cut := sum(len(documents.get(text, ())) > 1 for text in pooled):
             self.reporter.warn(f"{cut:,} of the documents are too long for one chunk, and are cut")
-        states = MeteredLoader(store, first.encoder)
+        encoder = sessions[min(sessions)].encoder
+        states = TimedLoader(store, encoder)
         for session in sessions.values():
-            session.encoder.engine = first.encoder.engine  # a GPU has room for only one
+            session.encoder.engine = encoder.engine  # a GPU has room for only one
             Selector(session, states, self.reporter, many=True)  # a missing weigher shows at once
 
-        outcomes: dict[int, list[Outcome]] = {}
-        for at, exam in exams.items():
-            examiner = Examiner(variants[at], sessions[at], shelf, states, self.seed)
-            title, outcomes[at] = f"row {at + 1} of {len(variants)}", []
-            with self.reporter.task(title, len(exam.examples), "examples") as advance:
-                for example in exam.examples:
-                    outcomes[at].append(examiner.examine(example))
+        outcomes = defaultdict(list)
+        for at, (examples, _, _) in datasets.items():
+            evaluator = Evaluator(variants[at], sessions[at], states, documents, self.seed)
+            title = f"row {at + 1} of {len(variants)}"
+            with self.reporter.task(title, len(examples), "examples") as advance:
+                for example in examples:
+                    outcomes[at].append(evaluator.evaluate(example))
                     advance(1)
 
         with store.transaction():
             count, tokens = store.shards.count_keys(), store.shards.count_tokens()
             size = store.state_size()
-        rate = states.tokens / states.seconds if states.tokens else None
-        sizes = size.of(1, tokens // (count or 1)), size.of(count, tokens), store.disk_bytes()[0]
-        for at, session in sessions.items():
-            yield at, _Measured(_settings(variants[at], session), outcomes[at], rate, *sizes)
+        of_store = {
+            "encoded_tokens_per_s": states.tokens / states.seconds if states.tokens else None,
+            "bytes_per_state": size.of(1, tokens // (count or 1)),
+            "state_bytes": size.of(count, tokens),
+            "index_bytes": store.disk_bytes()[0],
+        }
+        return {
+            at: (Row.of(_settings(variants[at], session), outcomes[at], **of_store), outcomes[at])
+            for at, session in sessions.items()
+        }
 
-    def _varied(self, rows: Sequence[Row]) -> list[str]:
-        """Of what the plan sets: other settings differ between rows only as their models do."""
-        named = (
-            name for v in self.plan.variants for name in (*v.settings, *v.task.__struct_fields__)
-        )
-        return [name for name in dict.fromkeys(named) if len({r.settings[name] for r in rows}) > 1]
+
+class _WithoutNotes(Reporter):
+    """They would name temporary files."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self.warn, self.task = reporter.warn, reporter.task  # type: ignore[method-assign]
 
 
-def _documents(exam: Exam) -> tuple[str, ...]:
+def _documents(dataset: Dataset) -> tuple[str, ...]:
     """Sorted, so that rows which only arrange them differently share a store."""
-    return tuple(sorted({*exam.corpus, *chain(*(example.pool for example in exam.examples))}))
+    return tuple(sorted({*dataset.corpus, *chain(*(each.pool for each in dataset.examples))}))
 
 
 def _settings(variant: Variant, session: Session) -> dict[str, Any]:
-    """As they came out, whoever chose them."""
-    store_config, task = session.config, variant.task
-    every = msgspec.structs.asdict(session.encoder.settings)
+    """The resolved settings of a row, with its task's parameters."""
+    config, encoder = session.config, session.encoder
+    every = asdict(encoder.settings)
     settings = {name: value for name, value in every.items() if name not in RUN_SETTINGS} | {
-        "model": store_config.model.name,
-        "embedder": store_config.embedder.name if store_config.embedder else NO_EMBEDDER,
-        "backend": session.encoder.engine.backend,
-        "precision": plan_engine(session.encoder.settings, session.encoder.model.config).precision,
+        "model": variant.settings.get("model", config.model.name),
+        "embedder": config.embedder.name if config.embedder else NO_EMBEDDER,
+        "backend": encoder.engine.backend,
+        "precision": plan_engine(encoder.settings, encoder.model.config).precision,
+        "k": variant.settings.get("k", encoder.settings.k),
     }
-    settings |= {
-        name: variant.settings[name] for name in ("model", "k") if name in variant.settings
-    }
-    if not isinstance(task, RetrievalTask):
-        settings |= dict.fromkeys(OF_RETRIEVAL)
-    return settings | msgspec.structs.asdict(task)
-
-
-def _summarise(measured: _Measured, first: _Measured) -> Row:
-    outcomes = measured.outcomes
-    scores = _scores(outcomes)
-    main = next(iter(scores))
-    difference = None
-    if measured is not first and _questions(measured) == _questions(first):
-        pairs = zip(scores[main], _scores(first.outcomes)[main], strict=True)
-        difference = Estimate.of([ours - theirs for ours, theirs in pairs])
-    return Row(
-        settings=measured.settings,
-        examples=len(outcomes),
-        unanswerable=len(scores.get("declined_unanswerable", ())),
-        scores={name: Estimate.of(values) for name, values in scores.items()},
-        difference=difference,
-        encoded_tokens_per_s=measured.encoded_tokens_per_s,
-        bytes_per_state=measured.bytes_per_state,
-        state_bytes=measured.state_bytes,
-        index_bytes=measured.index_bytes,
-        calibration=_calibration(outcomes),
-        kinds=_by_kind(outcomes) or None,
-        **{name: _mean(outcomes, name) for name in (*_MEANS, *_COSTS)},
-    )
-
-
-def _scores(outcomes: Sequence[Outcome]) -> dict[str, list[float]]:
-    """Each score's values, over the examples that have it. The main one is first."""
-    names = dict.fromkeys(name for each in outcomes for name in each.scores)
-    if "wrong" in names:
-        names = dict.fromkeys(name for name in VERDICTS if name in names) | names
-    return {name: [o.scores[name] for o in outcomes if name in o.scores] for name in names}
-
-
-def _mean(outcomes: Sequence[Outcome], field: str) -> Any:
-    known = [value for each in outcomes if (value := getattr(each, field)) is not None]
-    return fmean(known) if known else None
-
-
-def _calibration(outcomes: Sequence[Outcome]) -> Calibration | None:
-    """A declined question has no answer to judge."""
-    judged = [(o.confidence, o.main_score) for o in outcomes if not o.is_declined]
-    pairs = [(confidence, score) for confidence, score in judged if confidence is not None]
-    return Calibration.of(*zip(*pairs, strict=True)) if pairs else None
-
-
-def _by_kind(outcomes: Sequence[Outcome]) -> dict[str, OfKind]:
-    groups = defaultdict(list)
-    for each in outcomes:
-        if each.kind:
-            groups[each.kind].append(each)
-    return {
-        kind: OfKind(
-            len(group),
-            {name: fmean(values) for name, values in _scores(group).items()},
-            _mean(group, "recall"),
-            _mean(group, "recall_at_5"),
-        )
-        for kind, group in sorted(groups.items())
-    }
-
-
-def _questions(measured: _Measured) -> list[str]:
-    return [outcome.question for outcome in measured.outcomes]
+    if not isinstance(variant.task, RetrievalTask):
+        settings |= dict.fromkeys(RETRIEVAL_SETTINGS)
+    return settings | asdict(variant.task)

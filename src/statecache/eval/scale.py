@@ -10,30 +10,40 @@ from random import Random
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 
 from statecache.corpus.patterns import Rules
 from statecache.errors import InputError, UsageError
-from statecache.eval.made_up import MadeUp
-from statecache.eval.recall import recall_by_meaning, recall_by_words
-from statecache.eval.timing import STATECACHE, Cost, Sample, cost_of
+from statecache.eval.synthetic import SyntheticCorpus
+from statecache.eval.timing import STATECACHE, Run, Stats, run
 from statecache.ingest.encode import encode
 from statecache.ingest.options import Options
 from statecache.progress import Reporter
+from statecache.retrieve.embedder import Embedder
+from statecache.retrieve.hybrid import CANDIDATES
 from statecache.session import Session
 from statecache.settings import NO_EMBEDDER, Overrides
+from statecache.store.bm25 import Bm25
+from statecache.store.indexes import ALL_IDS
+from statecache.store.nearest import windows_of
 from statecache.store.store import Store
 
 STATE_BUDGET_BYTES = 20_000_000
-LEAST_REAL_CHUNKS = 1000
+MIN_REAL_CHUNKS = 1000
 REAL_COUNT_FILE = "real-chunks"
-DRAWN_QUESTIONS, QUESTION_WORDS = 200, 10
+RANDOM_QUESTIONS, QUESTION_WORDS = 200, 10
 COMMON_WORDS = "What was one of the first that they used in it, and is it also known for this?"
 NARROW_PATH, BROAD_PATH = "part0-0/?.jsonl", "*[02468].jsonl"  # ten files, and half of them
+
+RECALL_AT = 10
+SEARCH_LIMIT = RECALL_AT + CANDIDATES  # as a search with that k asks for
+TIE = 1e-6
+MAX_BM25_QUESTIONS = 50  # an exhaustive search takes seconds
 
 
 class Plan(NamedTuple):
     paths: Sequence[Path]  # of real text
-    questions: Sequence[str]  # if none, some are drawn from the text
+    questions: Sequence[str]  # if none, some are sampled from the text
     sizes: Sequence[int]
     most_real: int
     repeats: int
@@ -41,14 +51,14 @@ class Plan(NamedTuple):
 
 
 class Timed(msgspec.Struct):
-    seconds: Sample
-    ratio: Sample  # to the smallest store's, in the same round
+    seconds: Stats
+    ratio: Stats  # to the smallest store's, in the same round
     peak_bytes: int
 
 
 class Size(msgspec.Struct):
     chunks: int
-    made_up: int  # of those, in text and vector
+    made_up: int  # how many of those are synthetic
     bytes: int
     recall_by_meaning: float  # at 10
     recall_by_words: float
@@ -68,7 +78,7 @@ def benchmark_scale(plan: Plan, overrides: Overrides, reporter: Reporter) -> Sca
         real = _real_chunks(folder / "real", plan, overrides, reporter)
         stores = _build(folder, real, plan.sizes, overrides, reporter)
         real_count = int((folder / REAL_COUNT_FILE).read_text())
-        questions = plan.questions or _drawn_questions(real)
+        questions = plan.questions or _random_questions(real)
         timed = _time_commands(folder, stores, questions, plan.repeats, overrides, reporter)
         sizes = []
         for path, built, commands in zip(stores, plan.sizes, timed, strict=True):
@@ -107,24 +117,24 @@ def _build(
         return stores
     if any(folder.glob("part*")):
         raise InputError(f"{folder} holds other or unfinished stores: name an empty --keep")
-    if len(real) < LEAST_REAL_CHUNKS:
+    if len(real) < MIN_REAL_CHUNKS:
         reporter.warn(
             f"only {len(real):,} chunks are real, so recall says little: name a PATH with more text"
         )
     (folder / REAL_COUNT_FILE).write_text(str(len(real)))
-    corpus, growing = MadeUp(real), folder / "growing"
-    run = Options(max_state_bytes=STATE_BUDGET_BYTES, workers=corpus)
+    corpus, growing = SyntheticCorpus(real), folder / "growing"
+    options = Options(max_state_bytes=STATE_BUDGET_BYTES, workers=corpus)
     for at, (before, size) in enumerate(zip([0, *sizes], sizes, strict=False)):
         corpus.write(part := folder / f"part{at}", size - before)
-        encode(growing, [part], overrides, reporter, run)
+        encode(growing, [part], overrides, reporter, options)
         (shutil.move if size == sizes[-1] else shutil.copytree)(growing, stores[at])
     return stores
 
 
-def _drawn_questions(real: Sequence[str]) -> list[str]:
+def _random_questions(real: Sequence[str]) -> list[str]:
     rng = Random(0)
-    drawn = (text.split() for text in rng.choices(real, k=DRAWN_QUESTIONS))
-    return [" ".join(rng.sample(words, min(len(words), QUESTION_WORDS))) for words in drawn]
+    sampled = (text.split() for text in rng.choices(real, k=RANDOM_QUESTIONS))
+    return [" ".join(rng.sample(words, min(len(words), QUESTION_WORDS))) for words in sampled]
 
 
 def _time_commands(
@@ -135,8 +145,8 @@ def _time_commands(
     overrides: Overrides,
     reporter: Reporter,
 ) -> list[dict[str, Timed]]:
-    """The stores take turns. A first round, which fills the page cache, is not counted."""
-    runs: dict[str, list[list[Cost]]] = {}  # by command, round and store
+    """The stores are interleaved. A first round, which fills the page cache, is not counted."""
+    runs: dict[str, list[list[Run]]] = {}  # by command, round and store
     threads = ("--threads", overrides.resolve().threads)
     with reporter.task("measuring", repeats + 1, "rounds") as advance:
         for at in range(repeats + 1):
@@ -150,7 +160,7 @@ def _time_commands(
                 "query, broad --path": ["query", "--path", BROAD_PATH, "--", question],
             }
             for name, (verb, *rest) in commands.items():
-                costs = [cost_of(*STATECACHE, verb, *threads, "--store", s, *rest) for s in stores]
+                costs = [run(*STATECACHE, verb, *threads, "--store", s, *rest) for s in stores]
                 runs.setdefault(name, []).append(costs)
             advance(1)
     return [
@@ -158,7 +168,41 @@ def _time_commands(
     ]
 
 
-def _timed(rounds: Sequence[Sequence[Cost]], at: int) -> Timed:
-    seconds, peaks = zip(*(costs[at] for costs in rounds), strict=True)
+def _timed(rounds: Sequence[Sequence[Run]], at: int) -> Timed:
+    seconds, peaks, _ = zip(*(costs[at] for costs in rounds), strict=True)
     ratios = [costs[at].seconds / costs[0].seconds for costs in rounds]
-    return Timed(Sample.of(seconds), Sample.of(ratios), max(peaks))
+    return Timed(Stats.of(seconds), Stats.of(ratios), max(peaks))
+
+
+def recall_by_meaning(session: Session, questions: Sequence[str]) -> float:
+    assert session.embedder
+    store, embedder = session.store, Embedder(session.embedder, session.settings.threads, bulk=True)
+    vectors = np.stack([embedder.embed_question(question) for question in questions])
+    best, recalls = np.empty((0, len(vectors)), np.float32), []
+    with store.transaction():
+        for page in store.vectors.pages(ALL_IDS):
+            windows, ids = windows_of(page, embedder.dimensions)
+            by_text = np.maximum.reduceat(windows @ vectors.T, np.unique(ids, return_index=True)[1])
+            best = np.sort(np.concatenate([best, by_text]), axis=0)[-RECALL_AT:]
+        for vector, exact in zip(vectors, best.T, strict=True):
+            nearest = store.nearest.best(vector, SEARCH_LIMIT, None)[:RECALL_AT]
+            found = store.nearest.cosines(vector, nearest)
+            recalls.append(_recall([*found.values()], exact.tolist()))
+    return float(np.mean(recalls))
+
+
+def recall_by_words(store: Store, questions: Sequence[str]) -> float:
+    recalls = []
+    for question in questions[:MAX_BM25_QUESTIONS]:
+        with store.transaction():
+            bm25 = Bm25(store.catalog, question)
+            if found := bm25.best(SEARCH_LIMIT, None):
+                exact = bm25.exhaustive(SEARCH_LIMIT, None)
+                scores = [exact.get(id, 0) for id in found][:RECALL_AT]
+                recalls.append(_recall(scores, [*exact.values()][:RECALL_AT]))
+    return float(np.mean(recalls or 1))  # where nothing matches, nothing is missed
+
+
+def _recall(found: Sequence[float], best: Sequence[float]) -> float:
+    """Both are exact scores. A tie with the last of the best counts."""
+    return sum(score >= min(best) - TIE for score in found) / len(best)

@@ -1,11 +1,11 @@
-"""What a command costs in time and memory, and the median of repeated figures."""
+"""What every benchmark shares: timing a command, and summarising repeated figures."""
 
+import os
 import shlex
 import statistics
 import subprocess
 import sys
-import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -14,51 +14,53 @@ from statecache.errors import StatecacheError
 
 STATECACHE = (sys.executable, "-m", "statecache")
 
-# A child's peak memory counts from its parent's, so a small process stands between.
-_GO_BETWEEN = """
+# A child's peak memory counts from its parent's, so a small process launches it.
+_LAUNCHER = r"""
 import resource, subprocess, sys, time
 started = time.perf_counter()
-status = subprocess.call(sys.argv[1:], stdout=subprocess.DEVNULL)
-print(time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
+status = subprocess.call(sys.argv[1:])
+seconds = time.perf_counter() - started
+peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+print(f"\n{seconds} {peak if sys.platform == 'darwin' else 1024 * peak}", end="")
 sys.exit(bool(status))
 """
+# With these, every command would compile itself, or would be answered by a server.
+_UNSET = ("PYTHONDONTWRITEBYTECODE", "STATECACHE_SERVER")
 
 
-class Sample(msgspec.Struct):
+class Run(NamedTuple):
+    seconds: float  # from start to exit
+    peak_bytes: int  # of resident memory, mapped files included
+    stdout: str
+
+
+class Stats(msgspec.Struct):
     median: float
     least: float
     most: float
 
     @classmethod
-    def of(cls, values: Collection[float]) -> "Sample":
+    def of(cls, values: Collection[float]) -> "Stats":
         return cls(statistics.median(values), min(values), max(values))
+
+
+def run(*command: object, stdin: str = "") -> Run:
+    words = [*map(str, command)]
+    env = {name: value for name, value in os.environ.items() if name not in _UNSET}
+    launch = [sys.executable, "-I", "-S", "-c", _LAUNCHER, *words]
+    done = subprocess.run(launch, input=stdin, env=env, capture_output=True, text=True)
+    if done.returncode:
+        raise StatecacheError(f"`{shlex.join(words)}` failed: {done.stderr.strip()}")
+    stdout, _, figures = done.stdout.rpartition("\n")
+    seconds, peak_bytes = figures.split()
+    return Run(float(seconds), int(peak_bytes), stdout)
 
 
 def spread(values: Collection[float], digits: int = 0) -> str:
     """The median, and the range."""
-    figures = msgspec.structs.astuple(Sample.of(values))
+    figures = msgspec.structs.astuple(Stats.of(values))
     return "{} ({} to {})".format(*(f"{figure:,.{digits}f}" for figure in figures))
 
 
-class Ran(NamedTuple):
-    stdout: str
-    seconds: float  # from start to exit
-
-
-class Cost(NamedTuple):
-    seconds: float  # from start to exit
-    peak_bytes: int  # of resident memory, mapped files included
-
-
-def run(*command: object, stdin: str = "", through: Sequence[str] = ()) -> Ran:
-    """`through` is a program that is given the command, and fails if that does."""
-    words, started = [*map(str, command)], time.perf_counter()
-    done = subprocess.run([*through, *words], input=stdin, capture_output=True, text=True)
-    if done.returncode:
-        raise StatecacheError(f"`{shlex.join(words)}` failed: {done.stderr.strip()}")
-    return Ran(done.stdout, time.perf_counter() - started)
-
-
-def cost_of(*command: object) -> Cost:
-    seconds, peak_bytes = run(*command, through=(sys.executable, "-c", _GO_BETWEEN)).stdout.split()
-    return Cost(float(seconds), int(peak_bytes))
+def markdown_table(header: Sequence[str], rows: Iterable[Iterable[str]]) -> str:
+    return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))

@@ -11,13 +11,13 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from statecache.eval.records import Fields, Text, find, read_records
+from statecache.eval.records import Fields, Text, find, read_records, read_rows
 from statecache.eval.tasks.task import (
     WEIGHTED_SOUPING,
     Count,
-    Draw,
-    Exam,
+    Dataset,
     Example,
+    Sampler,
     Task,
     multiple_choice,
 )
@@ -60,27 +60,26 @@ class Bfcl(Task):
     scoring = "choice"
     defaults = WEIGHTED_SOUPING | {"tools": [4, 16]}
 
-    def load(self, data: Path, draw: Draw) -> Exam:
+    def load(self, data: Path, sampler: Sampler) -> Dataset:
         examples = _read(find(data, "bfcl", f"BFCL_v4_{self.part}.json", f"{self.part}.jsonl.gz"))
-        every_tool = {name: text for each in examples for name, text in _tools_of(each).items()}
+        all_tools = {name: text for each in examples for name, text in _tools_of(each).items()}
 
         def padded(example: Example) -> Example:
             own = _tools_of(example)
-            others = draw.others([*every_tool], max(0, self.tools - len(own)), but=[*own])
-            names = draw.shuffled([*own, *others])
-            asked = multiple_choice(example.question, names, names.index(example.answers[0]))
-            pool = [own.get(name) or every_tool[name] for name in names]
-            return asked._replace(gold=example.gold, pool=pool)
+            others = sampler.distractors([*all_tools], max(0, self.tools - len(own)), [*own])
+            names = sampler.shuffled([*own, *others])
+            choice = multiple_choice(example.question, names, names.index(example.answers[0]))
+            pool = [own.get(name) or all_tools[name] for name in names]
+            return choice._replace(gold=example.gold, pool=pool)
 
         corpus = [definition for example in examples for definition in example.pool]
-        return Exam([*map(padded, draw.limited(examples))], corpus)
+        return Dataset([*map(padded, sampler.limited(examples))], corpus)
 
 
 def _read(path: Path) -> list[Example]:
     @cache
     def official_calls() -> dict[str, _Calls]:
-        file = path.parent / "possible_answer" / path.name
-        answers = read_records(file, lambda fields: msgspec.convert(fields, _OfficialAnswer))
+        answers = read_rows(path.parent / "possible_answer" / path.name, _OfficialAnswer)
         return {answer.id: answer.ground_truth for answer in answers}
 
     def parse(fields: Fields) -> Example:
@@ -98,9 +97,9 @@ def _read(path: Path) -> list[Example]:
 def _example(row: _Row) -> Example:
     names = [tool.name for tool in row.tools]
     pool = [f"{tool.name}: {tool.description} {json.dumps(tool.parameters)}" for tool in row.tools]
-    right = names.index(next(iter(row.calls[0])))
-    asked = multiple_choice(f"{row.question} Which tool does this?", names, right)
-    return asked._replace(gold=[pool[right]], pool=pool)
+    label = names.index(next(iter(row.calls[0])))
+    choice = multiple_choice(f"{row.question} Which tool does this?", names, label)
+    return choice._replace(gold=[pool[label]], pool=pool)
 
 
 def _tools_of(example: Example) -> dict[str, str]:

@@ -5,39 +5,40 @@ WinoGrande (Sakaguchi et al., 2020).
 """
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
-import msgspec
+from msgspec import Struct, convert
 
 from statecache.eval.records import Fields, Text, find, read_lines, read_records
 from statecache.eval.tasks.task import (
-    GIVEN,
-    VERBATIM,
+    NO_RETRIEVAL,
+    NO_TEMPLATE,
     ChoiceRow,
     ChoiceTask,
-    Draw,
-    Exam,
+    Dataset,
     Example,
     Option,
+    Sampler,
     Task,
     multiple_choice,
 )
 
 
-class _Story(msgspec.Struct):
+class _HellaSwagRow(Struct):
     activity_label: str
     ctx: Text
     endings: list[Text]
     label: int
 
 
-class _Goal(msgspec.Struct):
+class _PiqaRow(Struct):
     goal: Text
     sol1: Text
     sol2: Text
 
 
-class _Situation(msgspec.Struct, rename="camel"):
+class _SiqaRow(Struct, rename="camel"):
     context: Text
     question: Text
     answer_a: Text
@@ -45,20 +46,7 @@ class _Situation(msgspec.Struct, rename="camel"):
     answer_c: Text
 
 
-class _Labels:
-    """Of the rows in `path`, one on each line of a file beside it, which is opened when needed."""
-
-    def __init__(self, path: Path, digits: str) -> None:
-        self._path, self._digits = path.with_name(f"{path.stem}-labels.lst"), [*digits]
-        self._lines = read_lines(self._path)
-
-    def take(self) -> int:
-        if (label := next(self._lines, "").strip()) not in self._digits:
-            raise ValueError(f"{self._path.name} has no {' or '.join(self._digits)} for it")
-        return self._digits.index(label)
-
-
-class _Schema(msgspec.Struct):
+class _WinoGrandeRow(Struct):
     sentence: Text
     option1: Text
     option2: Text
@@ -67,70 +55,82 @@ class _Schema(msgspec.Struct):
 
 class HellaSwag(Task):
     scoring = "choice"
-    defaults = GIVEN | VERBATIM | {"compose": "none"}
+    defaults = NO_RETRIEVAL | NO_TEMPLATE | {"compose": "none"}
 
-    def load(self, data: Path, draw: Draw) -> Exam:
+    def load(self, data: Path, sampler: Sampler) -> Dataset:
         def parse(fields: Fields) -> Example:
             if "ctx" not in fields:
-                return msgspec.convert(fields, ChoiceRow).example()
-            row = msgspec.convert(fields, _Story, strict=False)
+                return convert(fields, ChoiceRow).example()
+            row = convert(fields, _HellaSwagRow, strict=False)
             opening = _untagged(f"{row.activity_label}: {row.ctx}")
             return multiple_choice(opening, [*map(_untagged, row.endings)], row.label)
 
         path = find(data, "hellaswag", "hellaswag_val.jsonl", "validation_sample.jsonl.gz")
-        return Exam(draw.limited(read_records(path, parse)))
+        return Dataset(sampler.limited(read_records(path, parse)))
 
 
 class Piqa(ChoiceTask):
-    def load(self, data: Path, draw: Draw) -> Exam:
+    def load(self, data: Path, sampler: Sampler) -> Dataset:
         path = find(data, "piqa", "valid.jsonl", "dev.jsonl", "validation.jsonl.gz")
-        labels = _Labels(path, "01")
+        next_label = _label_reader(path, "0", "1")
 
         def parse(fields: Fields) -> Example:
             if "goal" not in fields:
-                return msgspec.convert(fields, ChoiceRow).example()
-            row = msgspec.convert(fields, _Goal)
-            return multiple_choice(row.goal, [row.sol1, row.sol2], labels.take())
+                return convert(fields, ChoiceRow).example()
+            row = convert(fields, _PiqaRow)
+            return multiple_choice(row.goal, [row.sol1, row.sol2], next_label())
 
-        return Exam(draw.limited(read_records(path, parse)))
+        return Dataset(sampler.limited(read_records(path, parse)))
 
 
 class Siqa(ChoiceTask):
-    def load(self, data: Path, draw: Draw) -> Exam:
+    def load(self, data: Path, sampler: Sampler) -> Dataset:
         path = find(data, "siqa", "dev.jsonl", "validation.jsonl.gz")
-        labels = _Labels(path, "123")
+        next_label = _label_reader(path, "1", "2", "3")
 
         def parse(fields: Fields) -> Example:
             if "answerA" not in fields:
-                return msgspec.convert(fields, ChoiceRow).example()
-            row = msgspec.convert(fields, _Situation)
+                return convert(fields, ChoiceRow).example()
+            row = convert(fields, _SiqaRow)
             options = [row.answer_a, row.answer_b, row.answer_c]
-            return multiple_choice(f"{row.context} {row.question}", options, labels.take())
+            return multiple_choice(f"{row.context} {row.question}", options, next_label())
 
-        return Exam(draw.limited(read_records(path, parse)))
+        return Dataset(sampler.limited(read_records(path, parse)))
 
 
 class WinoGrande(Task):
     """Each option fills the blank, and what follows it is scored."""
 
     scoring = "choice"
-    defaults = GIVEN | VERBATIM | {"compose": "none"}
+    defaults = NO_RETRIEVAL | NO_TEMPLATE | {"compose": "none"}
 
-    def load(self, data: Path, draw: Draw) -> Exam:
+    def load(self, data: Path, sampler: Sampler) -> Dataset:
         def parse(fields: Fields) -> Example:
             if "sentence" in fields:
-                row = msgspec.convert(fields, _Schema, strict=False)
-                asked = multiple_choice(row.sentence, [row.option1, row.option2], row.answer - 1)
+                row = convert(fields, _WinoGrandeRow, strict=False)
+                example = multiple_choice(row.sentence, [row.option1, row.option2], row.answer - 1)
             else:
-                asked = msgspec.convert(fields, ChoiceRow).example()
-            before, _, after = (part.strip() for part in asked.question.partition("_"))
+                example = convert(fields, ChoiceRow).example()
+            before, _, after = (part.strip() for part in example.question.partition("_"))
             if not after:
                 raise ValueError("it has no _ with text after it")
-            options = [Option(after, lead=f" {option.text}") for option in asked.options]
-            return asked._replace(question=before, options=options)
+            options = [Option(after, prefix=f" {option.text}") for option in example.options]
+            return example._replace(question=before, options=options)
 
         path = find(data, "winogrande", "dev.jsonl", "validation.jsonl.gz")
-        return Exam(draw.limited(read_records(path, parse)))
+        return Dataset(sampler.limited(read_records(path, parse)))
+
+
+def _label_reader(path: Path, *labels: str) -> Callable[[], int]:
+    """The labels of `path` are the lines of a file beside it, which is opened only if needed."""
+    lines = read_lines(file := path.with_name(f"{path.stem}-labels.lst"))
+
+    def next_label() -> int:
+        if (label := next(lines, "").strip()) not in labels:
+            raise ValueError(f"{file.name} has no {' or '.join(labels)} for it")
+        return labels.index(label)
+
+    return next_label
 
 
 def _untagged(text: str) -> str:

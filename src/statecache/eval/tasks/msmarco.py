@@ -6,8 +6,9 @@ from pathlib import Path
 import msgspec
 
 from statecache.eval.records import Fields, Text, find, read_records
-from statecache.eval.tasks.task import GIVEN, Draw, Exam, Example, Task
+from statecache.eval.tasks.task import NO_RETRIEVAL, Dataset, Example, Sampler, Task
 
+METHODS = ["none", "concat", "picaso-r", "picaso-s", "caso", "soup"]
 UNANSWERED = ("", "No Answer Present.")
 
 
@@ -32,11 +33,11 @@ class _Columns(msgspec.Struct):
 
 class MsMarco(Task):
     scoring = "perplexity"
-    defaults = GIVEN | {"compose": ["none", "concat", "picaso-r", "picaso-s", "caso", "soup"]}
+    defaults = NO_RETRIEVAL | {"compose": METHODS}
 
-    def load(self, data: Path, draw: Draw) -> Exam:
+    def load(self, data: Path, sampler: Sampler) -> Dataset:
         path = find(data, "msmarco", "dev_v2.1.json.gz", "dev_v2.1.json", "dev_v1.1.json.gz")
-        return Exam(draw.limited(read_answered(path)))
+        return Dataset(sampler.limited(read_answered(path)))
 
 
 def read_answered(path: Path) -> Iterator[Example]:

@@ -9,9 +9,9 @@ import msgspec
 from msgspec import UNSET, Meta, UnsetType
 
 from statecache.answer import MAX_QUESTION_CHARS
-from statecache.eval.metrics import contains, first_word, has_phrases, normalised, opening
+from statecache.eval.metrics import contains, first_word, has_phrases, normalised, truncated
 from statecache.eval.records import Fields, Text, read_records
-from statecache.eval.tasks.task import Draw, Exam, Example, RetrievalTask
+from statecache.eval.tasks.task import Dataset, Example, RetrievalTask, Sampler
 from statecache.progress import counted
 from statecache.store.chunks import Chunk
 
@@ -38,20 +38,20 @@ class _Row(msgspec.Struct):
 
 class Own(RetrievalTask):
     scoring = "verdict"
-    asks_users_store = True
+    uses_user_store = True
 
-    def load(self, data: Path, draw: Draw) -> Exam:
-        rows = draw.limited(read_records(data, lambda row: (_parse(row), _is_follow_up(row))))
+    def load(self, data: Path, sampler: Sampler) -> Dataset:
+        rows = sampler.limited(read_records(data, lambda row: (_parse(row), _is_follow_up(row))))
         follow_ups = sum(is_follow_up for _, is_follow_up in rows)
         note = f"{counted(follow_ups, 'follow-up')} will be asked alone: the history is ignored"
-        return Exam([example for example, _ in rows], note=note if follow_ups else None)
+        return Dataset([example for example, _ in rows], note=note if follow_ups else None)
 
     def is_right(self, example: Example, reply: str) -> bool:
         if _wants_yes_or_no(example):
             return first_word(reply) in map(first_word, _phrases(example))
         if example.must:
             return has_phrases(reply, example.must)
-        return bool(contains(opening(reply), example.answers))
+        return bool(contains(truncated(reply), example.answers))
 
     def is_gold(self, example: Example, chunk: Chunk) -> bool:
         """Without evidence, `gold` is a pattern of paths, and a chunk there must hold an answer."""

@@ -1,4 +1,4 @@
-"""Sets whose files have one form.
+"""Multiple choice in ARC's file format.
 
 OpenBookQA (Mihaylov et al., 2018), ARC (Clark et al., 2018), CommonsenseQA (Talmor et al., 2019).
 """
@@ -13,10 +13,10 @@ from statecache.eval.tasks.task import (
     PICASO,
     ChoiceRow,
     ChoiceTask,
-    Draw,
-    Exam,
+    Dataset,
     Example,
     RetrievalTask,
+    Sampler,
     multiple_choice,
 )
 from statecache.eval.tasks.wikitext import read_passages
@@ -43,27 +43,27 @@ class OpenBookQA(RetrievalTask):
     scoring = "choice"
     defaults = PICASO | {"compose": ["none", "concat", "picaso-r", "caso", "soup"]}
 
-    def load(self, data: Path, draw: Draw) -> Exam:
+    def load(self, data: Path, sampler: Sampler) -> Dataset:
         path = find(data, "openbookqa", "test.jsonl", "test.jsonl.gz")
-        examples = draw.limited(read_records(path, parse_question))
+        examples = sampler.limited(read_records(path, parse_question))
         beside = data if data.is_dir() else data.parent
-        return Exam(examples, read_passages(Path(self.passages or beside)))
+        return Dataset(examples, read_passages(Path(self.passages or beside)))
 
 
 class Arc(ChoiceTask):
     part: Literal["easy", "challenge"] = "easy"
 
-    def load(self, data: Path, draw: Draw) -> Exam:
+    def load(self, data: Path, sampler: Sampler) -> Dataset:
         official = f"ARC-{self.part.title()}"
         names = (f"{official}/{official}-Test.jsonl", f"{official}-Test.jsonl")
         path = find(data, "arc", *names, f"{self.part}_test.jsonl.gz")
-        return Exam(draw.limited(read_records(path, parse_question)))
+        return Dataset(sampler.limited(read_records(path, parse_question)))
 
 
 class CommonsenseQA(ChoiceTask):
-    def load(self, data: Path, draw: Draw) -> Exam:
+    def load(self, data: Path, sampler: Sampler) -> Dataset:
         path = find(data, "commonsenseqa", "dev_rand_split.jsonl", "validation.jsonl.gz")
-        return Exam(draw.limited(read_records(path, parse_question)))
+        return Dataset(sampler.limited(read_records(path, parse_question)))
 
 
 def parse_question(fields: Fields) -> Example:
@@ -71,5 +71,5 @@ def parse_question(fields: Fields) -> Example:
         return msgspec.convert(fields, ChoiceRow).example()
     row = msgspec.convert(fields, _Official)
     choices = row.question.choices
-    right = [choice.label for choice in choices].index(row.answer_key)
-    return multiple_choice(row.question.stem, [choice.text for choice in choices], right)
+    label = [choice.label for choice in choices].index(row.answer_key)
+    return multiple_choice(row.question.stem, [choice.text for choice in choices], label)

@@ -1,4 +1,4 @@
-"""What a task gives the runner: documents, examples, and the settings of its paper."""
+"""What a task gives the runner: a dataset, and the settings of its paper."""
 
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
@@ -15,44 +15,36 @@ from statecache.settings import NO_EMBEDDER
 from statecache.store.chunks import Chunk
 
 Item = TypeVar("Item")
-
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
-
 Scoring = Literal["answer", "verdict", "perplexity", "choice", "attribution"]
 Defaults = dict[str, Any]  # of settings and parameters; a list makes rows
 
-WHOLE: Defaults = {"chunk_tokens": 8192}  # a document is one chunk
-VERBATIM: Defaults = {
-    "prefix": "",
-    "template": "{question}",
-}  # a text is continued, not asked about
-EXACT: Defaults = {"reread": 0, "codec": "fp32"}
-PICASO = WHOLE | EXACT | {"weighting": "uniform", "retriever": "dense"}
-# Chunks that are given and count alike need no embedder.
-GIVEN = PICASO | {"retriever": "bm25", "embedder": NO_EMBEDDER}
-SOUPED: Defaults = {"compose": "soup", "decode": "free"}
-SOUPING = GIVEN | SOUPED
-WEIGHTED_SOUPING = (
-    WHOLE | EXACT | SOUPED | {"weighting": ["uniform", "retriever", "static", "router"]}
-)
+# In the papers, a document is one chunk, and its state is exact.
+PAPERS: Defaults = {"chunk_tokens": 8192, "reread": 0, "codec": "fp32"}
+PICASO = PAPERS | {"weighting": "uniform", "retriever": "dense"}
+NO_RETRIEVAL = PICASO | {"retriever": "bm25", "embedder": NO_EMBEDDER}
+NO_TEMPLATE: Defaults = {"prefix": "", "template": "{question}"}  # a text is continued
+SOUP: Defaults = {"compose": "soup", "decode": "free"}
+SOUPING = NO_RETRIEVAL | SOUP
+WEIGHTED_SOUPING = PAPERS | SOUP | {"weighting": ["uniform", "retriever", "static", "router"]}
 
 
 class Option(NamedTuple):
     text: str
-    lead: str = ""  # is read after the question, but not scored
+    prefix: str = ""  # is read after the question, but not scored
 
 
 class Example(NamedTuple):
-    """Documents are named by their text."""
+    """Documents are identified by their text."""
 
     question: str
     answers: Sequence[str]  # all that are accepted; a likelihood is the first one's
     gold: Sequence[str] = ()  # the documents that hold the answer
     pool: Sequence[str] = ()  # to be composed in this order, unless the task retrieves
-    hidden: Sequence[str] = ()  # from retrieval
+    excluded: Sequence[str] = ()  # from retrieval, and from the distractors
     options: Sequence[Option] = ()
-    right: int = 0  # among the options
+    label: int = 0  # the index of the right option
     must: Sequence[Sequence[str]] = ()  # in place of answers: a phrase from each of these lists
     evidence: Sequence[str] = ()  # how each passage that the answer needs begins, normalised
     kind: str | None = None
@@ -62,14 +54,14 @@ class Example(NamedTuple):
         return bool(self.answers or self.must)
 
 
-class Exam(NamedTuple):
+class Dataset(NamedTuple):
     examples: Sequence[Example]
     corpus: Sequence[str] = ()  # to retrieve from, or to give BM25 its statistics
     note: str | None = None  # for the user, about the data
 
 
-class Draw(Random):
-    """A task's randomness."""
+class Sampler(Random):
+    """A task's seeded randomness."""
 
     def __init__(self, seed: int, limit: int | None) -> None:
         super().__init__(seed)
@@ -83,7 +75,7 @@ class Draw(Random):
     def shuffled(self, items: Sequence[Item]) -> list[Item]:
         return self.sample(items, len(items))
 
-    def others(self, documents: Sequence[str], count: int, but: Sequence[str]) -> list[str]:
+    def distractors(self, documents: Sequence[str], count: int, but: Sequence[str]) -> list[str]:
         """`count` of the distinct `documents`, none of them in `but`."""
         drawn = self.sample(documents, min(len(documents), count + len(but)))
         others = [document for document in drawn if document not in but][:count]
@@ -100,9 +92,9 @@ class Task(msgspec.Struct, kw_only=True):
 
     scoring: ClassVar[Scoring] = "answer"
     defaults: ClassVar[Defaults] = {}
-    asks_users_store: ClassVar[bool] = False  # rather than a temporary one, of its own documents
+    uses_user_store: ClassVar[bool] = False  # rather than a temporary one, of its own documents
 
-    def load(self, data: Path, draw: Draw) -> Exam:
+    def load(self, data: Path, sampler: Sampler) -> Dataset:
         raise NotImplementedError
 
     def is_gold(self, example: Example, chunk: Chunk) -> bool:
@@ -121,7 +113,7 @@ class RetrievalTask(Task):
 
     order: Literal["best-last", "best-first", "shuffled"] = "best-last"
 
-    def is_given_gold(self) -> bool:
+    def has_oracle_retrieval(self) -> bool:
         """Whether the best gold chunk stands in for retrieval, to show what retrieval loses."""
         return False
 
@@ -132,24 +124,11 @@ class ChoiceTask(Task):
     orders: Annotated[int, Meta(ge=0, le=5040)] = 0
 
     scoring = "choice"
-    defaults = GIVEN | {"compose": "none"}
-
-
-def multiple_choice(question: str, texts: Sequence[str], right: int) -> Example:
-    """Raises ValueError, which names the row when a `parse` raises it."""
-    if not 0 <= right < len(texts):
-        raise ValueError("its answer is none of its choices")
-    return Example(question, [texts[right]], options=[*map(Option, texts)], right=right)
-
-
-def segments(words: Sequence[str], count: int) -> list[str]:
-    """`count` texts of about equal length, or fewer if the words run out."""
-    cuts = sorted({len(words) * at // count for at in range(count + 1)})
-    return [" ".join(words[start:end]) for start, end in pairwise(cuts)]
+    defaults = NO_RETRIEVAL | {"compose": "none"}
 
 
 class ChoiceRow(msgspec.Struct):
-    """The flat form that every multiple-choice set may take."""
+    """The flat form that every multiple-choice dataset may take."""
 
     question: Text
     choices: list[Text]
@@ -157,3 +136,16 @@ class ChoiceRow(msgspec.Struct):
 
     def example(self) -> Example:
         return multiple_choice(self.question, self.choices, self.answer)
+
+
+def multiple_choice(question: str, texts: Sequence[str], label: int) -> Example:
+    """Raises ValueError, for which `read_records` names the row."""
+    if not 0 <= label < len(texts):
+        raise ValueError("its answer is none of its choices")
+    return Example(question, [texts[label]], options=[*map(Option, texts)], label=label)
+
+
+def segments(words: Sequence[str], count: int) -> list[str]:
+    """`count` texts of about equal length, or fewer if the words run out."""
+    cuts = sorted({len(words) * at // count for at in range(count + 1)})
+    return [" ".join(words[start:end]) for start, end in pairwise(cuts)]
