@@ -68,7 +68,7 @@ class WeighedSource(Source):
 
 
 class TokenCounts(msgspec.Struct):
-    reused: int  # what the model was spared
+    reused: int  # from cache
     read: int  # what it read before answering
     generated: int
     checked: int  # of the sentences that a reader read again, to choose among them
@@ -93,7 +93,7 @@ class Trace(msgspec.Struct):
 
 
 class Answer(msgspec.Struct, omit_defaults=True):
-    """The result of `query`. docs/commands.md explains its fields."""
+    """The result of `query`. docs/asking.md explains its fields."""
 
     question: str
     answer: str

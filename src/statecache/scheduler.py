@@ -1,7 +1,7 @@
-"""Questions on several threads, of which one runs at a time.
+"""Scheduling questions from several threads, so that their forward passes are batched.
 
-A question gives up its turn whenever it waits for the model. So nothing else needs
-a lock, and the engine finds the others' tokens waiting, and reads them all in one pass.
+One runs at a time, and gives up its turn whenever it waits for the model. So nothing else needs a
+lock, and the engine finds the others' tokens waiting, and reads them all in one pass.
 """
 
 import threading

@@ -1,4 +1,4 @@
-"""From one file on disk to its documents and chunks in the catalog."""
+"""Loading one file: from its bytes to its documents and chunks in the catalog."""
 
 import re
 from collections.abc import Iterator

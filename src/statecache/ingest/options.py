@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Options:
-    """How one `encode` goes. docs/settings.md has the flags that these stand for."""
+    """How one `encode` goes. docs/reference.md has the flags that these stand for."""
 
     rules: Rules = field(default_factory=Rules)  # remembered with the sources that are named
     standing_rules: Rules = field(default_factory=Rules)  # remembered for them all

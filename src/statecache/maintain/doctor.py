@@ -48,7 +48,7 @@ def examine(folder: Path, overrides: Overrides) -> Report:
     """Checks the store's model and embedder; with no store, or with --model, that model."""
     settings, instruction_set = overrides.resolve(), kernels.instruction_set()
     plan = plan_engine(settings)
-    unbuilt = "not built, so the slow reference runs: install again with a C++ compiler present"
+    unbuilt = "not built, so torch has to do their work: install a wheel, or with a compiler"
     checks = [
         Check("statecache", True, __version__),
         Check("C++ kernels", True, instruction_set or unbuilt),
@@ -108,10 +108,8 @@ def _try_model(encoder: ChunkEncoder) -> str:
     model, engine, prefix = encoder.model, encoder.engine, encoder.read_prefix()
     if isinstance(engine, HybridEngine):  # whose adapter reads a text otherwise than its base
         engine = engine.base
-    chunk, prompt = (
-        encoder.prompts.chunk(" ".join(sample_questions())),
-        encoder.prompts.question("?"),
-    )
+    chunk = encoder.prompts.chunk(" ".join(sample_questions()))
+    prompt = encoder.prompts.question("?")
     [state] = engine.read([chunk], [prefix])
     resumed, whole = (
         np.exp(log_softmax(engine.stream(start).feed(tokens)[0]))

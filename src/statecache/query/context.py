@@ -21,7 +21,7 @@ from statecache.store.shards import PREFIX_KEY
 
 
 class Context:
-    """Loads the states for one question, and counts the tokens that they spare or cost."""
+    """Loads the states for one question, and counts the tokens that come from cache or are read."""
 
     def __init__(
         self,
@@ -50,9 +50,9 @@ class Context:
         if normalise:
             self._states = equalised(self._states)
 
-        spared = [(PREFIX_KEY, len(encoder.prompts.prefix))]
-        spared += [(chunk.state_key, chunk.tokens) for chunk in composed]
-        self.reused_tokens = sum(tokens for key, tokens in spared if key not in misses.keys)
+        cached = [(PREFIX_KEY, len(encoder.prompts.prefix))]
+        cached += [(chunk.state_key, chunk.tokens) for chunk in composed]
+        self.reused_tokens = sum(tokens for key, tokens in cached if key not in misses.keys)
         text = sum(each.hit.chunk.tokens for each in selected[len(composed) :])
         readings = {"none": 0, "piconcat-r": len(selected)}.get(self._method, 1)
         self.read_tokens = misses.tokens_read + readings * text

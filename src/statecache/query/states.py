@@ -30,9 +30,9 @@ _NO_SUMMARY = np.empty(0, np.float32)  # a stored state's is in the catalog
 
 @dataclass
 class Misses:
-    """What the model has read for one question, before the question's context is open."""
+    """One question's cache misses."""
 
-    keys: set[str] = field(default_factory=set)  # the keys of states that the store lacked
+    keys: set[str] = field(default_factory=set)  # of the states that the store lacked
     tokens_read: int = 0
 
 
