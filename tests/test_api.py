@@ -11,12 +11,19 @@ import pytest
 from support import BACKENDS, family, needs_kernels, parts_of, write_files, write_model
 
 import statecache
+from statecache.api.messages import in_pythons_terms
 from statecache.decode.generate import TextStreamer
 from statecache.errors import CancelledError, IncompatibleError, NoStoreError, UsageError
 from statecache.store.shard_files import Stored
 
 NOTES = {"a.txt": "The ferry leaves at dawn.", "b.txt": "The ferry returns to the pier at dusk."}
 FREE = {"decode": "free", "max_tokens": 12, "stop": ""}
+
+
+class Heard(statecache.Reporter):
+    def __init__(self):
+        self.warn = (warnings := []).append
+        self.warnings = warnings
 
 
 @pytest.fixture
@@ -70,6 +77,63 @@ def test_mistakes_raise_the_errors_of_the_commands(cli, open_store):
     assert cache.query("ferry?", k=None).sources
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"min_confidence": 2}, "min_confidence cannot be 2: expected a number <= 1.0"),
+        ({"chunks": ["a"], "k": 2}, "k does not apply with chunks: leave it out"),
+        ({"top_k": 2}, "top_k is not a setting: "),
+        ({"chunk": "a"}, "chunk is not a setting: "),
+        ({"compose": "--compose"}, "cannot be '--compose': use one of "),
+        ({"compose": "none", "attribute": True}, 'compose="none" '),
+        ({"chunks": ["--model"]}, "no chunk --model: "),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_an_error_names_pythons_arguments(open_store, options, message):
+    with pytest.raises(statecache.StatecacheError) as raised:
+        open_store().query("ferry?", **options)
+    assert message in str(raised.value)
+
+
+def test_errors_and_warnings_name_arguments_in_python_and_flags_in_a_shell(cli, open_store):
+    cache = open_store(reporter=(heard := Heard()))
+    cache.search("ferry", path="a --k b")
+    assert "matches path a --k b: " in heard.warnings[0]
+    with pytest.raises(IncompatibleError, match="rebuild=True") as raised:
+        statecache.encode(store=cli.store, model="builtin")
+    assert "--" not in str(raised.value).replace(str(cli.folder), "")
+    for refused in (cache.using, statecache.open_store, statecache.encode):
+        with pytest.raises(UsageError, match=r"^max_tokens cannot be 0"):
+            refused(max_tokens=0)
+    assert "--rebuild" in cli.fails("encode", "--model", "builtin", exit=6)
+    assert "--min-confidence cannot be" in cli.fails("query", "a", "--min-confidence", "2", exit=2)
+
+
+@pytest.mark.parametrize(
+    ("message", "reworded"),
+    [
+        ("use --precision int8 or fp32", 'use precision="int8" or "fp32"'),
+        ("use --chunk-tokens 12 or more, or lower -k.", "use chunk_tokens=12 or more, or lower k."),
+        ("the store's --dry-run, the others' --wait", "the store's dry_run=True, the others' wait"),
+        (
+            "give --model a folder; `--model builtin` is",
+            'give model a folder; `model="builtin"` is',
+        ),
+        ("change it with `encode --rebuild`", "change it with `encode(rebuild=True)`"),
+        ("/a --model b.txt: give --encoding", "/a --model b.txt: give encoding"),
+        ("no /home/my --store here/x: give --store", "no /home/my --store here/x: give store"),
+        ("run `statecache encode --rebuild --precision fp32` or `ls -k`", None),
+        ("cannot be 'use --model'", None),
+        ("a--model, --model.txt, --models, --model/x and --foo", None),
+    ],
+)
+def test_flags_are_reworded_but_not_commands_or_the_users_text(message, reworded):
+    with in_pythons_terms(heard := Heard(), {}, "my --store here/") as reporter:
+        reporter.warn(message)
+    assert heard.warnings == [reworded or message]
+
+
 def test_named_chunks_may_come_in_any_collection_and_are_not_held_on_to(open_store):
     cache = open_store()
     first, second = (source.id for source in cache.search("ferry").sources)
@@ -80,11 +144,6 @@ def test_named_chunks_may_come_in_any_collection_and_are_not_held_on_to(open_sto
 
 
 def test_warnings_go_to_the_reporter_of_their_own_question(open_store):
-    class Heard(statecache.Reporter):
-        def __init__(self):
-            self.warn = (warnings := []).append
-            self.warnings = warnings
-
     cache, own = open_store(reporter=(general := Heard())), Heard()
     cache.using(own, path="absent").query("ferry?")
     cache.query("ferry?")

@@ -1,21 +1,31 @@
-"""Failures that a user can mend. A message says what failed, where, and what to do."""
+"""Failures that a user can fix. A message says what failed, where, and what to do."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
+from typing import Self
 
 
 class Exit(IntEnum):
-    DONE = 0
-    FAILED = 1
-    USAGE = 2
-    SOME_INPUT_BAD = 3
-    WORK_LEFT = 4
-    DAMAGED = 5
-    INCOMPATIBLE = 6
-    NO_STORE = 10
-    LOCKED = 11
-    INTERRUPTED = 130
+    """The exit codes. docs/reference.md is generated from their meanings."""
+
+    DONE = 0, "Done, even if nothing was found, the question was declined or files were skipped."
+    FAILED = 1, "Failed."
+    USAGE = 2, "A wrong option, setting or question, or more text than the model's context holds."
+    SOME_INPUT_BAD = 3, "Done, but some files were newly unreadable, or some batch rows were bad."
+    WORK_LEFT = 4, "Stopped by `--max-time` with work left. It takes precedence over 3."
+    DAMAGED = 5, "The store is damaged: run `statecache repair`."
+    INCOMPATIBLE = 6, "The model, embedder, a setting or the format differs from the store's."
+    NO_STORE = 10, "There is no store."
+    LOCKED = 11, "Another run is writing to the store."
+    INTERRUPTED = 130, "Interrupted by Ctrl-C or SIGTERM. Finished work is kept."
+
+    meaning: str
+
+    def __new__(cls, code: int, meaning: str) -> Self:
+        member = int.__new__(cls, code)
+        member._value_, member.meaning = code, meaning
+        return member
 
 
 class StatecacheError(Exception):
@@ -95,12 +105,25 @@ class LockedError(StatecacheError):
     exit_code = Exit.LOCKED
 
 
+class InterruptError(StatecacheError):
+    code = "interrupted"
+    exit_code = Exit.INTERRUPTED
+
+
+def missing_extra(name: str, module: str) -> StatecacheError:
+    """The package is on no index, so an extra is installed from wherever the package came from."""
+    return StatecacheError(
+        f"{module} is not installed: install statecache again with its `{name}` extra. In a "
+        f"checkout that is `pip install '.[{name}]'`; from a wheel or git, `pip install "
+        f"'statecache[{name}] @ URL'`. `pipx install --force` and `uv tool install` take the same "
+        "argument"
+    )
+
+
 @contextmanager
 def needing_extra(name: str) -> Iterator[None]:
     """Around the import of what only the extra `name` installs."""
     try:
         yield
     except ModuleNotFoundError as error:
-        raise StatecacheError(
-            f"{error.name} is not installed: run `pip install 'statecache[{name}]'`"
-        ) from error
+        raise missing_extra(name, (error.name or name).partition(".")[0]) from error

@@ -14,8 +14,11 @@ import tomllib
 from collections import ChainMap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, get_args
+from types import UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import msgspec
 from msgspec import Meta
@@ -41,6 +44,7 @@ MethodName = Literal[
     "picaso-r", "picaso-s", "caso", "soup", "sum", "max", "mean-kv", "concat", "piconcat-r", "none"
 ]
 TEXT_METHODS = ("concat", "piconcat-r", "none")  # the baselines, which use no chunk's state
+NonEmpty = Annotated[str, Meta(min_length=1)]
 OnMiss = Literal["encode", "skip", "fail"]
 Positions = Literal["set", "ordinary", "none"]
 Precision = Literal["fp32", "int8", "bf16"]
@@ -50,25 +54,74 @@ Weighting = Literal["uniform", "retriever", "static", "router"]
 Values = Mapping[str, Any]
 
 
-class Units(NamedTuple):
-    kind: Callable[[float], float]
-    sizes: Mapping[str, int]
-    examples: str
+class Scope(Enum):
+    """What a setting applies to."""
+
+    STORE = auto()  # fixed by the first `encode`
+    RUN = auto()  # steers one run, and changes no answer
+    QUESTION = auto()  # may differ from one question to the next
+    CHOICE = auto()  # the prompt of `choose`
+    MACHINE = auto()  # where and how the model runs
 
 
-SECONDS = Units(float, {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}, "90s, 30m or 4h")
-BYTES = Units(
-    int,
-    {"": 1, "b": 1}
-    | {
+@dataclass(frozen=True)
+class Spec:
+    """What a setting's type does not say."""
+
+    scope: Scope
+    metavar: str | None  # names the value in the help; None for a switch
+    help: str
+    # Makes the value from what was written, or raises a ValueError that says how to write it.
+    parse: Callable[[Any], Any] | None = None
+
+
+_store = partial(Spec, Scope.STORE)
+_run = partial(Spec, Scope.RUN)
+_question = partial(Spec, Scope.QUESTION)
+_choice = partial(Spec, Scope.CHOICE)
+_machine = partial(Spec, Scope.MACHINE)
+
+
+def _in_units(value: object, units: Mapping[str, int], examples: str) -> float:
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) ?([a-z]*)", str(value).lower())
+    if not match or match[2] not in units:
+        raise ValueError(f"write it like {examples}")
+    return float(match[1]) * units[match[2]]
+
+
+def _seconds(value: object) -> float:
+    return _in_units(value, {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}, "90s, 30m or 4h")
+
+
+def _bytes(value: object) -> int:
+    units = {
         prefix + suffix: base**power
         for power, prefix in enumerate("kmgt", 1)
         for suffix, base in (("", 1000), ("b", 1000), ("ib", 1024))
-    },
-    "500M, 20G or 1.5TiB",
-)
-_UNITS = dict.fromkeys(("codec_size", "max_state_size", "keep_states"), BYTES)
-_UNITS |= dict.fromkeys(("max_time", "wait"), SECONDS)
+    }
+    return int(_in_units(value, {"": 1, "b": 1} | units, "500M, 20G or 1.5TiB"))
+
+
+def _globs(value: object) -> object:
+    return value.split(",") if isinstance(value, str) else value
+
+
+def _ridge(value: object) -> float:
+    ridge = msgspec.convert(value, float, strict=False)
+    if 0 < ridge < LEAST_RIDGE:
+        raise ValueError(f"use 0, or at least {LEAST_RIDGE:g}")
+    return ridge
+
+
+def _text_encoding(value: object) -> str:
+    """By Python's own name for it, so that another spelling has no file read again."""
+    if not (name := msgspec.convert(value, str)):
+        return name
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)  # which refuses such codecs as base64
+        return codecs.lookup(name).name
+    except (LookupError, ValueError) as error:
+        raise ValueError("name an encoding, such as cp1252, koi8-r or shift_jis") from error
 
 
 def _usable_cores() -> int:
@@ -78,81 +131,255 @@ def _usable_cores() -> int:
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Every setting and its default. cli/described.py says what each does."""
+    """Every setting, with its type, limits, scope, description and default.
 
-    model: str = READER
-    embedder: str = "Xenova/all-MiniLM-L6-v2"
-    chunk_tokens: Annotated[int, Meta(ge=8, le=8192)] = 256
-    codec: CodecName = "auto"
-    codec_tolerance: Annotated[float, Meta(gt=0, lt=1)] = 0.01
-    codec_size: int | None = None  # of one state, in bytes
-    prefix: str = ""
-    separator: str = "\n\n"
+    Sizes are in bytes, and times in seconds. The help and docs/reference.md are made from these.
+    """
 
-    include: tuple[str, ...] = ()
-    exclude: tuple[str, ...] = ()
-    text_field: Annotated[str, Meta(min_length=1)] = DEFAULT_TEXT_FIELD
-    encoding: str = ""
-    max_state_size: int | None = None  # in bytes
-    max_time: float = math.inf  # this and the next in seconds
-    wait: float = 0.0
-    strict: bool = False
-    ray: Annotated[str, Meta(min_length=1)] | None = None
-    workers: Annotated[int, Meta(ge=1)] | None = None
+    model: Annotated[
+        str, _store("NAME", "reader, builtin, HUB_ID[@REVISION] or a folder. A store remembers it.")
+    ] = READER
+    embedder: Annotated[
+        str, _store("NAME", "A Hub id or a folder; none uses BM25 only, and needs no download.")
+    ] = "Xenova/all-MiniLM-L6-v2"
+    chunk_tokens: Annotated[
+        int, Meta(ge=8, le=8192), _store("N", "Maximum tokens in a chunk; 128 for builtin.")
+    ] = 256
+    codec: Annotated[
+        CodecName, _store("NAME", "How states are compressed; auto is calibrated on the corpus.")
+    ] = "auto"
+    codec_tolerance: Annotated[
+        float,
+        Meta(gt=0, lt=1),
+        _store("SHARE", "The share of a state's information that the auto codec may lose."),
+    ] = 0.01
+    codec_size: Annotated[
+        int | None,
+        _store(
+            "SIZE",
+            "The auto codec's budget per state, such as 40k, in place of a tolerance.",
+            _bytes,
+        ),
+    ] = None
+    prefix: Annotated[str, _store("TEXT", "Read before every chunk, after any BOS token.")] = ""
+    separator: Annotated[str, _store("TEXT", "Read after every chunk.")] = "\n\n"
 
-    server: str = ""
-    keep_states: int = 256 * 2**20  # in bytes
-
-    k: Annotated[int, Meta(ge=1, le=1024)] = 5
-    retriever: RetrieverName = "hybrid"
-    path: Annotated[str, Meta(max_length=MOST_GLOB_CHARS)] | None = None
-    reranker: str = NO_RERANKER
-    candidates: Annotated[int, Meta(ge=1, le=1024)] = 20
-    compose: MethodName = "picaso-r"
-    weighting: Weighting = "retriever"
-    gamma: Annotated[float, Meta(ge=0, le=1000)] = 0.5
-    normalise: bool = False
-    reread: Annotated[int, Meta(ge=0)] = 0
-    on_miss: OnMiss = "encode"
-    template: Annotated[str, Meta(pattern=r"\{question\}", max_length=8000)] = (
-        "Question: {question}\nAnswer:"
+    include: Annotated[
+        tuple[str, ...], _run("GLOB", "Read only matching files; repeatable, remembered.", _globs)
+    ] = ()
+    exclude: Annotated[
+        tuple[str, ...], _run("GLOB", "Skip matching files; repeatable, remembered.", _globs)
+    ] = ()
+    text_field: Annotated[
+        NonEmpty, _run("NAME", "The field of a JSON row that holds its text; remembered.")
+    ] = DEFAULT_TEXT_FIELD
+    encoding: Annotated[
+        str,
+        _run(
+            "NAME", "The encoding of non-Unicode files, such as cp1251; remembered.", _text_encoding
+        ),
+    ] = ""
+    max_state_size: Annotated[
+        int | None,
+        _run(
+            "SIZE",
+            "Disk space for states, such as 20G; 0 stores none. Remembered; at first, half of the "
+            "free disk.",
+            _bytes,
+        ),
+    ] = None
+    max_time: Annotated[
+        float,
+        _run(
+            "TIME", "Stop after this long, such as 4h, and exit 4. The next run resumes.", _seconds
+        ),
+    ] = math.inf
+    wait: Annotated[
+        float,
+        _run("TIME", "How long to wait for another writer, such as 10m, before exit 11.", _seconds),
+    ] = 0.0
+    strict: Annotated[bool, _run(None, "Also exit 3 for files that failed in an earlier run.")] = (
+        False
     )
-    decode: Decoding = "span"
-    temperature: Annotated[float, Meta(ge=0, le=100)] = 0.0
-    seed: Annotated[int, Meta(ge=0)] | None = None
-    echo_penalty: Annotated[float, Meta(ge=0)] = 0.0
-    beam: Annotated[int, Meta(ge=1, le=256)] = 1
-    unmix: Annotated[float, Meta(ge=0, le=1000)] = 0.0
-    chunk_prior: Annotated[float, Meta(ge=0, le=100)] = 0.0
-    stop: Annotated[str, Meta(max_length=100)] = "\n"
-    max_tokens: Annotated[int, Meta(ge=1, le=8192)] = 48
-    confidence_slope: Annotated[float, Meta(gt=0, le=100)] = 1.0
-    confidence_bias: Annotated[float, Meta(ge=-100, le=100)] = 0.0
-    min_confidence: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    ray: Annotated[
+        NonEmpty | None, _run("ADDRESS", "Run on a Ray cluster: HOST:PORT, or local.")
+    ] = None
+    workers: Annotated[
+        Annotated[int, Meta(ge=1)] | None,
+        _run("N", "Maximum Ray actors; by default one per GPU, or else per core."),
+    ] = None
+    server: Annotated[str, _run("URL", "Send the question to a running `statecache serve`.")] = ""
+    keep_states: Annotated[
+        int, _run("SIZE", "Memory for recently used states, such as 2G.", _bytes)
+    ] = 256 * 2**20
 
-    choice_template: ChoiceTemplate = "{context}Question: {question}\n\nChoices:\n{options}Answer:"
-    mask: Mask = "causal-set"
-    positions: Positions = "set"
+    k: Annotated[
+        int,
+        Meta(ge=1, le=1024),
+        _question("N", "How many chunks to retrieve; by default 8 for the reader, else 5."),
+    ] = 5
+    retriever: Annotated[
+        RetrieverName,
+        _question("NAME", "Search by embeddings, keywords or both; bm25 if there is no embedder."),
+    ] = "hybrid"
+    path: Annotated[
+        Annotated[str, Meta(max_length=MOST_GLOB_CHARS)] | None,
+        _question("GLOB", "Search only files whose path matches; * also matches /."),
+    ] = None
+    reranker: Annotated[
+        str, _question("NAME", "A cross-encoder to rerank the candidates: a Hub id or a folder.")
+    ] = NO_RERANKER
+    candidates: Annotated[
+        int,
+        Meta(ge=1, le=1024),
+        _question("N", "How many chunks a reranker or a learned weighting picks k from."),
+    ] = 20
+    compose: Annotated[MethodName, _question("METHOD", "How the chunks' states are combined.")] = (
+        "picaso-r"
+    )
+    weighting: Annotated[
+        Weighting,
+        _question("NAME", "How the chunks are weighted; static and router need training."),
+    ] = "retriever"
+    gamma: Annotated[
+        float,
+        Meta(ge=0, le=1000),
+        _question("X", "How strongly the retriever weighting favours the best score."),
+    ] = 0.5
+    normalise: Annotated[
+        bool, _question(None, "Normalise the states, per head, before composing them.")
+    ] = False
+    reread: Annotated[
+        int, Meta(ge=0), _question("N", "Read the best N chunks as text, after the others' states.")
+    ] = 0
+    on_miss: Annotated[
+        OnMiss, _question("ACTION", "What to do if a chunk's state is missing or damaged.")
+    ] = "encode"
+    template: Annotated[
+        str,
+        Meta(pattern=r"\{question\}", max_length=8000),
+        _question("TEXT", "The prompt that follows the chunks. It must contain {question}."),
+    ] = "Question: {question}\nAnswer:"
+    decode: Annotated[
+        Decoding,
+        _question("MODE", "Quote the retrieved text, or generate freely like a chat model."),
+    ] = "span"
+    temperature: Annotated[
+        float, Meta(ge=0, le=100), _question("T", "Sampling temperature; 0 is greedy.")
+    ] = 0.0
+    seed: Annotated[
+        Annotated[int, Meta(ge=0)] | None, _question("N", "Random seed for sampling.")
+    ] = None
+    echo_penalty: Annotated[
+        float,
+        Meta(ge=0),
+        _question("X", "Log-probability penalty on starting a quote with a word of the question."),
+    ] = 0.0
+    beam: Annotated[
+        int,
+        Meta(ge=1, le=256),
+        _question(
+            "N", "Beam width for quotes; the answer is the beams' consensus. Not for sampling."
+        ),
+    ] = 1
+    unmix: Annotated[
+        float,
+        Meta(ge=0, le=1000),
+        _question(
+            "X", "Ridge term for unmixing, from 1e-6; only for a model trained with it.", _ridge
+        ),
+    ] = 0.0
+    chunk_prior: Annotated[
+        float,
+        Meta(ge=0, le=100),
+        _question(
+            "X",
+            "A quote's odds are multiplied by its chunk's relevance to this power. Without a beam, "
+            "it affects only the first token.",
+        ),
+    ] = 0.0
+    stop: Annotated[
+        str, Meta(max_length=100), _question("TEXT", "Stop sequence. Special tokens also stop.")
+    ] = "\n"
+    max_tokens: Annotated[
+        int,
+        Meta(ge=1, le=8192),
+        _question("N", "Maximum tokens in an answer; 256 for the reader, 128 for chat models."),
+    ] = 48
+    confidence_slope: Annotated[
+        float, Meta(gt=0, le=100), _question("X", "Calibrates confidence: multiplies its log-odds.")
+    ] = 1.0
+    confidence_bias: Annotated[
+        float,
+        Meta(ge=-100, le=100),
+        _question("X", "Calibrates confidence: added to its log-odds, after the slope."),
+    ] = 0.0
+    min_confidence: Annotated[
+        float,
+        Meta(ge=0, le=1),
+        _question(
+            "P", "Decline below this confidence; 0 always answers. The model sets the default."
+        ),
+    ] = 0.0
 
-    threads: Annotated[int, Meta(ge=1, le=1024)] = msgspec.field(default_factory=_usable_cores)
-    device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
-    backend: Backend = "auto"
-    precision: Precision | None = None
+    choice_template: Annotated[
+        ChoiceTemplate,
+        _choice(
+            "TEXT", "The prompt. It must contain {question} and {options}, and end in plain text."
+        ),
+    ] = "{context}Question: {question}\n\nChoices:\n{options}Answer:"
+    mask: Annotated[Mask, _choice("NAME", "The prompt's attention mask.")] = "causal-set"
+    positions: Annotated[Positions, _choice("NAME", "The prompt's position ids.")] = "set"
+
+    threads: Annotated[
+        int, Meta(ge=1, le=1024), _machine("N", "Maximum threads; by default one per usable core.")
+    ] = msgspec.field(default_factory=_usable_cores)
+    device: Annotated[
+        str,
+        Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$"),
+        _machine("DEVICE", "cpu, cuda or cuda:N; by default CUDA if it is usable."),
+    ] = "auto"
+    backend: Annotated[
+        Backend, _machine("NAME", "reference is plain torch, native is C++, mamba-ssm is for GPUs.")
+    ] = "auto"
+    precision: Annotated[
+        Precision | None,
+        _machine(
+            "TYPE", "The weights' type; by default int8 with native, bf16 on a GPU, else fp32."
+        ),
+    ] = None
 
 
 SETTING_NAMES = Settings.__struct_fields__
+SPECS: Mapping[str, Spec] = {
+    name: get_args(Settings.__annotations__[name])[-1] for name in SETTING_NAMES
+}
+RUN_SETTINGS = tuple(name for name, spec in SPECS.items() if spec.scope is Scope.RUN)
+QUESTION_SETTINGS = tuple(name for name, spec in SPECS.items() if spec.scope is Scope.QUESTION)
 ENGINE_CHOICES = ("backend", "device", "precision")
-LISTED = ("include", "exclude")
 _MODELS = ("model", "embedder", "reranker")
-# These steer a run, and shape no answer.
-RUN_SETTINGS = SETTING_NAMES[SETTING_NAMES.index("include") : SETTING_NAMES.index("k")]
-# These may differ from one question to the next.
-QUESTION_SETTINGS = SETTING_NAMES[SETTING_NAMES.index("k") : SETTING_NAMES.index("choice_template")]
+
+
+def type_of(setting: str) -> Any:
+    """Without its annotations, and without None."""
+    kind = Settings.__annotations__[setting]
+    wrappers: tuple[object, ...] = Annotated, Union, UnionType
+    while get_origin(kind) in wrappers:
+        kind = get_args(kind)[0]
+    return kind
+
+
+def choices_of(setting: str) -> tuple[str, ...]:
+    kind = type_of(setting)
+    return get_args(kind) if get_origin(kind) is Literal else ()
 
 
 @dataclass(frozen=True)
 class Overrides:
-    """What the user has set. A flag that cannot apply is an error; a standing choice is not."""
+    """What the user has set: by `flags`, or `standing` in the environment and the file.
+
+    A flag that cannot apply is an error; a standing value is not.
+    """
 
     flags: Values = field(default_factory=dict)
     standing: Values = field(default_factory=dict)
@@ -173,7 +400,7 @@ class Overrides:
                 del from_file[name]
                 if name not in flags and name not in from_environment:
                     if_found(
-                        f"{name} in {file} is ignored, as it leads outside that folder: if you "
+                        f"{name} in {file} is ignored, as it points outside that folder: if you "
                         "trust the file, name it with --config or STATECACHE_CONFIG"
                     )
         return cls(
@@ -266,51 +493,26 @@ def _reaching_out(file: Path, values: Values) -> list[str]:
     return [name for name, value in values.items() if not is_harmless(name, value)]
 
 
-def in_units(value: object, units: Units, where: str) -> float:
-    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) ?([a-z]*)", str(value).lower())
-    if not match or match[2] not in units.sizes:
-        raise UsageError(f"{where} cannot be {value!r}: write it like {units.examples}")
-    return units.kind(float(match[1]) * units.sizes[match[2]])
-
-
 def _checked(name: str, value: object, where: str) -> Any:
-    if name not in SETTING_NAMES:
+    if name not in SPECS:
         import difflib
 
         close = difflib.get_close_matches(name, SETTING_NAMES, n=1)
         remedy = f"did you mean {close[0]}?" if close else f"use {', '.join(SETTING_NAMES)}"
         raise UsageError(f"{where} is not a setting: {remedy}")
-    if name in _UNITS:
-        return in_units(value, _UNITS[name], where)
-    if name in LISTED and isinstance(value, str):
-        value = value.split(",")
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
-    kind = Settings.__annotations__[name]
     try:
-        converted = msgspec.convert(value, kind, strict=False)
-    except msgspec.ValidationError as error:
-        words = [word for word in get_args(kind) if isinstance(word, str)]
-        expected = f"use one of {', '.join(words)}" if words else _in_words(error)
+        parsed = parse(value) if (parse := SPECS[name].parse) else value
+        return msgspec.convert(parsed, Settings.__annotations__[name], strict=False)
+    except (ValueError, msgspec.ValidationError) as error:
+        choices = choices_of(name)
+        expected = f"use one of {', '.join(choices)}" if choices else _in_words(error)
         shown = reprlib.repr(value) if len(str(value)) > 200 else repr(value)
         raise UsageError(f"{where} cannot be {shown}: {expected}") from error
-    if name == "unmix" and 0 < converted < LEAST_RIDGE:
-        raise UsageError(f"{where} cannot be {value!r}: use 0, or at least {LEAST_RIDGE:g}")
-    return _text_encoding(converted, where) if name == "encoding" and converted else converted
 
 
-def _text_encoding(name: str, where: str) -> str:
-    """By Python's own name for it, so that another spelling has no file read again."""
-    try:
-        io.TextIOWrapper(io.BytesIO(), name)  # which refuses such codecs as base64
-        return codecs.lookup(name).name
-    except (LookupError, ValueError) as error:
-        raise UsageError(
-            f"{where} cannot be {name!r}: name an encoding, such as cp1252, koi8-r or shift_jis"
-        ) from error
-
-
-def _in_words(error: msgspec.ValidationError) -> str:
+def _in_words(error: Exception) -> str:
     words = str(error).replace("Expected", "expected")
     for kind, name in (("int", "a whole number"), ("float", "a number"), ("str", "text")):
         words = re.sub(rf"`{kind}( \| null)?`", name, words)

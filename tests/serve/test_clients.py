@@ -10,8 +10,8 @@ import pytest
 from mcp import Client, StdioServerParameters
 
 import statecache
-from statecache.serve.stops import CutStream, cut
-from statecache.serve.tools import make_tools
+from statecache.serve.chat import CutStream, cut
+from statecache.serve.mcp import make_tools
 
 QUESTION = "When does the ferry leave?"
 TOOLS = [{"type": "function", "function": {"name": "weather"}}]

@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 import pytest
 from support import json_lines, tiny, write_files, write_model
 
-from statecache.serve.requests import MOST_BODY_BYTES
+from statecache.serve.bodies import MOST_BODY_BYTES
 from statecache.serve.workers import MOST_AT_ONCE, MOST_WAITING
 
 QUESTION = "When does the ferry leave?"
@@ -47,6 +47,7 @@ def test_the_routes_return_the_json_of_the_commands(server):
     [
         ["query", QUESTION, "-q", "--decode", "free", "--temperature", "2", "--seed", "1"],
         ["query", QUESTION, "--min-confidence", "1"],
+        ["query", QUESTION, "--compose", "none", "--attribute"],
         ["query", QUESTION, "--path", "absent/*"],
         ["query", QUESTION, "--chunk", "absent", "--json"],
         ["query", QUESTION, "--chunk", "absent", "-k", "2"],

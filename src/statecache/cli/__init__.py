@@ -1,7 +1,7 @@
 """The command line: parse, call the library, print. Heavy imports wait until a command runs."""
 
 import errno
-import gc as collector  # `gc` is a command's module here
+import gc
 import os
 import signal
 import sys
@@ -13,28 +13,54 @@ import msgspec
 import typer
 
 from statecache import __version__
-from statecache.cli.examples import EXAMPLES, FIRST_STEPS, epilog
+from statecache.cli.help import CommandHelp, ProgramHelp
 from statecache.cli.terminal import print_error, print_json
-from statecache.errors import Exit, StatecacheError, UsageError
+from statecache.errors import Exit, InterruptError, StatecacheError, UsageError, missing_extra
 
-# A command's module and its function are named after it, but for a builtin of Python's.
-COMMANDS = {name: "evaluate" if name == "eval" else name for name in EXAMPLES}
+# By job, in the order of the help: each command, and the function that it runs.
+JOBS = {
+    "Encode and ask": {
+        "encode": "encode.encode",
+        "query": "query.query",
+        "search": "query.search",
+        "choose": "query.choose",
+    },
+    "Look into a store": {"status": "browse.status", "ls": "browse.ls", "show": "browse.show"},
+    "Maintain a store": {
+        "rm": "maintain.rm",
+        "gc": "maintain.gc",
+        "check": "maintain.check",
+        "repair": "maintain.repair",
+        "snapshot": "maintain.snapshot",
+    },
+    "Serve": {"serve": "serve.serve", "mcp": "serve.mcp"},
+    "Train and evaluate": {
+        "train": "train.train",
+        "calibrate": "train.calibrate",
+        "eval": "evaluate.evaluate",
+        "bench": "bench.bench",
+    },
+    "Try the installation": {"demo": "selftest.demo", "doctor": "selftest.doctor"},
+}
+COMMANDS = {name: job for job, commands in JOBS.items() for name in commands}
 
 
 def build_app(first_argument: str = "") -> typer.Typer:
     """If the argument names a command, with that one alone: each takes a while to set up."""
     is_named = first_argument in COMMANDS
     app = typer.Typer(
+        cls=ProgramHelp,
         add_completion=not is_named,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    app.callback(invoke_without_command=True, epilog=FIRST_STEPS)(_root)
+    app.callback(invoke_without_command=True)(_root)
     for name in [first_argument] if is_named else COMMANDS:
-        module = COMMANDS[name]
-        function = getattr(import_module(f"{__name__}.{module}"), module)
-        app.command(name, epilog=epilog(name))(function)
+        job = COMMANDS[name]
+        module, function = JOBS[job][name].split(".")
+        command = getattr(import_module(f"{__name__}.{module}"), function)
+        app.command(name, cls=CommandHelp, rich_help_panel=job)(command.callback())
     return app
 
 
@@ -52,8 +78,8 @@ def _root(
 
 
 def main() -> NoReturn:
-    collector.set_threshold(100_000)  # imports make many objects and no garbage
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it, too, commits
+    gc.set_threshold(100_000)  # imports make many objects and no garbage
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that SIGTERM commits too
     try:
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
         if sys.argv[1:2] == ["help"]:
@@ -76,22 +102,19 @@ def main() -> NoReturn:
         exit_code = failure.exit_code
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try to flush it again
     if "triton" not in sys.modules:  # which would report its objects as leaked
-        collector.freeze()  # spares the collections that Python makes as it ends
+        gc.freeze()  # skips the collections that Python runs at exit
     sys.exit(int(exit_code))
-
-
-class _Interrupted(StatecacheError):
-    code = "interrupted"
-    exit_code = Exit.INTERRUPTED
 
 
 def _explain(error: BaseException) -> StatecacheError:
     if isinstance(error, KeyboardInterrupt):
-        return _Interrupted("interrupted; what was finished is kept")
+        return InterruptError("interrupted; finished work is kept")
     if isinstance(error, StatecacheError):
         return error
     if isinstance(error, typer.TyperException):
         return UsageError(_with_remedy(error.format_message().rstrip(".")))
+    if isinstance(error, ModuleNotFoundError) and str(error.name).partition(".")[0] == "torch":
+        return missing_extra("torch", "torch")
     if isinstance(error, OSError):
         where = f"{error.filename}: " if error.filename else ""
         others = "" if error.errno == errno.ENOENT else ", its permissions and the free space"

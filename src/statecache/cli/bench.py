@@ -1,8 +1,11 @@
+"""`bench`."""
+
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from statecache.cli.help import Heading
 from statecache.cli.options import ENCODING, ENGINE, Call, command
 from statecache.cli.terminal import print_table, safe, say
 from statecache.errors import UsageError
@@ -19,7 +22,9 @@ SIZES_A_TABLE = 3  # more would not fit in 80 columns
 
 
 def _of_scale(flag: str, metavar: str, description: str, **limits: Any) -> Any:
-    return typer.Option(flag, metavar=metavar, help=f"For scale: {description}", **limits)
+    return typer.Option(
+        flag, metavar=metavar, help=description, rich_help_panel=Heading.SCALE, **limits
+    )
 
 
 @command(*ENCODING, "text_field", "k", *ENGINE)
@@ -29,25 +34,33 @@ def bench(
         Literal["speed", "scale"], typer.Argument(metavar="[speed|scale]", show_default=False)
     ] = "speed",
     paths: Annotated[
-        list[str] | None, typer.Argument(metavar="[PATH]...", help="For scale: the real text.")
+        list[str] | None,
+        typer.Argument(metavar="[PATH]...", help="For scale: the real text to start from."),
     ] = None,
     shape: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="Random weights of a published shape, e.g. mamba2-130m."),
+        typer.Option(
+            metavar="NAME",
+            help="Use random weights of a published architecture, such as mamba2-130m.",
+        ),
     ] = None,
     repeats: Annotated[int, typer.Option(metavar="N", min=1, help="Runs of each measurement.")] = 5,
     sizes: Annotated[
-        list[int] | None, _of_scale("--size", "N", "a store's chunks; repeatable.", min=1)
+        list[int] | None,
+        _of_scale("--size", "N", "The number of chunks in a store; repeatable.", min=1),
     ] = None,
     real: Annotated[
-        int | None, _of_scale("--real", "N", "the most chunks of real text to embed.", min=1)
+        int | None, _of_scale("--real", "N", "Maximum chunks of real text to embed.", min=1)
     ] = None,
-    questions: Annotated[Path | None, _of_scale("--questions", "FILE", "one on each line.")] = None,
+    questions: Annotated[
+        Path | None, _of_scale("--questions", "FILE", "Questions, one per line.")
+    ] = None,
     keep: Annotated[
-        Path | None, _of_scale("--keep", "DIR", "build the stores there, or use those there.")
+        Path | None,
+        _of_scale("--keep", "DIR", "Build the stores in this folder, or reuse those in it."),
     ] = None,
 ) -> None:
-    """Measure speed, or how it holds up with scale.
+    """Measure speed, or how it scales with the size of the store.
 
     speed, the default, times encoding, decoding and the first token. scale builds stores of
     10,000, 100,000 and 1,000,000 chunks, which takes 40 minutes and 5 GB, and times whole
@@ -85,16 +98,16 @@ def _print_scale(result: "Scale") -> None:
     for first in range(0, len(result.sizes), SIZES_A_TABLE):
         _print_sizes(result.sizes[first : first + SIZES_A_TABLE])
         say()
-    say("A made-up chunk joins parts of two real ones, and its vector is their sum.")
+    say("A synthetic chunk joins parts of two real ones, and its vector is their sum.")
 
 
 def _print_sizes(sizes: list["Size"]) -> None:
     rows = [
         ("chunks", *(f"{size.chunks:,}" for size in sizes)),
-        ("of them made up", *(f"{size.made_up:,}" for size in sizes)),
+        ("of which synthetic", *(f"{size.made_up:,}" for size in sizes)),
         ("on disk", *(human_bytes(size.bytes) for size in sizes)),
-        ("recall at 10, by meaning", *(f"{size.recall_by_meaning:.3f}" for size in sizes)),
-        ("recall at 10, by words", *(f"{size.recall_by_words:.3f}" for size in sizes)),
+        ("recall@10, dense", *(f"{size.recall_by_meaning:.3f}" for size in sizes)),
+        ("recall@10, BM25", *(f"{size.recall_by_words:.3f}" for size in sizes)),
     ]
     for name in sizes[0].commands:
         timed = [size.commands[name] for size in sizes]
@@ -116,5 +129,5 @@ def _print_benchmark(result: "Benchmark") -> None:
     rows = (
         (name, *(f"{x:,.1f}" for x in (s.median, s.least, s.most))) for name, s in samples.items()
     )
-    print_table([("", "median", "least", "most"), *rows], header=True)
+    print_table([("", "median", "min", "max"), *rows], header=True)
     say(f"\nStates give the first token {result.speedup:.1f} times sooner than reading the text.")

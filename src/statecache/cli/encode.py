@@ -1,3 +1,5 @@
+"""`encode`."""
+
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -6,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from msgspec.structs import astuple
 
+from statecache.cli.help import Heading
 from statecache.cli.options import ENCODING, ENGINE, Call, command
 from statecache.cli.terminal import from_here, say
 from statecache.errors import Exit, UsageError
@@ -23,6 +26,7 @@ STDIN = "-"
 @command(
     *(*ENCODING, "include", "exclude", "text_field", "encoding"),
     *("max_state_size", "max_time", "wait", "strict", "ray", "workers", *ENGINE, "store"),
+    everyday=("include", "exclude", "model", "dry_run", "rebuild", "store"),
 )
 def encode(
     call: Call,
@@ -32,23 +36,38 @@ def encode(
     ] = None,
     name: Annotated[
         str | None,
-        typer.Option("--name", metavar="FILE", help="What to call stdin; its suffix is its kind."),
+        typer.Option(
+            "--name",
+            metavar="FILE",
+            help="A file name for stdin; its suffix gives the format.",
+            rich_help_panel=Heading.FILES,
+        ),
     ] = None,
     rebuild: Annotated[
-        bool, typer.Option("--rebuild", help="Allow another model, embedder, codec or chunk size.")
+        bool,
+        typer.Option(
+            "--rebuild", help="Encode again with another model, embedder, codec or chunk size."
+        ),
     ] = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Say what would be done, and change nothing.")
+        bool, typer.Option("--dry-run", help="Show what would be done, and change nothing.")
     ] = False,
     stamp: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Touch it when the contents change.")
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Touch this file when the store's contents change.",
+            rich_help_panel=Heading.LONG_RUNS,
+        ),
     ] = None,
 ) -> None:
-    """Read files once, and store each chunk's state.
+    """Add files to the store, and bring it up to date.
 
-    Each PATH joins the store's sources. Then whatever has changed in any source is encoded.
+    Each PATH is remembered, and whatever has changed under any remembered path is encoded: split
+    into chunks, and read by the model, whose state is stored for each chunk.
+
     It reads text, code, PDF, office files, web pages, books, mail, tables and JSON. In a folder it
-    leaves out keys, credentials, links to elsewhere and what git ignores: --dry-run lists them.
+    skips keys, credentials, links that lead outside and what git ignores; --dry-run lists them.
     """
     from statecache.ingest import encode as ingest
     from statecache.ingest.options import Options
@@ -83,7 +102,7 @@ def print_encoded(result: "Encoded") -> None:
     _print_left_out(result.left_out)
     outcomes = ((name, getattr(counts, name)) for name in counts.__struct_fields__)
     say("documents  " + (", ".join(f"{n:,} {name}" for name, n in outcomes if n) or "none"))
-    rest = ((chunks.pending, "pending"), (chunks.capped, "past the size limit"))
+    rest = ((chunks.pending, "pending"), (chunks.capped, "over the size limit"))
     without = "".join(f", {n:,} {why}" for n, why in rest if n)
     say(f"chunks     {chunks.encoded:,} encoded, {chunks.reused:,} reused{without}")
     if result.tokens:

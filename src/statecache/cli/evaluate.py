@@ -1,9 +1,12 @@
+"""`eval`, and its tables."""
+
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from statecache.cli.help import Heading
 from statecache.cli.options import ENGINE, Assignments, Call, command, parse_assignments
 from statecache.cli.terminal import one_line, print_table, say
 from statecache.errors import UsageError
@@ -25,13 +28,15 @@ _HEADINGS = {
     "log_perplexity": "log-perplexity",
     "random_order": "random order",
     "majority_vote": "majority vote",
-    "leave_one_in": "one in",
-    "leave_one_out": "one out",
+    "leave_one_in": "leave one in",
+    "leave_one_out": "leave one out",
 }
 
 
 def _rows_by(setting: str, values: str) -> Any:
-    return typer.Option(flag_name(setting), metavar="A,B", help=f"A row for each: {values}.")
+    return typer.Option(
+        flag_name(setting), metavar="A,B", help=values, rich_help_panel=Heading.COMPARED
+    )
 
 
 @command(
@@ -50,33 +55,40 @@ def evaluate(
     call: Call,
     task: Annotated[str, typer.Argument(metavar="TASK", help="A task, or a .toml plan.")],
     data: Annotated[
-        Path, typer.Option(metavar="PATH", help="The set's file, or a folder above it.")
+        Path, typer.Option(metavar="PATH", help="The dataset's file, or a folder that contains it.")
     ],
-    model: Annotated[str | None, _rows_by("model", "reader, builtin, a Hub id or a folder")] = None,
-    chunk_tokens: Annotated[str | None, _rows_by("chunk_tokens", "the most in a chunk")] = None,
-    codec: Annotated[str | None, _rows_by("codec", "auto, fp32, fp16 or int8")] = None,
-    retriever: Annotated[str | None, _rows_by("retriever", "hybrid, dense or bm25")] = None,
-    compose: Annotated[str | None, _rows_by("compose", "a method of `query`")] = None,
-    weighting: Annotated[str | None, _rows_by("weighting", "a weighting of `query`")] = None,
-    reread: Annotated[str | None, _rows_by("reread", "chunks read as text")] = None,
-    k: Annotated[str | None, _rows_by("k", "chunks retrieved; 0 is no context")] = None,
+    model: Annotated[str | None, _rows_by("model", "reader, builtin, Hub ids or folders.")] = None,
+    chunk_tokens: Annotated[
+        str | None, _rows_by("chunk_tokens", "Maximum tokens in a chunk.")
+    ] = None,
+    codec: Annotated[str | None, _rows_by("codec", "auto, fp32, fp16 or int8.")] = None,
+    retriever: Annotated[str | None, _rows_by("retriever", "hybrid, dense or bm25.")] = None,
+    compose: Annotated[str | None, _rows_by("compose", "The methods of `query --compose`.")] = None,
+    weighting: Annotated[
+        str | None, _rows_by("weighting", "uniform, retriever, static or router.")
+    ] = None,
+    reread: Annotated[str | None, _rows_by("reread", "How many chunks to read as text.")] = None,
+    k: Annotated[str | None, _rows_by("k", "How many chunks to retrieve; 0 is no context.")] = None,
     assignments: Assignments = None,
     limit: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Take a random N of the examples.")
+        int | None, typer.Option(metavar="N", min=1, help="Use a random sample of N examples.")
     ] = None,
-    seed: Annotated[int, typer.Option(metavar="N", help="For all that is drawn.")] = 0,
+    seed: Annotated[int, typer.Option(metavar="N", help="Random seed.")] = 0,
     cache_gb: Annotated[
         float,
-        typer.Option(metavar="N", min=0, max=1e6, help="The memory for states made on demand."),
+        typer.Option(
+            metavar="N", min=0, max=1e6, help="Memory for states encoded on demand, in GB."
+        ),
     ] = 2,
     output: Annotated[
-        Path | None, typer.Option("-o", metavar="DIR", help="Write JSON, CSV and a plot there.")
+        Path | None,
+        typer.Option("-o", metavar="DIR", help="Write JSON, CSV and a plot to this folder."),
     ] = None,
 ) -> None:
     """Measure the quality of answers, and their cost.
 
-    --set takes any setting, or a parameter of the task, with one value or several: --set
-    distractors=0,3,7. The tasks:
+    --set takes any setting, or a parameter of the task, with one value or several:
+    `--set distractors=0,3,7`. The tasks are:
     """
     from statecache.eval.export import export
     from statecache.eval.plan import make_plan
@@ -105,9 +117,11 @@ def evaluate(
     call.show(table, _print_evaluation)
 
 
-# After \b, the help keeps its line breaks.
-evaluate.__doc__ = "\n    ".join(
-    [f"{evaluate.__doc__}\n    \b", *(f"{name:14}{about}" for name, (_, about) in TASKS.items())]
+evaluate.function.__doc__ = "\n".join(
+    [
+        f"{evaluate.function.__doc__}",
+        *(f"      {name:14}{about}" for name, (_, about) in TASKS.items()),
+    ]
 )
 
 
@@ -130,15 +144,15 @@ def _print_evaluation(table: "Evaluation") -> None:
         if is_judged or name != "declined" or any(row.scores[name].mean for row in rows)
     }
     quality["vs first"] = column("difference", lambda estimate: spread(estimate, "+"))
-    shares = {"chance": "chance", "recall": "recall", "first five": "recall_at_5"}
+    shares = {"chance": "chance", "recall": "recall", "recall@5": "recall_at_5"}
     if not is_judged and all(row.recall == row.recall_at_5 for row in rows):
-        del shares["first five"]
+        del shares["recall@5"]
     for heading, field in (shares | {"gold": "gold_weight"}).items():
         quality[heading] = column(field, "{:.1f}".format)
-    surer = f"{'right' if is_judged else 'F1'} of the surer half"
+    confident_half = f"{'right' if is_judged else 'F1'} of the confident half"
     trust = {
         "calibration error": column("calibration", lambda found: f"{found.error:.3f}"),
-        surer: column("calibration", lambda found: f"{found.confident_half:.1f}"),
+        confident_half: column("calibration", lambda found: f"{found.confident_half:.1f}"),
     }
     cost = {
         "read": column("tokens_read", "{:,.0f}".format),
@@ -174,7 +188,7 @@ def _print_kinds(settings: Columns, kinds_by_row: "list[dict[str, OfKind]]") -> 
     shares = {
         _HEADINGS.get(name, name): [kind.scores.get(name) for kind in kinds] for name in VERDICTS
     }
-    shares["first five"] = [kind.recall_at_5 for kind in kinds]
+    shares["recall@5"] = [kind.recall_at_5 for kind in kinds]
     columns = {"n": [f"{kind.examples:,}" for kind in kinds]}
     for heading, values in shares.items():
         columns[heading] = ["" if value is None else f"{value:.1f}" for value in values]

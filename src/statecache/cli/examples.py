@@ -1,11 +1,6 @@
-"""Every command, in the order of the help, with the examples at the foot of its own."""
+"""The examples in the help. The tests run them."""
 
-# After \b, the help keeps its line breaks.
-FIRST_STEPS = """\b
-To begin:
-  statecache encode ~/notes
-  statecache query "Who founded the station?"
-"""
+FIRST_STEPS = ["encode ~/notes", 'query "Who founded the station?"']
 
 EXAMPLES = {
     "encode": [
@@ -37,7 +32,3 @@ EXAMPLES = {
     "eval": ["eval own --data answered.jsonl --compose picaso-r,concat -k 1,5"],
     "bench": ["bench --shape mamba2-130m"],
 }
-
-
-def epilog(command: str) -> str:
-    return "\b\nFor example:\n" + "\n".join(f"  statecache {it}" for it in EXAMPLES[command])

@@ -1,22 +1,36 @@
-import sys
-from contextlib import ExitStack
-from functools import partial
-from pathlib import Path
-from typing import Annotated
+"""Asking: `query`, `search` and `choose`."""
 
+import io
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, cast
+
+import msgspec
 import typer
 
 from statecache.answer import MAX_QUESTION_CHARS, check_question
-from statecache.cli.batch import answer_rows, opened_rows
-from statecache.cli.options import ANSWERING, ENGINE, RETRIEVAL, Call, command
-from statecache.cli.sources import AnswerPrinter
-from statecache.cli.terminal import print_json, printing_to
-from statecache.errors import Exit, UsageError
+from statecache.cli.answers import AnswerPrinter, print_found
+from statecache.cli.help import Heading
+from statecache.cli.options import COMPOSITION, DECODING, ENGINE, RETRIEVAL, Call, command
+from statecache.cli.terminal import one_line, print_json, printing_to, safe, say, styled
+from statecache.errors import Exit, InputError, MissError, UsageError, missing_extra
+from statecache.progress import Reporter
+
+if TYPE_CHECKING:
+    from statecache.query.choose import Chooser, Chosen
+Output = Annotated[
+    Path | None, typer.Option("-o", metavar="FILE", help="Write the output to a file, atomically.")
+]
 
 
 @command(
-    *(*RETRIEVAL, "compose", *ANSWERING, "on_miss", "temperature", "seed"),
+    *(*RETRIEVAL, *COMPOSITION, *DECODING, "temperature", "seed"),
     *("model", "embedder", *ENGINE, "store", "server"),
+    everyday=("k", "path", "min_confidence", "batch", "output", "json", "quiet", "store"),
 )
 def query(
     call: Call,
@@ -26,43 +40,61 @@ def query(
     batch: Annotated[
         str | None,
         typer.Option(
-            metavar="FILE", help="JSON Lines with `question` (- is stdin), answered alike."
+            metavar="FILE", help="Answer each `question` of a JSON Lines file; - is stdin."
         ),
     ] = None,
     chunk: Annotated[
         list[str] | None,
-        typer.Option(metavar="ID", help="Use these chunks, in this order; repeatable."),
+        typer.Option(
+            metavar="ID",
+            help="Use these chunks, in this order, and skip retrieval; repeatable.",
+            rich_help_panel=Heading.RETRIEVAL,
+        ),
     ] = None,
     trace: Annotated[
         bool,
-        typer.Option("--trace", help="Print JSON, with token ids and first log-probabilities."),
+        typer.Option(
+            "--trace",
+            help="Print JSON with token ids, and the first token's log-probabilities.",
+            rich_help_panel=Heading.INSPECTION,
+        ),
     ] = False,
     attribute: Annotated[
-        bool, typer.Option("--attribute", help="Measure how much the answer rests on each source.")
+        bool,
+        typer.Option(
+            "--attribute",
+            help="Measure how much each source contributes to the answer.",
+            rich_help_panel=Heading.INSPECTION,
+        ),
     ] = False,
-    output: Annotated[
-        Path | None, typer.Option("-o", metavar="FILE", help="Write there, whole or not at all.")
-    ] = None,
+    output: Output = None,
 ) -> None:
-    """Answer a question from the stored states."""
+    """Answer a question from the store.
+
+    It retrieves the best chunks, composes their cached states, and prints the answer with its
+    passage. If the model is unsure, it says so and shows the closest passages.
+    """
     if (question is None) == (batch is None):
         raise UsageError("give either a question or --batch FILE")
     if question == "-":
         piped = sys.stdin.buffer.read(8 * MAX_QUESTION_CHARS)  # enough to be refused
         question = piped.decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
-    all_sound = True
+    all_valid = True
     with ExitStack() as stack:
         if output:
             stack.enter_context(printing_to(output))
         if question is None:
-            rows = stack.enter_context(opened_rows(str(batch)))
+            rows = stack.enter_context(_opened_rows(str(batch)))
         else:
             check_question(question)
-        cache, options = call.reach(many=question is None), {"chunks": chunk or (), **call.options}
+        cache, options = (
+            call.connect(many=question is None),
+            {"chunks": chunk or (), **call.options},
+        )
         settings = cache.load(**options)
         ask = partial(cache.query, trace=trace, attribute=attribute, **options)
         if question is None:
-            all_sound = answer_rows(rows, lambda row: ask(row["question"]), call.reporter)
+            all_valid = _answer_rows(rows, lambda row: ask(row["question"]), call.reporter)
         elif call.json or trace:
             print_json(ask(question))
         else:
@@ -71,5 +103,116 @@ def query(
             grows = sys.stdout.isatty() and not settings.min_confidence
             answer = ask(question, on_text=printer.grow if grows else None)
             printer.finish(answer, alone=call.quiet)
-    if not all_sound:
+    if not all_valid:
         raise typer.Exit(Exit.SOME_INPUT_BAD)
+
+
+@command(*RETRIEVAL, "embedder", "threads", "store", "server", everyday=("k", "path"))
+def search(call: Call, question: Annotated[str, typer.Argument(metavar="QUESTION")]) -> None:
+    """Show the passages that best match a question."""
+    check_question(question)
+    found = call.connect().search(question, **call.options)
+    call.show(found, partial(print_found, reporter=call.reporter))
+
+
+class _ChoiceRow(msgspec.Struct):
+    question: str
+    choices: list[str] = []  # as the public sets call them
+    options: list[str] = []
+    context: str | list[str] | None = None
+
+
+@command("model", "mask", "positions", *ENGINE, "store", everyday=("options", "context", "model"))
+def choose(
+    call: Call,
+    question: Annotated[str | None, typer.Argument(metavar="[QUESTION]")] = None,
+    options: Annotated[
+        list[str] | None,
+        typer.Option("-c", "--choice", metavar="OPTION", help="An option; give at least two."),
+    ] = None,
+    context: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="A passage to answer from; repeatable.")
+    ] = None,
+    batch: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="JSON Lines with `question` and `choices`; - is stdin."),
+    ] = None,
+    output: Output = None,
+) -> None:
+    """Score a multiple-choice question, regardless of option order.
+
+    It needs the `torch` extra and a transformer: --model, or the store's. It retrieves nothing:
+    give any passages with --context.
+    """
+    from statecache.query.choose import Chooser, check_choice
+
+    if (question is None) == (batch is None) or (batch is not None and (options or context)):
+        raise UsageError("give either a question with its options, or --batch FILE")
+    if question is not None:
+        check_choice(question, options or (), context or ())
+    all_valid = True
+    with ExitStack() as stack:
+        if output:
+            stack.enter_context(printing_to(output))
+        rows = None if batch is None else stack.enter_context(_opened_rows(batch))
+        if not find_spec("torch"):  # before a model is downloaded
+            raise missing_extra("torch", "torch")
+        chooser = Chooser.open(call.store, call.overrides, call.reporter)
+        if rows:
+            all_valid = _answer_rows(rows, lambda row: _choose_in(row, chooser), call.reporter)
+        else:
+            chosen = chooser.choose(str(question), options or (), context or ())
+            call.show(chosen, _print_answer if call.quiet else _print_options)
+    if not all_valid:
+        raise typer.Exit(Exit.SOME_INPUT_BAD)
+
+
+def _choose_in(fields: dict[str, Any], chooser: "Chooser") -> "Chosen":
+    try:
+        row = msgspec.convert(fields, _ChoiceRow)
+    except msgspec.ValidationError as error:
+        raise UsageError(
+            f"{error}: give texts as strings, and several as a list".replace("`", "")
+        ) from error
+    context = [row.context] if isinstance(row.context, str) else row.context or []
+    return chooser.choose(row.question, row.choices or row.options, [*filter(None, context)])
+
+
+def _print_answer(chosen: "Chosen") -> None:
+    say(safe(chosen.answer))
+
+
+def _print_options(chosen: "Chosen") -> None:
+    for each in sorted(chosen.options, key=lambda each: -each.probability):
+        line = f"{each.probability:6.1%}  {one_line(each.option)}"
+        say(styled(line, bold=True) if each.option == chosen.answer else line)
+
+
+@contextmanager
+def _opened_rows(name: str) -> Iterator[io.BufferedReader]:
+    if name == "-":
+        yield cast(io.BufferedReader, sys.stdin.buffer)
+    else:
+        with Path(name).open("rb") as file:
+            yield file
+
+
+def _answer_rows(
+    rows: io.BufferedReader, answer: Callable[[dict[str, Any]], object], reporter: Reporter
+) -> bool:
+    """Print a line for each row, bad ones too, so that the files line up. False if any was bad."""
+    from statecache.corpus.rows import read_rows
+
+    all_valid = True
+    for line, fields, problem in read_rows(rows, "question"):
+        row_id = {"id": fields["id"]} if "id" in fields else {}
+        try:
+            if problem:
+                raise UsageError(problem)
+            print_json(row_id | msgspec.to_builtins(answer(fields)))
+        except (UsageError, MissError) as error:
+            code = error.code if isinstance(error, MissError) else InputError.code
+            message, all_valid = f"line {line}: {error}", False
+            reporter.warn(message)
+            print_json(row_id | {"error": {"code": code, "message": message}})
+    return all_valid

@@ -1,4 +1,4 @@
-"""Printing. Text from documents, file names and models is shown, never obeyed."""
+"""Printing. Documents, file names and answers are escaped, so they cannot control a terminal."""
 
 import io
 import json
@@ -8,6 +8,7 @@ import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -19,6 +20,7 @@ from statecache.progress import Advance, Reporter
 
 # Control codes, the marks that reorder text, and the bytes of a name that is not UTF-8.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+INLINE_CODE = re.compile(r"`[^`]*`")
 
 
 def safe(text: str) -> str:
@@ -51,6 +53,15 @@ def position(line: int | None, page: int | None) -> str:
 
 def one_line(text: str) -> str:
     return safe(re.sub(r"[ \t\r\n]+", " ", text))
+
+
+def wrapped(prose: str, width: int, indent: int = 0) -> list[str]:
+    """Between words, but never within a `command`, which may be copied."""
+    glued = INLINE_CODE.sub(lambda code: code[0].replace(" ", "\0"), prose)
+    lines = textwrap.wrap(
+        glued, width, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False
+    )
+    return [line.replace("\0", " ") for line in lines]
 
 
 def styled(text: str, stream: TextIO | None = None, **style: Any) -> str:
@@ -105,15 +116,11 @@ def _to_stderr(message: str, label: str = "", **style: Any) -> None:
 
 
 def _fitted(line: str, stream: TextIO, indent: int) -> str:
-    """On a terminal, broken between words, but never within a `command` that may be copied."""
+    """Wrapped, on a terminal only."""
     width = os.get_terminal_size(stream.fileno()).columns if stream.isatty() else 0
     if not indent < width < len(line):
         return line
-    glued = re.sub(r"`[^`]*`", lambda command: command[0].replace(" ", "\0"), line)
-    fitted = textwrap.fill(
-        glued, width, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False
-    )
-    return fitted.replace("\0", " ")
+    return "\n".join(wrapped(line, width, indent))
 
 
 class TerminalReporter(Reporter):
@@ -132,7 +139,30 @@ class TerminalReporter(Reporter):
         if self._quiet or not sys.stderr.isatty():
             yield lambda amount: None
             return
-        from statecache.cli.progress_bar import progress_bar
-
-        with progress_bar(title, total, unit) as advance:
+        with _progress_bar(title, total, unit) as advance:
             yield advance
+
+
+@contextmanager
+def _progress_bar(title: str, total: int | None, unit: str) -> Iterator[Advance]:
+    from rich import console, progress, text  # slow to import
+
+    class Rate(progress.ProgressColumn):
+        def render(self, task: progress.Task) -> text.Text:
+            speed = task.speed or 0
+            rate = f"{speed:,.{0 if speed >= 10 else 1}f} {unit}/s"
+            of = unit if total is None else f"of {total:,}"
+            return text.Text(f"{task.completed:,.0f} {of}, {rate}", "progress.data.speed")
+
+    columns = [progress.TextColumn(title), progress.BarColumn(bar_width=12), Rate()]
+    if total is not None:
+        columns += [progress.TimeRemainingColumn(), progress.TextColumn("left")]
+    bar = progress.Progress(
+        *columns,
+        console=console.Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=4,
+    )
+    with bar:
+        yield partial(bar.advance, bar.add_task(title, total=total))

@@ -1,31 +1,44 @@
+"""Making a model: `train` and `calibrate`."""
+
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from statecache.cli.options import Assignments, Call, command, parse_assignments
-from statecache.cli.terminal import safe, say
-from statecache.errors import Exit
-from statecache.progress import counted
+from statecache.cli.options import ENGINE, Assignments, Call, command, parse_assignments
+from statecache.cli.terminal import safe, safe_name, say
+from statecache.errors import Exit, needing_extra
+from statecache.progress import counted, human_bytes
 
 if TYPE_CHECKING:
     from statecache.train.loop import Trained
 
 
-@command("model", "max_time", "threads", "device", "precision")
+@command(
+    "model",
+    "max_time",
+    "threads",
+    "device",
+    "precision",
+    everyday=("output", "data", "model", "max_time"),
+)
 def train(
     call: Call,
     recipe: Annotated[Path, typer.Argument(metavar="RECIPE", help="A TOML file.")],
-    output: Annotated[Path, typer.Option("-o", metavar="DIR", help="Where the model goes.")],
+    output: Annotated[
+        Path, typer.Option("-o", metavar="DIR", help="The folder to write the model to.")
+    ],
     data: Annotated[
         Path, typer.Option(metavar="DIR", help="The folder of the recipe's sources.")
     ] = Path(),
-    seed: Annotated[int | None, typer.Option(metavar="N")] = None,
+    seed: Annotated[
+        int | None, typer.Option(metavar="N", help="Random seed, in place of the recipe's.")
+    ] = None,
     assignments: Assignments = None,
 ) -> None:
-    """Train a model to answer from composed states, or to choose.
+    """Train or fine-tune a model from a recipe.
 
-    Run the same command again to go on from its last checkpoint.
+    It needs the `torch` extra. Run the same command again to resume from the last checkpoint.
     """
     from statecache.train.recipe import read_recipe
 
@@ -35,7 +48,8 @@ def train(
     # A standing precision is meant for answering, and may be one that nothing can train in.
     settings = call.overrides.with_flags(precision=call.overrides.flags.get("precision")).resolve()
 
-    from statecache.train import loop  # after the recipe is checked, as torch is slow to import
+    with needing_extra("torch"):  # after the recipe is checked, as torch is slow to import
+        from statecache.train import loop
 
     result = loop.train(plan, data, output, settings, call.reporter, settings.max_time)
     call.report(result, _print_trained)
@@ -45,6 +59,23 @@ def train(
 
 def _print_trained(result: "Trained") -> None:
     if result.steps_left:
-        say(f"stopped with {counted(result.steps_left, 'step')} left; run it again to go on")
+        say(f"stopped with {counted(result.steps_left, 'step')} left; run it again to resume")
     else:
         say(safe(f"wrote the model to {result.model}; use it with --model"))
+
+
+@command("model", *ENGINE, "store")
+def calibrate(
+    call: Call,
+    output: Annotated[Path, typer.Option("-o", metavar="FILE", help="The file to write.")],
+) -> None:
+    """Calibrate the auto codec for a model, on this store's text.
+
+    Saved as calibration.safetensors in the model's folder, it is used for corpora that are too
+    small to calibrate on. The store is not changed.
+    """
+    from statecache.ingest.calibrate import write_own
+
+    result = write_own(call.store, output, call.overrides, call.reporter)
+    line = f"wrote {safe_name(result.path)}; a state takes {human_bytes(result.state_bytes)}"
+    call.report(result, lambda _: say(line))

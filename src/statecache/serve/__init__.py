@@ -1,1 +1,1 @@
-"""Keeping the model warm behind HTTP or MCP, and asking such a server."""
+"""The HTTP and MCP servers, which keep the model loaded, and the client of the first."""

@@ -1,26 +1,80 @@
-"""OpenAI's chat completions. The user's last message is the question."""
+"""OpenAI's chat completions API. The user's last message is the question."""
 
 import asyncio
+import json
 import secrets
 import threading
 import time
-from collections.abc import AsyncIterator, Callable
-from typing import Any, NamedTuple
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated, Any, Literal, NamedTuple
 
+import msgspec
+from msgspec import Meta
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from statecache.answer import Answer
+from statecache.answer import Answer, check_question
 from statecache.api import StateCache
-from statecache.serve.completion import Completion, read_completion, unsupported
-from statecache.serve.protocol import CLOSEST, DECLINED
-from statecache.serve.requests import Refusal, read_object
-from statecache.serve.responses import as_json, described, json_response
-from statecache.serve.stops import CutStream, cut
-from statecache.serve.warnings import Warnings
+from statecache.decode.generate import TextStreamer
+from statecache.errors import UsageError
+from statecache.serve.bodies import (
+    RequestError,
+    as_json,
+    converted,
+    described,
+    json_response,
+    read_object,
+    within_limits,
+)
+from statecache.serve.protocol import CLOSEST, DECLINED, MOST, REQUEST_SETTINGS, Warnings
 from statecache.serve.workers import Workers, unless_hung_up
+from statecache.settings import SETTING_NAMES
 
 MODEL = "statecache"  # a request's own `model` is ignored: it can load nothing
+MOST_STOPS = 4
+
+# Fields that ask for what cannot be had, and those of their values that ask for nothing. The rest
+# of OpenAI's are hints or labels, or offer tools, which a model is free not to call.
+UNSUPPORTED: dict[str, list[object]] = {
+    "audio": [],
+    "frequency_penalty": [0],
+    "function_call": ["none", "auto"],
+    "logit_bias": [{}],
+    "logprobs": [False],
+    "modalities": [["text"]],
+    "moderation": [],
+    "n": [1],
+    "presence_penalty": [0],
+    "response_format": [{"type": "text"}],
+    "store": [False],
+    "tool_choice": ["none", "auto"],
+    "top_logprobs": [0],
+    "web_search_options": [],
+}
+
+
+class _Part(msgspec.Struct):
+    type: Literal["text"]
+    text: str
+
+
+class _Message(msgspec.Struct):
+    role: str
+    content: Any = None  # only the last one of the user's need be text
+
+
+class _StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
+class Completion(NamedTuple):
+    question: str
+    options: dict[str, Any]  # settings
+    stops: list[str] | None
+    top_p: float
+    stream: bool
+    include_usage: bool
 
 
 class _Finished(NamedTuple):
@@ -41,11 +95,11 @@ class Chat:
     async def model(self, request: Request) -> Response:
         if (name := request.path_params["id"]) != MODEL:
             message = f"there is no model {name[:80]}: use {MODEL}"
-            raise Refusal(404, "model_not_found", message, "model")
+            raise RequestError(404, "model_not_found", message, "model")
         return json_response(self._model)
 
     async def complete(self, request: Request) -> Response:
-        asked = read_completion(await read_object(request))
+        asked = _read_completion(await read_object(request))
         head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time())}
         head["model"] = MODEL
         if asked.stream:
@@ -62,7 +116,7 @@ class Chat:
         cache, stops = self._cache.using(warnings := Warnings(), **asked.options), asked.stops or []
         settings = cache.load()
         if settings.temperature and asked.top_p < 1:  # it cannot change the likeliest token
-            raise unsupported("top_p", 1)
+            raise _unsupported("top_p", 1)
         if asked.stops is not None and settings.decode == "free":
             # A quoting model keeps its own, which is how it has learnt to end an answer.
             cache = cache.using(stop=next(iter(stops), ""))
@@ -149,3 +203,88 @@ def _usage(answer: Answer) -> dict[str, object]:
         "completion_tokens": tokens.generated,
         "total_tokens": tokens.reused + tokens.read + tokens.generated,
     }
+
+
+def _read_completion(fields: dict[str, Any]) -> Completion:
+    def read(name: str, kind: Any, default: object = None) -> Any:
+        with _blaming(name):
+            return converted(fields[name], kind, name) if name in fields else default
+
+    for name, idle in UNSUPPORTED.items():
+        if name in fields and fields[name] not in idle:
+            raise _unsupported(name, *idle)
+    with _blaming("messages"):
+        check_question(question := _question(read("messages", list[_Message], [])))
+
+    options = _settings(fields)
+    for name in ("max_tokens", "max_completion_tokens"):
+        if most := read(name, Annotated[int, Meta(ge=1)]):
+            options["max_tokens"] = min(most, MOST["max_tokens"])  # a ceiling, not a wish
+    if (seed := read("seed", int)) is not None:
+        options["seed"] = seed % 2**64
+    stops = read("stop", str | Annotated[list[str], Meta(max_length=MOST_STOPS)])
+    return Completion(
+        question,
+        options,
+        None if stops is None else _checked_stops([stops] if isinstance(stops, str) else stops),
+        top_p=read("top_p", Annotated[float, Meta(ge=0, le=1)], 1),
+        stream=read("stream", bool, False),
+        include_usage=bool(read("stream_options", _StreamOptions, _StreamOptions()).include_usage),
+    )
+
+
+def _unsupported(name: str, *idle: object) -> RequestError:
+    others = "".join(f", or give {json.dumps(value)}" for value in idle)
+    return RequestError(400, "usage", f"this {name} is not supported: leave it out{others}", name)
+
+
+def _question(messages: list[_Message]) -> str:
+    said = next((it.content for it in reversed(messages) if it.role == "user"), None)
+    if isinstance(said, str):
+        return said
+    return "\n".join(part.text for part in converted(said or [], list[_Part], "the last message"))
+
+
+def _settings(fields: dict[str, Any]) -> dict[str, Any]:
+    """Those that are spelt, and meant, as in statecache.toml."""
+    options: dict[str, Any] = {}
+    for name, value in fields.items():
+        if name in SETTING_NAMES and name not in ("model", "max_tokens", "seed", "stop"):
+            with _blaming(name):
+                options |= within_limits({name: value}, REQUEST_SETTINGS)
+    return options
+
+
+def _checked_stops(stops: list[str]) -> list[str]:
+    with _blaming("stop"):
+        return [within_limits({"stop": stop}, REQUEST_SETTINGS)["stop"] for stop in stops if stop]
+
+
+@contextmanager
+def _blaming(field: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise RequestError(400, error.code, str(error), field) from error
+
+
+def cut(text: str, stops: Sequence[str]) -> str:
+    """OpenAI's `stop`: before the first of `stops` to end, so that no later text moves the cut."""
+    found = [(at + len(stop), at) for stop in stops if (at := text.find(stop)) >= 0]
+    return text[: min(found)[1]].rstrip() if found else text
+
+
+class CutStream:
+    """Passes on the pieces of `cut(text)`, holding back what may be the beginning of a stop."""
+
+    def __init__(self, stops: Sequence[str], give: Callable[[str], None] | None) -> None:
+        self._stops, self._streamer, self._text = stops, TextStreamer("", give), ""
+        self._beginnings = {stop[:n] for stop in stops for n in range(1, len(stop))}
+
+    def add(self, piece: str) -> None:
+        text = self._text = self._text + piece
+        held = max((len(it) for it in self._beginnings if text.endswith(it)), default=0)
+        self._streamer.grow(cut(text, self._stops)[: len(text) - held])
+
+    def finish(self, message: str) -> None:
+        self._streamer.finish(message)

@@ -1,6 +1,7 @@
 """What the server and `query --server` agree on, beside the commands' own JSON."""
 
 from statecache import errors
+from statecache.progress import Reporter
 from statecache.settings import ENVIRONMENT_PREFIX, QUESTION_SETTINGS
 
 TOKEN_VARIABLE = f"{ENVIRONMENT_PREFIX}TOKEN"
@@ -30,3 +31,17 @@ STATUSES: dict[type[errors.StatecacheError], int] = {
 # What a person or a model is told of a declined question, and how many of its sources are named.
 DECLINED = "The documents do not seem to answer this."
 CLOSEST = 3
+
+MOST_WARNINGS, MOST_WARNING_CHARS = 8, 400  # they travel in a header
+
+
+class Warnings(Reporter):
+    """What a command would print on stderr, gathered for one request."""
+
+    def __init__(self) -> None:
+        self.messages: list[str] = []
+
+    def warn(self, message: str) -> None:
+        message = message[:MOST_WARNING_CHARS]
+        if len(self.messages) < MOST_WARNINGS and message not in self.messages:
+            self.messages.append(message)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 
-from statecache.serve.requests import Refusal
+from statecache.serve.bodies import RequestError
 
 Result = TypeVar("Result")
 
@@ -25,7 +25,9 @@ class Workers:
     def start(self, work: Callable[[threading.Event], Result]) -> "asyncio.Future[Result]":
         """Cancelling the result takes `work` out of the queue, or sets its event."""
         if self.pending >= MOST_AT_ONCE + MOST_WAITING:
-            raise Refusal(503, "busy", f"{MOST_WAITING} requests are waiting already: try again")
+            raise RequestError(
+                503, "busy", f"{MOST_WAITING} requests are waiting already: try again"
+            )
         cancel, loop = threading.Event(), asyncio.get_running_loop()
         running = self._threads.submit(work, cancel)
         self.pending += 1

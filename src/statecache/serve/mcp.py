@@ -15,8 +15,7 @@ from pydantic import AfterValidator, Field
 from statecache import __version__
 from statecache.api import StateCache
 from statecache.errors import StatecacheError
-from statecache.serve.protocol import DECLINED, MOST
-from statecache.serve.warnings import Warnings
+from statecache.serve.protocol import DECLINED, MOST, Warnings
 
 Question = Annotated[str, Field(description="A question in plain words.")]
 Count = Annotated[int | None, Field(ge=1, le=MOST["k"], description="How many passages to use.")]

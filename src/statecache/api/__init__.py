@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import copy
 from pathlib import Path
 from queue import SimpleQueue
@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, Any, Self
 from cachetools import LRUCache
 
 from statecache.answer import Answer, Found, check_question
+from statecache.api.messages import in_pythons_terms
 from statecache.errors import UsageError
 from statecache.files import as_paths
 from statecache.progress import SILENT, Reporter
 from statecache.scheduler import Scheduler
 from statecache.session import Session
-from statecache.settings import Overrides, Settings
+from statecache.settings import Overrides, Settings, Values
 from statecache.store.location import locate, named_store, require_own
 
 if TYPE_CHECKING:
@@ -46,17 +47,18 @@ def encode(
 ) -> "Encoded":
     """Add `paths` to the store's sources, and bring it up to date with all of them.
 
-    `settings` are those of docs/settings.md. Files that could not be read are in the result.
+    `settings` are those of docs/reference.md. Files that could not be read are in the result.
     """
     from statecache.ingest import encode as ingest
     from statecache.ingest.options import Options
 
-    folder, overrides = locate(store, config, settings, reporter.warn)
-    if not named_store(store):
-        require_own(folder)
-    named = as_paths([paths] if isinstance(paths, str | os.PathLike) else paths)
-    options = Options.of(overrides, rebuild=rebuild, dry_run=dry_run)
-    return ingest.encode(folder, named, overrides, reporter, options)
+    listed = [paths] if isinstance(paths, str | os.PathLike) else [*(paths or ())]
+    with in_pythons_terms(reporter, settings, store, config, *listed) as reporter:
+        folder, overrides = locate(store, config, settings, reporter.warn)
+        if not named_store(store):
+            require_own(folder)
+        options = Options.of(overrides, rebuild=rebuild, dry_run=dry_run)
+        return ingest.encode(folder, as_paths(listed), overrides, reporter, options)
 
 
 def open_store(
@@ -67,10 +69,11 @@ def open_store(
     **settings: Any,
 ) -> "StateCache":
     """Open `store`, or else the nearest one. `settings` hold for every question."""
-    folder, overrides = locate(store, config, settings, reporter.warn)
-    cache = StateCache(folder, overrides, reporter, many=True)
-    with cache._shared.turn(reporter):  # a missing store, or other settings than its own, fail now
-        return cache
+    with in_pythons_terms(reporter, settings, store, config) as rewording:
+        folder, overrides = locate(store, config, settings, rewording.warn)
+        cache = StateCache(folder, overrides, reporter, many=True, names_flags=False)
+        with cache._shared.turn(rewording):  # a missing store, or a setting that differs, fails now
+            return cache
 
 
 class StateCache:
@@ -80,10 +83,20 @@ class StateCache:
     A method's `options` are settings for that question alone, such as `k=3`.
     """
 
-    def __init__(self, folder: Path, overrides: Overrides, reporter: Reporter, many: bool) -> None:
-        """`many` trades a slower start, and memory for states, for quicker answers."""
+    def __init__(
+        self,
+        folder: Path,
+        overrides: Overrides,
+        reporter: Reporter,
+        many: bool,
+        names_flags: bool = True,
+    ) -> None:
+        """`many` trades a slower start, and memory for states, for quicker answers.
+
+        `names_flags` keeps the flags in messages, for the commands and the servers.
+        """
         self.folder, self._overrides, self._reporter = folder.absolute(), overrides, reporter
-        self._shared = _Shared(self.folder, overrides, many)
+        self._shared, self._names_flags = _Shared(self.folder, overrides, many), names_flags
 
     def __enter__(self) -> Self:
         return self
@@ -92,25 +105,26 @@ class StateCache:
         self.close()
 
     def close(self) -> None:
-        """Let go of the store and the model. A later question would load them again."""
+        """Release the store and the model. A later question would load them again."""
         self._shared.release()
 
     def using(self, reporter: Reporter | None = None, **options: Any) -> "StateCache":
         """The same store and model, with other defaults or another reporter."""
         other = copy(self)
-        other._overrides = self._overrides.for_question(options)
+        with self._reporting(options):
+            other._overrides = self._overrides.for_question(options)
         other._reporter = reporter or self._reporter
         return other
 
     def load(self, *, chunks: Sequence[str] = (), **options: Any) -> Settings:
         """Load now what such a `query` needs, and return the settings that it would have."""
-        with self._shared.turn(self._reporter) as shared:
-            return shared.answerer(self._overrides.for_question(options), chunks).settings
+        with self._answering(options, chunks) as answerer:
+            return answerer.settings
 
     def search(self, question: str, **options: Any) -> Found:
         """The chunks that best match `question`. It loads no language model."""
         check_question(question)
-        with self._shared.turn(self._reporter) as shared:
+        with self._reporting(options, question) as reporter, self._shared.turn(reporter) as shared:
             return shared.searcher(self._overrides.for_question(options)).search(question)
 
     def query(
@@ -130,14 +144,15 @@ class StateCache:
         must ask none itself. Setting `cancel` ends the work with a `CancelledError`.
         """
         check_question(question)
-        with self._shared.turn(self._reporter, cancel) as shared:
-            answerer = shared.answerer(self._overrides.for_question(options), chunks)
+        with self._answering(options, chunks, question, cancel) as answerer:
             return answerer.answer(question, trace=trace, attribute=attribute, on_text=on_text)
 
     def stream(self, question: str, **options: Any) -> Iterator[str | Answer]:
         """As `query`: the answer's text in pieces, then the `Answer`. Closing it stops the work."""
         if {"on_text", "cancel"} & options.keys():
-            raise UsageError("a stream is read and closed: leave out on_text and cancel")
+            raise UsageError(
+                "stream takes no on_text or cancel: iterate over it, and close it to stop"
+            )
         pieces, cancel = SimpleQueue[str | None](), threading.Event()
         with ThreadPoolExecutor(1) as thread:
             answer = thread.submit(
@@ -154,15 +169,35 @@ class StateCache:
         self, chunks: Sequence[str], relevance: Sequence[float] | None = None, **options: Any
     ) -> "State":
         """The model's memory after the chunks of these ids, the most relevant last."""
-        with self._shared.turn(self._reporter) as shared:
-            return shared.answerer(self._overrides.for_question(options), chunks).composed(
-                relevance
-            )
+        with self._answering(options, chunks) as answerer:
+            return answerer.composed(relevance)
 
     def status(self) -> "Status":
         from statecache.maintain.status import status
 
-        return status(self.folder, self._reporter)
+        with self._reporting({}) as reporter:
+            return status(self.folder, reporter)
+
+    @contextmanager
+    def _answering(
+        self,
+        options: Values,
+        chunks: Sequence[str],
+        question: str = "",
+        cancel: threading.Event | None = None,
+    ) -> Iterator["Answerer"]:
+        ids = (chunks,) if isinstance(chunks, str) else tuple(chunks)
+        with (
+            self._reporting(options, question, *ids) as reporter,
+            self._shared.turn(reporter, cancel) as shared,
+        ):
+            yield shared.answerer(self._overrides.for_question(options), ids)
+
+    def _reporting(self, options: Values, *texts: str) -> AbstractContextManager[Reporter]:
+        if self._names_flags:
+            return nullcontext(self._reporter)
+        every = {**self._overrides.standing, **self._overrides.flags, **options}
+        return in_pythons_terms(self._reporter, every, self.folder, *texts)
 
 
 class _Shared:
@@ -206,10 +241,9 @@ class _Shared:
             )
         return self._searchers[key]
 
-    def answerer(self, overrides: Overrides, chunk_ids: Sequence[str]) -> "Answerer":
+    def answerer(self, overrides: Overrides, chunk_ids: tuple[str, ...]) -> "Answerer":
         from statecache.query.query import Answerer  # `search` needs no model
 
-        chunk_ids = (chunk_ids,) if isinstance(chunk_ids, str) else tuple(chunk_ids)
         if (key := repr((overrides, chunk_ids))) not in self._answerers:
             session = self._varied(overrides)
             answerer = Answerer(

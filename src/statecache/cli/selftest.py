@@ -1,12 +1,16 @@
+"""Seeing that an installation works: `demo` and `doctor`."""
+
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+import typer
+
+from statecache.cli.answers import AnswerPrinter
 from statecache.cli.encode import print_encoded
 from statecache.cli.options import ENCODING, ENGINE, Call, command
-from statecache.cli.sources import AnswerPrinter
-from statecache.cli.terminal import print_json, say, styled
-from statecache.errors import DownloadError
+from statecache.cli.terminal import print_json, print_table, say, short_commits, styled
+from statecache.errors import DownloadError, Exit
 from statecache.progress import Reporter
 from statecache.settings import BUILTIN, NO_EMBEDDER, Overrides
 
@@ -25,7 +29,7 @@ def demo(call: Call) -> None:
     """Encode sample documents, and answer questions about them."""
     from statecache.ingest.encode import encode
 
-    overrides, reporter = _with_what_can_be_had(call.overrides, call.reporter), call.reporter
+    overrides, reporter = _with_fallbacks(call.overrides, call.reporter), call.reporter
     with tempfile.TemporaryDirectory(prefix="statecache-demo-") as folder:
         encoded = encode(Path(folder), [DOCUMENTS], overrides, reporter)
         with replace(call, store=Path(folder), overrides=overrides).open(many=False) as cache:
@@ -46,7 +50,7 @@ def demo(call: Call) -> None:
         )
 
 
-def _with_what_can_be_had(overrides: Overrides, reporter: Reporter) -> Overrides:
+def _with_fallbacks(overrides: Overrides, reporter: Reporter) -> Overrides:
     """Only a default is replaced: a model that the user has named must work, or fail."""
     from statecache.model.folder import find_model
     from statecache.retrieve.embedder import find_embedder
@@ -64,3 +68,18 @@ def _with_what_can_be_had(overrides: Overrides, reporter: Reporter) -> Overrides
                 )
                 overrides = overrides.with_flags(**{name: fallback})
     return overrides
+
+
+@command("model", *ENGINE, "store")
+def doctor(call: Call) -> None:
+    """Show the back end, and check that the model loads and runs."""
+    from statecache.maintain.doctor import examine
+
+    report = examine(call.store, call.overrides)
+    if call.json:
+        print_json(report)
+    else:
+        shown = (check for check in report.checks if not (call.quiet and check.ok))
+        print_table(("ok" if c.ok else "FAILED", c.name, short_commits(c.detail)) for c in shown)
+    if not report.ok:
+        raise typer.Exit(Exit.FAILED)

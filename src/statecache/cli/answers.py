@@ -1,13 +1,13 @@
-"""Sources and answers, as a person reads them."""
+"""Answers and their sources, laid out for a terminal."""
 
 import re
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from statecache.cli.layout import FENCE, laid_out, unwrapped
 from statecache.cli.terminal import (
+    INLINE_CODE,
     from_here,
     one_line,
     position,
@@ -16,6 +16,7 @@ from statecache.cli.terminal import (
     say,
     staleness,
     styled,
+    wrapped,
 )
 from statecache.progress import Reporter, counted
 from statecache.serve.protocol import CLOSEST, DECLINED
@@ -31,6 +32,13 @@ LOW_CONFIDENCE = 0.3
 INDENT = "    "
 _OPEN, _CLOSE = "\x02", "\x03"  # mark the answer through wrapping; safe text has neither
 
+# Prose is wrapped anew, and what may be code keeps its lines. These tell the two apart.
+WRAPPED_CHARS = 40  # a line that is shorter was ended on purpose
+_FENCE = re.compile(r"\s*(```|~~~)")
+_NOT_PROSE = re.compile(r"$|\s|[#>|$%]|[-*+•]\s|\w{1,2}[.)]\s|[-=~]{3}")  # at a line's start
+_SIGNS_OF_CODE = re.compile(r"\s--?[a-zA-Z]|[=|\\{}\t]|&&|\$[A-Za-z(]|[^\s.!?] {3}")
+_SENTENCE_END = re.compile(r"""[^\s.][.!?:]["'”’)*_]*\s*$|\w[.!?] +[A-Z][^\n]*$|[。！？]""")  # noqa: RUF001
+
 
 def print_found(found: "Found", reporter: Reporter) -> None:
     for source, place in zip(found.sources, _places(found.sources), strict=True):
@@ -41,7 +49,7 @@ def print_found(found: "Found", reporter: Reporter) -> None:
 
 
 class AnswerPrinter:
-    """Prints an answer as it grows, if it is told of that, and then what it rests on."""
+    """Prints an answer, piece by piece if `grow` is called, and then its sources."""
 
     def __init__(self, settings: Settings, reporter: Reporter) -> None:
         self._settings, self._reporter = settings, reporter
@@ -72,14 +80,14 @@ class AnswerPrinter:
         if alone or not answer.sources:
             return
         if not answer.declined:
-            _print_grounds(answer)
+            _print_evidence(answer)
         self._print_facts(answer)
         _note_stale(answer.sources, self._reporter)
 
     def _print_answer(self, answer: "Answer", fitted: bool) -> None:
         text = _shown(_in_its_lines(answer) if self._is_quotation else answer.answer)
         if fitted and not self._shown and "\n" not in text and not _is_in_code(answer):
-            text = "\n".join(laid_out(text, _width()))
+            text = "\n".join(_laid_out(text, _width()))
         self._show(text)
         say()
 
@@ -110,14 +118,14 @@ def _print_closest(sources: Sequence["Source"]) -> None:
         _print_lines(_preview(source))
 
 
-def _print_grounds(answer: "Answer") -> None:
+def _print_evidence(answer: "Answer") -> None:
     """The answer's passage, and where else to look. A weight would read as a certainty."""
     sources, places = answer.sources, _places(answer.sources)
     if quote := answer.quote:
         say(f"\n  From {places[quote.source]}")
         _print_lines(_passage(sources[quote.source], quote))
     else:
-        say(f"\n  The answer is no quotation. The closest passage is {places[0]}")
+        say(f"\n  The answer is not a quote. The closest passage is {places[0]}")
         _print_lines(_preview(sources[0], 2 * CONTEXT_LINES))
     if sources[0].attribution:
         say(styled("\n  What each source adds to the answer's log-probability:", dim=True))
@@ -149,7 +157,7 @@ def _places(sources: Sequence["Source"]) -> list[str]:
 
 def _note_stale(sources: Sequence["Source"], reporter: Reporter) -> None:
     if any(source.stale for source in sources):
-        reporter.note("The store is behind its files: run `statecache encode`.")
+        reporter.note("The store is out of date: run `statecache encode`.")
 
 
 def _in_its_lines(answer: "Answer") -> str:
@@ -159,7 +167,7 @@ def _in_its_lines(answer: "Answer") -> str:
     text = answer.sources[quote.source].text
     if not answer.answer.endswith(quoted := text[quote.start : quote.end]):
         return answer.answer
-    first, *rest = unwrapped(text)[quote.start : quote.end].split("\n")
+    first, *rest = _unwrapped(text)[quote.start : quote.end].split("\n")
     lines = [text[text.rfind("\n", 0, quote.start) + 1 :], *filter(str.strip, rest)]
     margin = min(len(line) - len(line.lstrip(" \t")) for line in lines)
     verdict = answer.answer.removesuffix(quoted)  # a yes or a no
@@ -175,7 +183,7 @@ def _passage(source: "Source", quote: "Quote") -> list[str]:
     """With the answer underlined, or named if it is long. Nothing if there is no more to it."""
     text = source.text
     before, quoted, after = text[: quote.start], text[quote.start : quote.end], text[quote.end :]
-    is_long = len(quoted.split()) > SHORT_WORDS or "\n" in unwrapped(text)[quote.start : quote.end]
+    is_long = len(quoted.split()) > SHORT_WORDS or "\n" in _unwrapped(text)[quote.start : quote.end]
     # A long answer's full stop stays, since prose is known by it.
     inner = "[the answer above]" + "." * quoted.endswith(".") if is_long else _shown(quoted)
     marked = f"{_shown(before)}{_OPEN}{inner}{_CLOSE}{_shown(after)}"
@@ -191,7 +199,7 @@ def _passage(source: "Source", quote: "Quote") -> list[str]:
 
 def _preview(source: "Source", most: int = PREVIEW_LINES) -> list[str]:
     body = _body(_shown(source.text), source.heading)
-    lines = [line for line in body if line and not FENCE.match(line)]
+    lines = [line for line in body if line and not _FENCE.match(line)]
     room = 2 * _width()  # a row of a table, or a text with no sentences, may be one long line
     clipped = [line if len(line) <= room else line[:room] + " ..." for line in lines[:most]]
     return clipped + ["..."] * (len(lines) > most)
@@ -199,7 +207,7 @@ def _preview(source: "Source", most: int = PREVIEW_LINES) -> list[str]:
 
 def _body(text: str, heading: str | None) -> list[str]:
     """Its lines, but for the headings at its top, which stand beside its place already."""
-    lines = laid_out(text.strip("\n"), _width() - len(INDENT), marks=_OPEN + _CLOSE)
+    lines = _laid_out(text.strip("\n"), _width() - len(INDENT), marks=_OPEN + _CLOSE)
     titles = {"", *_shown(heading or "").split(" > ")}
     is_repeated = (line.strip("#=- ") in titles for line in lines)
     return lines[next((at for at, repeated in enumerate(is_repeated) if not repeated), 0) :]
@@ -216,3 +224,40 @@ def _print_lines(lines: Sequence[str]) -> None:
 
 def _width() -> int:
     return max(20, min(100, shutil.get_terminal_size().columns))
+
+
+def _unwrapped(text: str) -> str:
+    """With spaces for the line breaks within prose, so that every offset stays."""
+    return "\n".join(line for line, _ in _logical_lines(text))
+
+
+def _laid_out(text: str, width: int, marks: str = "") -> list[str]:
+    """`marks` are characters that are no part of the text."""
+    lines = []
+    for line, is_prose in _logical_lines(text, marks):
+        lines += wrapped(line, width) if is_prose else [line.rstrip()]
+    return lines
+
+
+def _logical_lines(text: str, marks: str = "") -> Iterator[tuple[str, bool]]:
+    """Each with whether it is prose. In doubt it is not: that costs only a ragged edge."""
+    lines = text.split("\n")
+    bare = text.translate(dict.fromkeys(map(ord, marks))).split("\n")
+    at, in_fence = 0, False
+    while at < len(lines):
+        end, is_fence = at + 1, bool(_FENCE.match(bare[at]))
+        in_fence ^= is_fence
+        may_be_prose = not (in_fence or is_fence or _NOT_PROSE.match(bare[at]))
+        while may_be_prose and end < len(lines) and _runs_on(bare[end - 1], bare[end]):
+            end += 1
+        words = INLINE_CODE.sub("code", "\n".join(bare[at:end]))
+        if may_be_prose and _SENTENCE_END.search(words) and not _SIGNS_OF_CODE.search(words):
+            yield " ".join(lines[at:end]).replace("\r", " "), True
+        else:
+            yield from ((line, False) for line in lines[at:end])
+        at = end
+
+
+def _runs_on(line: str, following: str) -> bool:
+    is_full = len(line) >= WRAPPED_CHARS and not line.rstrip().endswith(":")
+    return is_full and not (_NOT_PROSE.match(following) or _FENCE.match(following))

@@ -1,22 +1,25 @@
-"""Reading a request's body, within the server's limits."""
+"""Requests read within the server's limits, and responses in the JSON that the commands print."""
 
 import json
+from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from starlette.requests import Request
+from starlette.responses import Response
 
-from statecache.errors import UsageError
-from statecache.serve.protocol import MOST
+from statecache.errors import StatecacheError, UsageError
+from statecache.serve.protocol import MOST, STATUSES
 from statecache.settings import SETTING_NAMES, check_settings
 
 Kind = TypeVar("Kind")
 
 MOST_BODY_BYTES = 2**20
+OPENAI_ROUTES = "/v1/"
 
 
-class Refusal(Exception):
-    """Of the request as such, where a command has no like error."""
+class RequestError(Exception):
+    """A fault of the request itself, for which the commands have no error."""
 
     def __init__(self, status: int, code: str, message: str, field: str | None = None) -> None:
         super().__init__(message)
@@ -25,7 +28,7 @@ class Refusal(Exception):
 
 
 class Fields(msgspec.Struct):
-    """Those that are no settings."""
+    """Those that are not settings."""
 
     question: str = ""
     chunk: list[str] | str = []
@@ -44,7 +47,9 @@ class Asked(NamedTuple):
 
 
 async def read_object(request: Request) -> dict[str, Any]:
-    too_large = Refusal(413, "too_large", f"the body is over {MOST_BODY_BYTES:,} bytes: shorten it")
+    too_large = RequestError(
+        413, "too_large", f"the body is over {MOST_BODY_BYTES:,} bytes: shorten it"
+    )
     if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
         raise too_large
     body = bytearray()
@@ -56,7 +61,7 @@ async def read_object(request: Request) -> dict[str, Any]:
         value = json.loads(body)
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"the body is not valid JSON in Unicode ({error}): mend it") from error
+        raise UsageError(f"the body is not valid JSON in Unicode ({error}): correct it") from error
     return {name: it for name, it in converted(value, dict).items() if it is not None}
 
 
@@ -64,7 +69,7 @@ def converted(value: object, kind: type[Kind], what: str = "the body") -> Kind:
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
-        raise UsageError(f"{what} is malformed ({error}): mend it".replace("`", "")) from error
+        raise UsageError(f"{what} is malformed ({error}): correct it".replace("`", "")) from error
 
 
 async def read_asked(request: Request, own: tuple[str, ...], settings: tuple[str, ...]) -> Asked:
@@ -72,7 +77,7 @@ async def read_asked(request: Request, own: tuple[str, ...], settings: tuple[str
     body = await read_object(request)
     fields = converted({name: body.pop(name) for name in own if name in body}, Fields)
     if len(fields.chunks) > MOST["k"]:
-        raise UsageError(f"a server takes at most {MOST['k']} chunks: name fewer")
+        raise UsageError(f"the server accepts at most {MOST['k']} chunks: name fewer")
     fields.defaults = within_limits(fields.defaults, settings)
     return Asked(fields, within_limits(body, (*own, *settings)))
 
@@ -86,7 +91,36 @@ def within_limits(options: dict[str, Any], allowed: tuple[str, ...]) -> dict[str
     options = check_settings(options, "the request")
     for name, most in MOST.items():
         if options.get(name, 0) > most:
-            raise UsageError(f"a server takes a {name} of at most {most:,}: lower it")
+            raise UsageError(f"the server accepts a {name} of at most {most:,}: lower it")
     if options.get("template", "").count("{question}") > 1:
-        raise UsageError("a server takes a template that holds {question} once: shorten it")
+        raise UsageError("the server accepts a template that holds {question} once: shorten it")
     return options
+
+
+def as_json(value: object) -> str:
+    return json.dumps(msgspec.to_builtins(value))
+
+
+def json_response(
+    value: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(as_json(value), status, headers, "application/json")
+
+
+def described(error: BaseException, route: str) -> tuple[int, dict[str, object]]:
+    """Its status and its body. What was not foreseen is only for the server's log."""
+    status, code, message, field = 500, "failed", "the server failed: see its log", None
+    if isinstance(error, RequestError):
+        status, code, message, field = error.status, error.code, str(error), error.field
+    elif isinstance(error, StatecacheError):
+        status, code, message = STATUSES.get(type(error), 500), error.code, str(error)
+    body: dict[str, object] = {"code": code, "message": message}
+    if route.startswith(OPENAI_ROUTES):
+        kind = "invalid_request_error" if status < 500 else "server_error"
+        body |= {"type": kind, "param": field}
+    return status, {"error": body}
+
+
+def error_response(error: Exception, route: str) -> Response:
+    status, body = described(error, route)
+    return json_response(body, status, error.headers if isinstance(error, RequestError) else None)
