@@ -65,7 +65,7 @@ class Growing:
 @pytest.fixture
 def growing(tmp_path, monkeypatch):
     monkeypatch.setattr(indexes, "FEW_TEXTS", 20)
-    monkeypatch.setattr(indexes, "MOST_TEXTS", 1500)
+    monkeypatch.setattr(indexes, "MAX_TEXTS", 1500)
     monkeypatch.setattr(faiss_files, "EXACT_TEXTS", 200)
     warnings = []
     with Store.writing(tmp_path, warnings.append) as store:
@@ -83,7 +83,7 @@ def test_the_index_changes_kind_as_it_grows_and_each_text_is_written_a_few_times
         if batch == 3:
             assert growing.recall() == 1
     assert sum(file.texts for file in written) < 5 * len(growing.windows)
-    assert max(file.texts for file in written) <= indexes.MOST_TEXTS
+    assert max(file.texts for file in written) <= indexes.MAX_TEXTS
     for file in written:
         assert (file.head_bytes == file.bytes) == (file.texts <= faiss_files.EXACT_TEXTS)
     assert files[0].bytes < files[0].texts * 1.5 * 4 * DIMENSIONS / 2

@@ -18,8 +18,15 @@ import xxhash
 from numpy.typing import NDArray
 
 from statecache.corpus.contents import Markup
-from statecache.corpus.outline import outline
-from statecache.corpus.sections import Section, Title, clean_title, joined, sections, shortened
+from statecache.corpus.outline import (
+    Section,
+    Title,
+    clean_title,
+    joined,
+    outline,
+    sections,
+    shortened,
+)
 
 Span = tuple[int, int]
 
@@ -27,7 +34,7 @@ MARGIN = 0.25  # of the limit: the least that a cut should leave on either side
 HEADING_SHARE = 1 / 3  # of the limit: the most that a heading takes
 WHOLE_BLOCK_SHARE = 0.8  # a longer block leaves no room for its lead-in, and may be cut
 USUAL_CHARS_PER_TOKEN = 4
-MOST_CHARS_PER_TOKEN = 10  # a span longer than this allows is split without being tokenised
+MAX_CHARS_PER_TOKEN = 10  # a span longer than this allows is split without being tokenised
 HASHED_CHARS = 64
 
 # Each pattern ends where the next piece of text begins.
@@ -117,7 +124,7 @@ class _Chunker:
             titles = titles_under(self._table_header(start))
             above = joined([title for title in titles if title.start < start])
             lead = above and f"{above}\n"
-            if end - start > MOST_CHARS_PER_TOKEN * limit:
+            if end - start > MAX_CHARS_PER_TOKEN * limit:
                 chars_per_token: float = USUAL_CHARS_PER_TOKEN
             elif end - start > 1 and (tokens := self._count_tokens(lead + text[start:end])) > limit:
                 chars_per_token = (end - start) / tokens
@@ -152,7 +159,7 @@ class _Chunker:
         forced = [*map(kind, _LAST_RESORTS)]
         if self._markup == "code":
             return [*map(kind, (_TOP_LEVEL, _PARAGRAPH, _LINE))], forced
-        held = [*self._held()]
+        held = [*self._unbreakable()]
         lined = [(block.start, block.end) for block in self.outline.blocks if block.is_lined]
         lead_ins = [(block.lead_end, block.start) for block in self.outline.blocks]
         natural = [
@@ -165,7 +172,7 @@ class _Chunker:
         parting = [kind(_LINE, inside=lead_ins), kind(_LINE, inside=held), kind(_SENTENCE)]
         return natural, parting + forced
 
-    def _held(self) -> Iterator[Span]:
+    def _unbreakable(self) -> Iterator[Span]:
         """What stays together: a heading and its text, a block and its lead-in, a block itself."""
         text = self._text
         for heading in self.outline.headings:
@@ -174,7 +181,7 @@ class _Chunker:
         yield from (opening.span(1) for opening in _OPENING.finditer(text))
         room = WHOLE_BLOCK_SHARE * self._limit
         for lead_end, start, end, *_ in self.outline.blocks:
-            is_short = end - start <= MOST_CHARS_PER_TOKEN * room
+            is_short = end - start <= MAX_CHARS_PER_TOKEN * room
             is_whole = is_short and self._count_tokens(text[start:end]) <= room
             yield lead_end, end if is_whole else start
 

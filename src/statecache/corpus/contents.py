@@ -68,7 +68,7 @@ def require_within(size: int, limit: int, subject: str, remedy: str = "split it"
 
 
 @contextmanager
-def naming_damage(format_name: str) -> Iterator[None]:
+def parsing_as(format_name: str) -> Iterator[None]:
     """Parsers fail on a damaged file in more ways than they document."""
     try:
         yield

@@ -3,9 +3,9 @@
 import os
 import re
 import stat
-from importlib import import_module
 from io import BufferedReader, BytesIO
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import NamedTuple
 
 from statecache.corpus.contents import (
@@ -20,11 +20,11 @@ from statecache.corpus.contents import (
     require_within,
 )
 
-MAX_ENCLOSURES = 10  # a message forwarded in a message, and so on
+MAX_NESTING = 10  # a message forwarded in a message, and so on
 
 
 class Kind(NamedTuple):
-    reader: str  # a module of `formats`, imported with its library when first needed
+    reader: str  # `module:function` in `formats`, imported with its library when first needed
     markup: Markup = "plain"
     lines: bool = True  # whether line numbers in the text are those of the file
     max_bytes: int | None = MAX_TEXT_BYTES
@@ -43,28 +43,28 @@ _CODE = """asm awk bash bat c cc cfg clj cmake conf cpp cs css cu cxx dart diff 
     yaml yml zig zsh"""
 # What people call a kind, its suffixes, and how it is read.
 _KINDS = (
-    ("text", _PROSE, Kind("text")),
-    ("Markdown", "md markdown mdown mdx qmd rmd", Kind("markdown", "markdown")),
-    ("source code", _CODE, Kind("text", "code")),
-    ("logs", "log", Kind("log", "code")),
-    ("PDF", "pdf", _binary("pdf", "plain")),
-    ("DOCX", "docx docm dotx", _binary("word", "markdown")),
-    ("ODT", "odt", _binary("odt", "markdown")),
-    ("RTF", "rtf", Kind("rtf", "markdown", lines=False)),
-    ("PPTX", "pptx pptm", _binary("slides", "markdown")),
-    ("HTML", "html htm xhtml", Kind("webpage", "markdown", lines=False)),
-    ("EPUB", "epub", _binary("epub", "markdown")),
-    ("XML", "xml", Kind("xml_file", "code")),
-    ("notebooks", "ipynb", Kind("notebook", "markdown")),
-    ("mail", "eml mht mhtml", Kind("mail", lines=False)),
-    ("mailboxes", "mbox mbx", Kind("mbox", max_bytes=None)),
-    ("spreadsheets", "xlsx xlsm xls ods", _binary("spreadsheet", "plain")),
-    ("CSV, TSV", "csv tsv", Kind("table")),
-    ("JSON", "json", Kind("json_file")),
-    ("JSON Lines", "jsonl ndjson", Kind("json_lines", max_bytes=None)),
+    ("text", _PROSE, Kind("text:read_text")),
+    ("Markdown", "md markdown mdown mdx qmd rmd", Kind("text:read_markdown", "markdown")),
+    ("source code", _CODE, Kind("text:read_text", "code")),
+    ("logs", "log", Kind("text:read_log", "code")),
+    ("PDF", "pdf", _binary("pdf:read_pdf", "plain")),
+    ("DOCX", "docx docm dotx", _binary("office:read_docx", "markdown")),
+    ("ODT", "odt", _binary("office:read_odt", "markdown")),
+    ("RTF", "rtf", Kind("office:read_rtf", "markdown", lines=False)),
+    ("PPTX", "pptx pptm", _binary("slides:read_pptx", "markdown")),
+    ("HTML", "html htm xhtml", Kind("webpage:read_html", "markdown", lines=False)),
+    ("EPUB", "epub", _binary("epub:read_epub", "markdown")),
+    ("XML", "xml", Kind("xml_file:read_xml", "code")),
+    ("notebooks", "ipynb", Kind("notebook:read_notebook", "markdown")),
+    ("mail", "eml mht mhtml", Kind("mail:read_message", lines=False)),
+    ("mailboxes", "mbox mbx", Kind("mail:read_mailbox", max_bytes=None)),
+    ("spreadsheets", "xlsx xlsm xls ods", _binary("spreadsheet:read_spreadsheet", "plain")),
+    ("CSV, TSV", "csv tsv", Kind("table:read_csv")),
+    ("JSON", "json", Kind("json_file:read_json")),
+    ("JSON Lines", "jsonl ndjson", Kind("json_file:read_json_lines", max_bytes=None)),
 )
 _BY_SUFFIX = {suffix: kind for _, suffixes, kind in _KINDS for suffix in suffixes.split()}
-_BY_SUFFIX[""] = Kind("unmarked", max_bytes=None)  # it may be a mailbox
+_BY_SUFFIX[""] = Kind("text:read_suffixless", max_bytes=None)  # it may be a mailbox
 _BY_GZIPPED_SUFFIX = {
     suffix: kind._replace(gzipped=True, max_bytes=kind.max_bytes or MAX_FILE_BYTES)
     for suffix, kind in _BY_SUFFIX.items()
@@ -103,10 +103,10 @@ def read_file(
             yield Problem("it is a pipe or a device; save what it gives to a file")
 
 
-def read_enclosed(name: str, data: bytes, options: Options) -> Contents:
+def read_nested(name: str, data: bytes, options: Options) -> Contents:
     """The same for a file within a file. One of a kind that is not read gives nothing."""
-    if options.depth >= MAX_ENCLOSURES:
-        yield Problem(f"files are nested over the limit of {MAX_ENCLOSURES} deep; save it apart")
+    if options.depth >= MAX_NESTING:
+        yield Problem(f"files are nested over the limit of {MAX_NESTING} deep; save it apart")
     elif kind := kind_of(name):
         inner = options._replace(depth=options.depth + 1)
         yield from _read(BufferedReader(BytesIO(data)), len(data), kind, inner)
@@ -118,7 +118,7 @@ def _open_without_waiting(path: str, flags: int) -> int:
 
 
 def _read(file: BufferedReader, size: int, kind: Kind, options: Options) -> Contents:
-    read = import_module(f"statecache.corpus.formats.{kind.reader}").read
+    read = resolve_name(f"statecache.corpus.formats.{kind.reader}")
     try:
         for item in read(_checked(file, size, kind), options):
             if isinstance(item, Problem) or item.text.strip():

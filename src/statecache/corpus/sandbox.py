@@ -146,7 +146,7 @@ def _serve(pipe: "Connection") -> NoReturn:
         _detach(pipe.fileno())
         while True:
             job, limits = pipe.recv()
-            _impose(limits)
+            _set_limits(limits)
             for batch in _batches(job, limits):
                 pipe.send(batch)
     finally:
@@ -169,7 +169,7 @@ def _detach(keep: int) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 
-def _impose(limits: Limits) -> None:
+def _set_limits(limits: Limits) -> None:
     import resource
 
     signal.setitimer(signal.ITIMER_PROF, limits.processor_s)

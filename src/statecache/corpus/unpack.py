@@ -13,7 +13,7 @@ from statecache.corpus.contents import (
     MAX_FILE_BYTES,
     MAX_TEXT_BYTES,
     Unreadable,
-    naming_damage,
+    parsing_as,
     require_within,
 )
 
@@ -21,8 +21,8 @@ Element = Any  # lxml's, which has no types
 
 BLOCK_BYTES = 1 << 20
 # A parsed tag takes a hundred times its bytes. Real markup packs to a fifth or a fiftieth.
-MAX_SWELLING = 200
-SWELLING_FROM_BYTES = 5_000_000
+MAX_RATIO = 200
+MAX_OVER_RATIO_BYTES = 5_000_000
 OLE_SIGNATURE = b"\xd0\xcf\x11\xe0"  # of Office's old formats, and of its new ones when locked
 _PDF_STREAM = re.compile(rb"stream\r?\n(?=[\x08\x18\x28\x38\x48\x58\x68\x78])")
 _PDF_PICTURE = re.compile(rb"/Subtype\s*/Image|/EmbeddedFile")
@@ -33,7 +33,7 @@ class _Gzip(gzip.GzipFile):
     """Names damage wherever it is met, for the file may change between two passes."""
 
     def read(self, size: int | None = -1) -> bytes:
-        with naming_damage("gzip"):
+        with parsing_as("gzip"):
             return super().read(size)
 
 
@@ -62,13 +62,13 @@ def open_zip(file: BinaryIO) -> zipfile.ZipFile:
 def require_parsable(markup: Iterable[zipfile.ZipInfo], limit: int = MAX_TEXT_BYTES) -> None:
     sizes = [(member.compress_size, member.file_size) for member in markup]
     require_within(sum(size for _, size in sizes), limit, "unpacked, its text is")
-    swollen = (size for packed, size in sizes if size > MAX_SWELLING * packed)
-    _require_little_swelling(sum(swollen))
+    over_ratio = (size for packed, size in sizes if size > MAX_RATIO * packed)
+    _require_no_bomb(sum(over_ratio))
 
 
-def require_modest_streams(pdf: bytes) -> None:
+def require_small_streams(pdf: bytes) -> None:
     """PDFium unpacks a stream whole. This measures the deflated ones, but for pictures."""
-    swollen = end = 0
+    over_ratio = end = 0
     for start in (match.end() for match in _PDF_STREAM.finditer(pdf)):
         head = pdf[max(0, start - 2000) : start].rpartition(b"endobj")[2]
         if start < end or _PDF_PICTURE.search(head):
@@ -78,15 +78,15 @@ def require_modest_streams(pdf: bytes) -> None:
             while end < len(pdf) and not inflater.eof:
                 size += len(inflater.decompress(pdf[end : (end := end + 4096)]))
                 require_within(size, MAX_TEXT_BYTES, "unpacked, a part of it is")
-                _require_little_swelling(swollen + size * (size > MAX_SWELLING * (end - start)))
+                _require_no_bomb(over_ratio + size * (size > MAX_RATIO * (end - start)))
         end = min(end, len(pdf)) - len(inflater.unused_data)
-        swollen += size * (size > MAX_SWELLING * (end - start))
+        over_ratio += size * (size > MAX_RATIO * (end - start))
 
 
-def _require_little_swelling(swollen_bytes: int) -> None:
-    if swollen_bytes > SWELLING_FROM_BYTES:
+def _require_no_bomb(over_ratio_bytes: int) -> None:
+    if over_ratio_bytes > MAX_OVER_RATIO_BYTES:
         raise Unreadable(
-            f"unpacked, it swells over the limit of {MAX_SWELLING} times its size; "
+            f"unpacked, it swells over the limit of {MAX_RATIO} times its size; "
             "save it anew, or exclude it"
         )
 

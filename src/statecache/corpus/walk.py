@@ -9,8 +9,7 @@ from typing import Literal, NamedTuple
 
 import xxhash
 
-from statecache.corpus.gitignore import GIT, GITIGNORE
-from statecache.corpus.patterns import PathFilter
+from statecache.corpus.patterns import GIT, GITIGNORE, PathFilter
 from statecache.corpus.readers import Kind, kind_of
 from statecache.corpus.secrets import is_secret_name
 from statecache.files import signature

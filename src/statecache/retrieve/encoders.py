@@ -52,7 +52,7 @@ class Module(msgspec.Struct):
 
 class Positions(NamedTuple):
     first: int
-    most: int | None  # tokens in a text, if the model's files say
+    max_tokens: int | None  # tokens in a text, if the model's files say
 
 
 def find_encoder(name: str, role: str, *, follow: bool = True) -> Pinned:
@@ -155,7 +155,7 @@ def load_tokenizer(folder: Path) -> tokenizers.Tokenizer:
 
 
 @contextmanager
-def explaining_failure(folder: Path, role: str) -> Iterator[None]:
+def as_model_error(folder: Path, role: str) -> Iterator[None]:
     try:
         yield
     except StatecacheError:
@@ -179,8 +179,8 @@ def inputs(encoding: tokenizers.Encoding) -> Inputs:
     }
 
 
-def open_onnx(found: Pinned, role: str, threads: int, many: bool) -> Run:
-    """The model's first output, for one text. `many` trades a slower start for faster runs."""
+def open_onnx(found: Pinned, role: str, threads: int, bulk: bool) -> Run:
+    """The model's first output, for one text. `bulk` trades a slower start for faster runs."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # counts only before the import
     import onnxruntime as ort
 
@@ -205,7 +205,7 @@ def open_onnx(found: Pinned, role: str, threads: int, many: bool) -> Run:
     extended, as_saved = levels.ORT_ENABLE_EXTENDED, levels.ORT_DISABLE_ALL
     name = f"encoders/{digest(found.digest, ort.__version__, platform.machine())}"
     if prepared := cached_folder(name, save_optimised):
-        opened = session(prepared / "model.onnx", as_saved, disable_prepacking="0" if many else "1")
+        opened = session(prepared / "model.onnx", as_saved, disable_prepacking="0" if bulk else "1")
     else:
         opened = session(path, extended)
     wanted = [argument.name for argument in opened.get_inputs()]

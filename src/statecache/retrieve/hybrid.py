@@ -1,4 +1,4 @@
-"""Retrieval by words, by meaning, or by the sum of the two."""
+"""Hybrid retrieval: BM25, dense vectors, or the sum of their scores."""
 
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from statecache.store.store import Store
 
 COSINE_WEIGHT = 20.0  # puts a cosine on BM25's scale; the sum beats fusing the two rankings
 CANDIDATES = 40  # that each retriever proposes beyond k
-NAME_LEAD = 1.0  # of the best text that holds an exact name, over all that lack it, at the least
+NAME_MARGIN = 1.0  # of the best text that holds an exact name, over all that lack it, at the least
 
 
 class Hit(NamedTuple):
@@ -59,7 +59,7 @@ def best_chunks(
         if not has_every_match:
             bm25 |= by_words.best(limit, _as_ids(set(near) - bm25.keys()))
     scores |= {id: bm25.get(id, 0) + COSINE_WEIGHT * cosines.get(id, 0) for id in bm25 | cosines}
-    _put_first(scores, scores.keys() & named)
+    _boost(scores, scores.keys() & named)
 
     hits: list[Hit] = []
     for text_id in sorted(scores, key=scores.__getitem__, reverse=True):
@@ -70,11 +70,11 @@ def best_chunks(
     return best_first(hits)[:k]
 
 
-def _put_first(scores: dict[int, float], favoured: set[int]) -> None:
+def _boost(scores: dict[int, float], favoured: set[int]) -> None:
     """Raise their scores together, just until the best of them leads."""
     if favoured and (others := scores.keys() - favoured):
         best, rival = (max(scores[id] for id in ids) for ids in (favoured, others))
-        scores |= {id: scores[id] + max(0, rival + NAME_LEAD - best) for id in favoured}
+        scores |= {id: scores[id] + max(0, rival + NAME_MARGIN - best) for id in favoured}
 
 
 def _as_ids(text_ids: Iterable[int]) -> Ids:

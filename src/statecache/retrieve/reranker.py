@@ -1,4 +1,4 @@
-"""A cross-encoder, which reads the question and a chunk together: slow, but the best judge."""
+"""A cross-encoder, which reads the question and a chunk together: slow, but the most accurate."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +8,7 @@ from statecache.errors import ModelError
 from statecache.retrieve import encoders
 from statecache.retrieve.hybrid import Hit, best_first
 
-PAIR_PIECES = 512  # of a longer pair, the longer text loses its end
+MAX_PAIR_TOKENS = 512  # of a longer pair, the longer text loses its end
 
 
 class Reranker:
@@ -16,14 +16,14 @@ class Reranker:
         pinned = encoders.find_encoder(name, "reranker", follow=False)
         folder = Path(pinned.folder)
         weights = encoders.weights_file(folder, "reranker")
-        with encoders.explaining_failure(folder, "reranker"):
+        with encoders.as_model_error(folder, "reranker"):
             self._tokenizer = encoders.load_tokenizer(folder)
-            most = encoders.positions(folder).most or PAIR_PIECES
-            self._tokenizer.enable_truncation(min(most, PAIR_PIECES))
+            max_tokens = encoders.positions(folder).max_tokens or MAX_PAIR_TOKENS
+            self._tokenizer.enable_truncation(min(max_tokens, MAX_PAIR_TOKENS))
             self._run = (
                 _open_torch(folder, threads)
                 if weights.name == encoders.TORCH_FILE
-                else encoders.open_onnx(pinned, "reranker", threads, many=True)
+                else encoders.open_onnx(pinned, "reranker", threads, bulk=True)
             )
             if self._logits("a", "b").size != 1:
                 raise ModelError(f"{name} gives a pair no single score: use a cross-encoder")

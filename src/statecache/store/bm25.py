@@ -1,4 +1,4 @@
-"""Search by words.
+"""Keyword search: BM25, and exact names.
 
 FTS5 scores every text that holds any of a question's words, and reads each word's whole list to
 count it. In a large store that takes seconds. So there the rarer words choose candidates, common
@@ -7,8 +7,10 @@ ones are counted in a sample, and the same formula is applied to the candidates 
 
 import json
 import math
+import re
 import sqlite3
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
 from functools import cached_property, partial
@@ -29,9 +31,21 @@ WINDOWS, WINDOW_IDS = 16, 1024
 K1, B, LEAST_IDF = 1.2, 0.75, 1e-6  # as in FTS5
 
 # Common in questions but rare in documents, so BM25 would take them for telling words.
-_ASKING_WORDS = "what which who whom whose when where why how do does did i me my we our you your"
-_ASKING = frozenset(_ASKING_WORDS.split())
+_QUESTION_WORDS = "what which who whom whose when where why how do does did i me my we our you your"
+_STOP_WORDS = frozenset(_QUESTION_WORDS.split())
 _HAVING = "FROM words WHERE words MATCH ?"
+
+MAX_NAMES = 8  # of one question
+READ_TEXTS = 5_000  # for each name
+
+_MAYBE_NAME = re.compile(r"[\w.-]+", re.ASCII)
+_NAME = re.compile(
+    r"^--?[a-z]"  # a flag
+    r"|[a-z\d]_+[a-z\d]"  # an identifier
+    r"|\d\.\d|\w\w\.\w"  # a version, a file or an attribute, but not "e.g."
+    r"|[a-z]-?\d{3}",  # an error's code
+    re.IGNORECASE,
+)
 
 
 class Bm25:
@@ -42,7 +56,7 @@ class Bm25:
         self._searchable = partial(searchable, folded=catalog.format > 1)
         words = list(dict.fromkeys(_words(self._searchable(question).lower())))
         # Quoted, no word is an operator.
-        self._terms = [f'"{word}"' for word in [w for w in words if w not in _ASKING] or words]
+        self._terms = [f'"{word}"' for word in [w for w in words if w not in _STOP_WORDS] or words]
         totals = catalog.value("SELECT block FROM words_data WHERE id = 1")  # FTS5's own record
         self._texts, self._tokens, *_ = *_varints(totals or b""), 0, 0
 
@@ -99,22 +113,22 @@ class Bm25:
         return max(math.log((self._texts - count + 0.5) / (count + 0.5)), LEAST_IDF)
 
     def _candidates(self, count: int, among: Ids | None) -> Ids:
-        rough, postings = np.zeros(self._last_id + 1, np.float32), 0.0
-        wanted = np.arange(len(rough)) if among is None else among
+        estimates, postings = np.zeros(self._last_id + 1, np.float32), 0.0
+        wanted = np.arange(len(estimates)) if among is None else among
         within, ends = f"{_HAVING} AND rowid BETWEEN ? AND ?", wanted[[0, -1]].tolist()
         for term in sorted(self._terms, key=self._counts.__getitem__):
             postings += self._counts[term]
-            if postings > SEEN_POSTINGS and np.count_nonzero(rough[wanted]) >= count:
+            if postings > SEEN_POSTINGS and np.count_nonzero(estimates[wanted]) >= count:
                 break
             if postings > SCORED_POSTINGS:
                 ids = select_ids(self._catalog, f"SELECT rowid AS id {within}", term, *ends)
-                rough[ids] += self._idf(term)
+                estimates[ids] += self._idf(term)
             elif rows := self._catalog.rows(f"SELECT rowid, -bm25(words) {within}", term, *ends):
                 scored, scores = zip(*rows, strict=True)
-                rough[[*scored]] += scores
-        matching = wanted[rough[wanted] > 0]
+                estimates[[*scored]] += scores
+        matching = wanted[estimates[wanted] > 0]
         if len(matching) > count:
-            matching = matching[np.argpartition(-rough[matching], count)[:count]]
+            matching = matching[np.argpartition(-estimates[matching], count)[:count]]
         return matching
 
     def _scores(self, text_ids: Ids) -> dict[int, float]:
@@ -160,3 +174,42 @@ def _varints(data: bytes) -> Iterator[int]:
         if byte < 0x80:
             yield value
             value = 0
+
+
+def _names_in(question: str) -> list[str]:
+    words = (word.rstrip(".-").lstrip(".") for word in _MAYBE_NAME.findall(question))
+    return [*dict.fromkeys(filter(_NAME.search, words))][:MAX_NAMES]
+
+
+def texts_naming(catalog: Catalog, question: str, among: Ids | None) -> list[int]:
+    """Those that hold whole the most of the question's names, such as --dry-run and E1042.
+
+    The index knows only a name's parts. It finds the texts that have those in a row, and their own
+    characters decide.
+    """
+    held = Counter(id for name in _names_in(question) for id in _holders(catalog, name, among))
+    most = max(held.values(), default=0)
+    return [text_id for text_id, count in held.items() if count == most]
+
+
+def _holders(catalog: Catalog, name: str, among: Ids | None) -> list[int]:
+    sql = f"""
+        SELECT id, {indexed_text(catalog)} FROM words CROSS JOIN texts ON id = words.rowid
+        WHERE words MATCH ?1
+        AND (?2 IS NULL OR +words.rowid IN (SELECT value FROM json_each(?2))) LIMIT ?3"""
+    version = re.fullmatch(r"[vV]?(\d+\.\d.*)", name)  # is written with a v, and without
+    spellings = [version[1], f"v{version[1]}"] if version else [name]
+    phrases = " OR ".join(f'"{spelling}"' for spelling in spellings)
+    ids = None if among is None else json.dumps(among.tolist())
+    is_held = re.compile("|".join(map(_whole, spellings)), re.ASCII).search
+    return [id for id, text in catalog.execute(sql, phrases, ids, READ_TEXTS) if is_held(text)]
+
+
+def _whole(name: str) -> str:
+    """A pattern that no longer name matches: 1.2.10 is not in 1.2.10.3, but is in 1.2.10-beta."""
+    is_short_flag = len(name) == 2
+    spelt = re.escape(name).replace("_", r"\\?_")  # as Markdown may escape it
+    spelt = spelt if is_short_flag else f"(?i:{spelt})"
+    if "-" in name:
+        return rf"(?<![\w-]){spelt}(?!-?\w)"
+    return rf"(?<!\w)(?<!\d\.){spelt}(?!\w|\.\d)"

@@ -6,10 +6,10 @@ import msgspec
 
 from statecache.errors import DamagedStoreError
 from statecache.files import bytes_digest
-from statecache.store.catalog import Catalog
+from statecache.store.catalog import Tables
 
 SAMPLE_TEXTS = 256
-LEAST_FAMILIAR_SHARE = 0.1
+MIN_OVERLAP = 0.1
 
 Origin = Literal["corpus", "model", "int8"]
 
@@ -20,10 +20,7 @@ class Calibrated(msgspec.Struct, frozen=True):
     digest: str | None  # of its bytes; int8 has none
 
 
-class Calibrations:
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
-
+class Calibrations(Tables):
     def sample(self) -> list[str]:
         """Chosen by digest: at random, yet alike for alike corpora. A small store has too few."""
         sql = "SELECT text FROM texts ORDER BY digest LIMIT ?"
@@ -50,21 +47,23 @@ class Calibrations:
             self.drop()
             row = (origin, state_bytes, data and bytes_digest(data), data)
             self._catalog.execute("INSERT INTO calibration VALUES (?, ?, ?, ?)", *row)
-            self._catalog.set_fact("calibrated_on", self._marks() if origin == "corpus" else [])
+            self._catalog.set_fact(
+                "calibrated_on", self._sample_digests() if origin == "corpus" else []
+            )
 
     def could_improve(self) -> bool:
         """Whether there is text enough, and it is mostly not what the calibration was made on."""
-        marks, former = self._marks(), self._catalog.fact("calibrated_on")
-        if not self.current() or len(marks) < SAMPLE_TEXTS:
+        digests, former = self._sample_digests(), self._catalog.fact("calibrated_on")
+        if not self.current() or len(digests) < SAMPLE_TEXTS:
             return False
-        return len({*marks} & {*former}) < LEAST_FAMILIAR_SHARE * SAMPLE_TEXTS
+        return len({*digests} & {*former}) < MIN_OVERLAP * SAMPLE_TEXTS
 
     def drop(self) -> None:
         self._catalog.execute("DELETE FROM calibration")
         self._catalog.execute("DELETE FROM shards")
         self._catalog.note_change()
 
-    def _marks(self) -> list[str]:
+    def _sample_digests(self) -> list[str]:
         """Of the sample's texts."""
         sql = "SELECT substr(digest, 1, 12) FROM texts ORDER BY digest LIMIT ?"
         return self._catalog.column(sql, SAMPLE_TEXTS)

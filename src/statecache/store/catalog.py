@@ -24,7 +24,7 @@ APPLICATION_ID = int.from_bytes(b"stca")
 COMMIT_EVERY_S = 2.0
 PATIENCE_S = 60.0
 # A writer that waits for readers to leave keeps new ones out, so it waits in short turns.
-WRITER_TURN_S = 0.5
+WRITER_TIMEOUT_S = 0.5
 PAGES_FREED_AT_ONCE = 4096
 START_AFRESH = "move the store aside, then run `statecache encode` with its sources"
 
@@ -63,7 +63,7 @@ class Catalog:
                 uri=True,
                 isolation_level=None,
                 check_same_thread=False,  # threads that share a store take turns
-                timeout=WRITER_TURN_S if writer else PATIENCE_S,
+                timeout=WRITER_TIMEOUT_S if writer else PATIENCE_S,
             )
             self._stat = None if is_private else path.stat()
             is_ours = self.value("PRAGMA application_id") == APPLICATION_ID
@@ -220,3 +220,10 @@ class Catalog:
             raise StatecacheError(
                 f"cannot use {self.path} ({error}): check its permissions and the free space"
             ) from error
+
+
+class Tables:
+    """The base of the classes that each hold the queries of a few tables."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog, self._store = catalog, catalog.path.parent

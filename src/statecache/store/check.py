@@ -1,4 +1,4 @@
-"""Finding damage, and mending the catalog.
+"""Finding damage, and repairing the catalog.
 
 A check changes nothing, and holds up a writer only while it copies the catalog. SQLite checks its
 own structure, but has no checksums.
@@ -74,7 +74,7 @@ def mend_catalog(catalog: Catalog) -> int:
     """Drop damaged rows, and make all that is derived again. Returns how many texts were lost."""
     catalog.execute("REINDEX")
     for text_id in (lost := _bad_texts(catalog)):
-        _have_read_again(catalog, text_id)
+        _mark_for_rereading(catalog, text_id)
         catalog.execute("DELETE FROM chunks WHERE text_id = ?", text_id)
         catalog.execute("DELETE FROM texts WHERE id = ?", text_id)
     catalog.execute(f"DELETE {_BAD_VECTORS}")
@@ -114,7 +114,7 @@ def _bad_texts(catalog: Catalog) -> list[int]:
     return [id for id, kept, text in rows if digest(text.decode(errors="replace")).encode() != kept]
 
 
-def _have_read_again(catalog: Catalog, text_id: int) -> None:
+def _mark_for_rereading(catalog: Catalog, text_id: int) -> None:
     """The next `encode` takes the text from its file."""
     documents = "SELECT document_id FROM chunks WHERE text_id = ?"
     files = f"SELECT file_id FROM documents WHERE id IN ({documents})"

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from statecache.files import digest, file_digest, signature
-from statecache.store.catalog import Catalog, DamagedCatalogError
+from statecache.store.catalog import DamagedCatalogError, Tables
 
 _PLACES = """chunks
     JOIN documents ON documents.id = document_id
@@ -73,10 +73,7 @@ class FileSummary(NamedTuple):
     states: int  # chunks that have one
 
 
-class Chunks:
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
-
+class Chunks(Tables):
     def by_id(self, chunk_id: str) -> Chunk | None:
         return self._first("name = ?", chunk_id)
 
@@ -144,7 +141,7 @@ class Chunks:
         )
 
     def _origin(self, root: bytes, path: bytes, *as_read: str | None) -> Origin:
-        folder = os.path.join(self._catalog.path.parent, os.fsdecode(root))  # noqa: PTH118
+        folder = os.path.join(self._store, os.fsdecode(root))  # noqa: PTH118
         return Origin(folder, os.fsdecode(path), as_read[0], as_read[1], self._is_snapshot)
 
     @cached_property

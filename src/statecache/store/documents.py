@@ -86,9 +86,8 @@ class Documents:
         sql = """
             SELECT id, digest, metadata FROM documents
             WHERE file_id = ? AND key = ? AND reading < ? LIMIT 1"""
-        return next(
-            (Known(*row) for row in self._catalog.rows(sql, file.id, key, file.reading)), None
-        )
+        rows = self._catalog.rows(sql, file.id, key, file.reading)
+        return Known(*rows[0]) if rows else None
 
     def put(
         self, file: File, known: Known | None, document: Document, line: int | None, digest: str
@@ -125,8 +124,7 @@ class Documents:
         return count
 
     def text_id(self, digest: str) -> int | None:
-        text_id: int | None = self._catalog.value("SELECT id FROM texts WHERE digest = ?", digest)
-        return text_id
+        return self._catalog.value("SELECT id FROM texts WHERE digest = ?", digest)
 
     def add_text(self, digest: str, tokens: int, state_key: str, text: str, labels: str) -> int:
         sql = "INSERT INTO texts VALUES (NULL, ?, ?, ?, ?, ?) RETURNING id"

@@ -1,23 +1,64 @@
-"""The FAISS files: which there are, and which are due.
+"""Embeddings as the catalog keeps them, and the FAISS files that are copies of them.
 
-Each is immutable, and covers a range of text ids. Ids only rise, so new texts gather after the last
-file until they are worth one of their own. A file is merged with the next unless it is twice as
-large: there are few, and each text is written a logarithmic number of times.
+Each file is immutable, and covers a range of text ids. Ids only rise, so new texts gather after the
+last file until they are worth one of their own. A file is merged with the next unless it is twice
+as large: there are few, and each text is written a logarithmic number of times.
 """
 
+import json
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from statecache.files import atomic_write, bytes_digest
-from statecache.store.catalog import Catalog
-from statecache.store.vectors import Vectors
+from statecache.store.catalog import Catalog, Tables
+
+PAGE_ROWS = 8192
+
+Rows = list[tuple[int, bytes]]  # a text's id, and its windows
 
 FEW_TEXTS = 1024  # are searched in the catalog sooner than FAISS is imported
-MOST_TEXTS = 2**18  # in a file, which bounds the time and the memory of writing one
-MOST_DEAD_SHARE = 1 / 4
+MAX_TEXTS = 2**18  # in a file, which bounds the time and the memory of writing one
+MAX_DEAD_SHARE = 1 / 4
 ALL_IDS = range(2**63 - 1)
+
+
+class Vectors(Tables):
+    def dimensions(self) -> int:
+        return int(self._catalog.fact("dimensions"))
+
+    def missing(self, after_id: int, limit: int) -> list[tuple[int, str]]:
+        sql = """
+            SELECT id, text FROM needs CROSS JOIN texts ON id = text_id
+            WHERE NOT has_vector AND text_id > ? ORDER BY text_id LIMIT ?"""
+        with self._catalog.transaction():
+            return self._catalog.rows(sql, after_id, limit)
+
+    def count_missing(self) -> int:
+        return int(self._catalog.value("SELECT count(*) FROM needs WHERE NOT has_vector"))
+
+    def commit(self, windows_by_text: Mapping[int, bytes], dimensions: int) -> None:
+        with self._catalog.transaction():
+            sql = "INSERT INTO vectors VALUES (?1, ?2, checksum(?2))"
+            self._catalog.execute_many(sql, windows_by_text.items())
+            self._catalog.set_fact("dimensions", dimensions)
+            self._catalog.note_change()
+
+    def clear(self) -> None:
+        self._catalog.execute("DELETE FROM vectors")
+
+    def rows(self, text_ids: Iterable[int]) -> Rows:
+        sql = """
+            SELECT text_id, windows FROM vectors
+            WHERE text_id IN (SELECT value FROM json_each(?))"""
+        return self._catalog.rows(sql, json.dumps(list(text_ids)))
+
+    def pages(self, ids: range) -> Iterator[Rows]:
+        sql = "SELECT text_id, windows FROM vectors WHERE text_id >= ? AND text_id < ?"
+        rows = self._catalog.execute(sql, ids.start, ids.stop)
+        while page := rows.fetchmany(PAGE_ROWS):
+            yield page
 
 
 class IndexFile(NamedTuple):
@@ -68,7 +109,7 @@ class Indexes:
             files, spans = self.listed(), []
             for file, gap in zip([None, *files], gaps_between(files), strict=True):
                 if file:
-                    is_due = file.dead > (0 if purge else MOST_DEAD_SHARE * file.texts)
+                    is_due = file.dead > (0 if purge else MAX_DEAD_SHARE * file.texts)
                     spans.append(Span(file.ids, file.texts - file.dead, is_due))
                 spans += self._spans_in(gap)
         if files and spans[-1].ids.start > files[-1].last_id and spans[-1].texts <= FEW_TEXTS:
@@ -97,7 +138,7 @@ class Indexes:
                 SELECT text_id FROM needs WHERE has_vector AND text_id >= ? AND text_id < ?
                 ORDER BY text_id LIMIT ?
             )"""
-        while (found := self._catalog.rows(sql, gap.start, gap.stop, MOST_TEXTS)[0])[-1]:
+        while (found := self._catalog.rows(sql, gap.start, gap.stop, MAX_TEXTS)[0])[-1]:
             first_id, last_id, texts = found
             yield Span(range(first_id, last_id + 1), texts, True)
             gap = range(last_id + 1, gap.stop)
@@ -112,9 +153,7 @@ def gaps_between(files: list[IndexFile]) -> Iterator[range]:
 def _merged(spans: list[Span]) -> list[Span]:
     kept: list[Span] = []
     for span in spans:
-        while (
-            kept and kept[-1].texts < 2 * span.texts and kept[-1].texts + span.texts <= MOST_TEXTS
-        ):
+        while kept and kept[-1].texts < 2 * span.texts and kept[-1].texts + span.texts <= MAX_TEXTS:
             before = kept.pop()
             span = Span(range(before.ids.start, span.ids.stop), before.texts + span.texts, True)
         kept.append(span)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from statecache.files import copy_file, digest, file_digest
-from statecache.store.catalog import Catalog
+from statecache.store.catalog import Tables
 from statecache.store.location import GITIGNORE, MODELS, PIPED, SHARDS
 
 # Nothing else is ever deleted, whatever a user keeps in the folder.
@@ -39,10 +39,7 @@ class Listed(NamedTuple):
         return None
 
 
-class Inventory:
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog, self._store = catalog, catalog.path.parent
-
+class Inventory(Tables):
     def listed(self) -> list[Listed]:
         return [Listed(*row) for row in self._catalog.rows("SELECT * FROM listed_files")]
 

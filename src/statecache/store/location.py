@@ -24,7 +24,7 @@ def default_store() -> Path:
     """The working folder's own, else the nearest above it that is the user's, else a new one."""
     own = Path.cwd() / DEFAULT_NAME
     above = (folder / DEFAULT_NAME for folder in own.parents[1:])
-    usable = (store for store in above if os.path.isdir(store) and not _is_anothers(store))
+    usable = (store for store in above if os.path.isdir(store) and not _is_foreign(store))
     return own if os.path.isdir(own) else next(usable, own)
 
 
@@ -49,7 +49,7 @@ def locate(
 
 def require_own(folder: Path) -> None:
     """Of a store that was found and not named, before any text goes into it."""
-    if _is_anothers(folder):
+    if _is_foreign(folder):
         raise InputError(
             f"{folder} belongs to another user, who could read your text there: give --store to "
             "name it, or a store of your own"
@@ -110,11 +110,10 @@ def locked(folder: Path, wait_s: float) -> Iterator[None]:
         yield
 
 
-def _is_anothers(folder: Path) -> bool:
-    """Or another's link."""
-    return os.path.exists(folder) and {folder.stat().st_uid, folder.lstat().st_uid} != {
-        os.geteuid()
-    }
+def _is_foreign(folder: Path) -> bool:
+    """Whether another user owns it, or the link to it."""
+    owners = {folder.stat().st_uid, folder.lstat().st_uid} if os.path.exists(folder) else set()
+    return bool(owners - {os.geteuid()})
 
 
 def _is_free(folder: Path) -> bool:

@@ -1,4 +1,4 @@
-"""Search by meaning. The FAISS files propose texts, and the catalog's exact vectors score them.
+"""Dense search. The FAISS files propose texts, and the catalog's exact vectors score them.
 
 A file has exact vectors while they are few, and else IVF lists of 8-bit codes.
 """
@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 from statecache.arrays import Floats
 from statecache.store import indexes
 from statecache.store.ids import Ids
-from statecache.store.indexes import Indexes, IndexFile, gaps_between
-from statecache.store.vectors import Rows, Vectors
+from statecache.store.indexes import Indexes, IndexFile, Rows, Vectors, gaps_between
 
 EXACT_TEXTS = 16_384
 TRAINING_TEXTS_PER_LIST, TRAINING_ROUNDS = 40, 8
@@ -41,17 +40,14 @@ def build(vectors: Vectors, ids: range, texts: int) -> tuple[memoryview, int]:
         index = faiss.index_factory(dimensions, f"IVF{lists},SQ8", faiss.METRIC_INNER_PRODUCT)
         index.by_residual, index.cp.niter = False, TRAINING_ROUNDS
         index.cp.min_points_per_centroid = 1  # or it prints a warning of its own
-        index.train(_sample(vectors, ids, max(1, texts // (TRAINING_TEXTS_PER_LIST * lists))))
+        one_in = max(1, texts // (TRAINING_TEXTS_PER_LIST * lists))
+        sample = [row for page in vectors.pages(ids) for row in page[::one_in]]
+        index.train(windows_of(sample, dimensions)[0])
     for page in vectors.pages(ids):
         index.add_with_ids(*windows_of(page, dimensions))
     faiss.write_index(index, faiss.PyCallbackIOWriter((file := io.BytesIO()).write))
     in_lists = 0 if is_exact else index.ntotal * (index.code_size + 8)
     return file.getbuffer(), file.tell() - in_lists
-
-
-def _sample(vectors: Vectors, ids: range, one_in: int) -> Floats:
-    rows = [row for page in vectors.pages(ids) for row in page[::one_in]]
-    return windows_of(rows, vectors.dimensions())[0]
 
 
 class MappedIndex:
@@ -131,7 +127,8 @@ class Nearest:
             return
         mapped = self.map_indexes()
         for file, index in mapped.items():
-            wanted = None if among is None else among[slice(*among.searchsorted(_ends(file)))]
+            ends = file.ids.start, file.ids.stop
+            wanted = None if among is None else among[slice(*among.searchsorted(ends))]
             if wanted is None or len(wanted):
                 yield self._proposed(index, vector, limit, wanted)
         for gap in gaps_between([*mapped]):
@@ -148,10 +145,6 @@ class Nearest:
             if len(cosines := self.cosines(vector, found)) >= limit or len(found) < places:
                 return cosines
             places *= 4
-
-
-def _ends(file: IndexFile) -> tuple[int, int]:
-    return file.ids.start, file.ids.stop
 
 
 def _only(rows: Rows, among: Ids) -> Rows:

@@ -7,8 +7,9 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from statecache.store.catalog import Catalog
+from statecache.store.catalog import Tables
 from statecache.store.config import StateSize
+from statecache.store.location import SHARDS
 
 if TYPE_CHECKING:
     from statecache.store.shard_files import Entry, Stored, Written
@@ -27,9 +28,10 @@ class Usage(NamedTuple):
     dead_bytes: int
 
 
-class Shards:
-    def __init__(self, catalog: Catalog, folder: Path) -> None:
-        self._catalog, self.folder = catalog, folder
+class Shards(Tables):
+    @property
+    def folder(self) -> Path:
+        return self._store / SHARDS
 
     def expect_prefix(self, expected: bool) -> None:
         """Only the tokenizer knows whether there is one, and an idle `encode` does not load it."""
@@ -154,10 +156,7 @@ class Counts(NamedTuple):
     capped: int  # the size limit leaves their state out
 
 
-class Needs:
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
-
+class Needs(Tables):
     def keep_newest(self, limit_bytes: int, size: StateSize) -> None:
         """Cap all texts but those that fit, and unlist the states that only capped ones have."""
         self._catalog.execute("""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from statecache.corpus.patterns import Rules
-from statecache.store.catalog import Catalog
+from statecache.store.catalog import Tables
 
 
 class Source(NamedTuple):
@@ -27,10 +27,7 @@ class Folder(NamedTuple):
     problem: str | None
 
 
-class Sources:
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog, self._store = catalog, catalog.path.parent
-
+class Sources(Tables):
     def all(self) -> list[Source]:
         rows = self._catalog.rows("SELECT id, path, root, rules FROM sources ORDER BY id")
         return [
@@ -67,9 +64,8 @@ class Sources:
         return bool(self._catalog.value("SELECT 1 FROM named WHERE path = ?", os.fsencode(file)))
 
     def name(self, file: Path) -> None:
-        if self._catalog.execute(
-            "INSERT OR IGNORE INTO named VALUES (?)", os.fsencode(file)
-        ).rowcount:
+        sql = "INSERT OR IGNORE INTO named VALUES (?)"
+        if self._catalog.execute(sql, os.fsencode(file)).rowcount:
             self._catalog.execute("""
                 UPDATE folders SET fingerprint = NULL WHERE left_out LIKE '%"secret"%'""")
 
@@ -101,9 +97,8 @@ class Sources:
 
     def forget(self, source: Source, path: str) -> None:
         self._catalog.execute("REPLACE INTO forgotten VALUES (?, ?)", source.id, os.fsencode(path))
-        self._catalog.execute(
-            "UPDATE folders SET fingerprint = NULL WHERE source_id = ?", source.id
-        )
+        sql = "UPDATE folders SET fingerprint = NULL WHERE source_id = ?"
+        self._catalog.execute(sql, source.id)
 
     def recall(self, source: Source, path: str) -> None:
         sql = "DELETE FROM forgotten WHERE source_id = ? AND path = ?"

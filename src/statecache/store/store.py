@@ -1,4 +1,4 @@
-"""A store: opening it to read, to write or to rehearse, and what it is made of."""
+"""A store: opening it to read, to write or for a dry run, and what it is made of."""
 
 import shutil
 from collections.abc import Callable, Iterator, Mapping
@@ -18,12 +18,11 @@ from statecache.store.catalog import FORMAT, START_AFRESH, Catalog, require_sqli
 from statecache.store.chunks import Chunks
 from statecache.store.config import StateSize, StoreConfig
 from statecache.store.documents import Documents
-from statecache.store.indexes import Indexes
+from statecache.store.indexes import Indexes, Vectors
 from statecache.store.inventory import Inventory, Listed
 from statecache.store.migration import migrate
 from statecache.store.shards import Counts, Needs, Shards
 from statecache.store.sources import Sources
-from statecache.store.vectors import Vectors
 from statecache.store.words import Words
 
 if TYPE_CHECKING:
@@ -41,7 +40,7 @@ class Store:
         self.sources = Sources(catalog)
         self.documents = Documents(catalog, self.words)
         self.chunks = Chunks(catalog)
-        self.shards = Shards(catalog, self.folder / location.SHARDS)
+        self.shards = Shards(catalog)
         self.calibrations = Calibrations(catalog)
         self.vectors = Vectors(catalog)
         self.indexes = Indexes(catalog, self.vectors)
@@ -215,11 +214,9 @@ class Store:
 
     def counted_chunks(self) -> Counts:
         """Counting takes longer than all else in a run with nothing to do."""
-        return (
-            Counts(*self.catalog.fact("settled_chunks"))
-            if self.is_settled()
-            else self.needs.counts()
-        )
+        if self.is_settled():
+            return Counts(*self.catalog.fact("settled_chunks"))
+        return self.needs.counts()
 
     def must_scrub(self) -> bool:
         """Whether text has been taken out of which no trace may stay."""

@@ -6,7 +6,7 @@ import unicodedata
 from functools import lru_cache
 from pathlib import PurePosixPath
 
-from statecache.store.catalog import Catalog
+from statecache.store.catalog import Catalog, Tables
 
 LABELLING_FILES = 16  # a text in more files than this is found by the names of the first
 
@@ -58,10 +58,7 @@ def indexed_text(catalog: Catalog) -> str:
     return "text" if catalog.format == 1 else "text || char(10) || texts.labels"
 
 
-class Words:
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
-
+class Words(Tables):
     def add(self, text_id: int, text: str, labels: str) -> None:
         sql = "INSERT INTO words (rowid, terms) VALUES (?, ?)"
         self._catalog.execute(sql, text_id, searchable(f"{text}\n{labels}"))

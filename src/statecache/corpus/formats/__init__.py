@@ -1,1 +1,1 @@
-"""A reader for each kind of file. Each module has `read(stream, text_field)`."""
+"""A reader for each kind of file: a function from a stream and `Options` to `Contents`."""

@@ -1,30 +1,21 @@
 """EPUB: one document, with its chapters in the order of the spine."""
 
-import json
 import posixpath
 from collections.abc import Iterator
 from typing import BinaryIO
 from urllib.parse import unquote
 from zipfile import ZipFile
 
-from statecache.corpus.contents import (
-    Contents,
-    Document,
-    Options,
-    Problem,
-    Unreadable,
-    naming_damage,
-)
+from statecache.corpus.contents import Contents, Document, Options, Problem, Unreadable, parsing_as
 from statecache.corpus.decoding import markup_text
 from statecache.corpus.formats.webpage import parse, visible_text
 from statecache.corpus.unpack import Element, open_zip, parse_xml, require_parsable
 
 _ENCRYPTION = "META-INF/encryption.xml"
-_METADATA_TAGS = {"title": "title", "author": "creator"}
 
 
-def read(stream: BinaryIO, options: Options) -> Contents:
-    with naming_damage("EPUB"):
+def read_epub(stream: BinaryIO, options: Options) -> Contents:
+    with parsing_as("EPUB"):
         archive = open_zip(stream)
         container = parse_xml(archive, "META-INF/container.xml")
         package_path = next(container.iterfind(".//{*}rootfile")).attrib["full-path"]
@@ -42,7 +33,10 @@ def read(stream: BinaryIO, options: Options) -> Contents:
     missing = [path for path in spine if path not in members]
     yield from (Problem(f"it is damaged: {path} is missing; replace it") for path in missing)
     if text:
-        yield Document(text, metadata=_metadata(package))
+        title, author = (
+            package.findtext("{*}metadata//{*}" + it, "") for it in ("title", "creator")
+        )
+        yield Document(text).with_metadata(title=title.strip(), author=author.strip())
     elif not missing:
         yield Problem("its chapters hold no text; if they are pictures, read them with OCR")
 
@@ -62,12 +56,3 @@ def _encrypted(archive: ZipFile) -> Iterator[str]:
     """Open books have such files too: their fonts."""
     references = parse_xml(archive, _ENCRYPTION).iterfind(".//{*}CipherReference")
     return (unquote(reference.get("URI", "")) for reference in references)
-
-
-def _metadata(package: Element) -> str | None:
-    fields = {
-        name: value.strip()
-        for name, tag in _METADATA_TAGS.items()
-        if (value := package.findtext("{*}metadata//{*}" + tag))
-    }
-    return json.dumps(fields) if fields else None

@@ -1,15 +1,18 @@
-"""JSON: objects with the text field are rows, and a file of other things is plain text."""
+"""JSON and JSON Lines: an object with the text field is a row, and its other fields metadata."""
 
 import io
 import json
 import re
 from collections.abc import Iterable, Iterator
+from io import BufferedReader
 from typing import Any, BinaryIO
 
-from statecache.corpus.contents import Contents, Document, Options, Unreadable
+from statecache.corpus.contents import Contents, Document, Options, Problem, Unreadable
 from statecache.corpus.decoding import as_text
-from statecache.corpus.formats import json_lines
-from statecache.corpus.rows import field_named, parse_row
+from statecache.corpus.rows import Row, field_named, parse_row, read_rows
+from statecache.files import digest
+
+FIELDS_NAMED = 8
 
 _BETWEEN_VALUES = re.compile(r"[\s,:]*")
 _DECODER = json.JSONDecoder()
@@ -17,7 +20,28 @@ _DECODER = json.JSONDecoder()
 Span = tuple[int, int]
 
 
-def read(stream: BinaryIO, options: Options) -> Contents:
+def read_json_lines(stream: BufferedReader, options: Options) -> Contents:
+    rows = read_rows(stream, options.text_field, options.encoding)
+    return (_row_document(row, options.text_field) for row in rows)
+
+
+def _row_document(row: Row, text_field: str) -> Document | Problem:
+    line, fields, problem = row
+    if problem:
+        return Problem(f"line {line}: {problem}{_other_fields(row)}")
+    text = fields.pop(text_field).replace("\r\n", "\n").replace("\r", "\n")
+    identity = fields.get(field_named(fields, "id"))
+    key = digest(text if identity is None else identity)
+    return Document(text, key, line, json.dumps(fields) if fields else None)
+
+
+def _other_fields(row: Row) -> str:
+    names = [name[:40] for name, value in row.fields.items() if isinstance(value, str)]
+    return f", or choose among {', '.join(names[:FIELDS_NAMED])} with --text-field" if names else ""
+
+
+def read_json(stream: BinaryIO, options: Options) -> Contents:
+    """A file that holds no rows is plain text."""
     text_field = options.text_field
     text = as_text(stream.read(), options.encoding).read()
     start = len(text) - len(text.lstrip())
@@ -29,7 +53,7 @@ def read(stream: BinaryIO, options: Options) -> Contents:
         raise Unreadable(f"it is not valid JSON ({error}); mend or exclude it") from error
 
     if text[end:].strip():  # pandas, Spark and mongoexport give JSON Lines this suffix
-        yield from json_lines.read(io.BufferedReader(io.BytesIO(text.encode())), options)
+        yield from read_json_lines(io.BufferedReader(io.BytesIO(text.encode())), options)
     elif _is_row(value, text_field):
         yield from _rows(text, [(start, end)], text_field)
     elif isinstance(value, list) and any(isinstance(item, dict) for item in value):
@@ -65,4 +89,4 @@ def _rows(text: str, spans: Iterable[Span], text_field: str) -> Contents:
     line, counted_to = 1, 0
     for start, end in spans:
         line, counted_to = line + text.count("\n", counted_to, start), start
-        yield json_lines.row_document(parse_row(line, text[start:end], text_field), text_field)
+        yield _row_document(parse_row(line, text[start:end], text_field), text_field)

@@ -1,9 +1,8 @@
-"""A mail message: one document, and those of its attachments."""
+"""Mail: a document for each message, and those of its attachments."""
 
 import codecs
 import email
 import email.policy
-import json
 import mimetypes
 import re
 from collections.abc import Iterator
@@ -13,16 +12,19 @@ from email.utils import parsedate_to_datetime
 from typing import Any, BinaryIO
 
 from statecache.corpus.contents import (
+    MAX_TEXT_BYTES,
     Contents,
     Document,
     Options,
     Problem,
     Unreadable,
-    naming_damage,
+    parsing_as,
 )
 from statecache.corpus.decoding import as_text, codec_of
+from statecache.corpus.formats.text import MBOX_SEPARATOR
 from statecache.corpus.formats.webpage import parse, visible_text
-from statecache.corpus.readers import read_enclosed
+from statecache.corpus.outline import TITLE_SEPARATOR
+from statecache.corpus.readers import read_nested
 from statecache.files import digest
 
 MAX_HEADER_CHARS = 10_000  # the parser of headers is quadratic
@@ -30,21 +32,24 @@ _HEADERS = ("Subject", "From", "To", "Cc", "Date")
 _SIGNATURES = ("application/pgp-signature", "application/pkcs7-signature")
 _ENCRYPTED = ("multipart/encrypted", "application/pkcs7-mime", "application/x-pkcs7-mime")
 
+_QUOTED = re.compile(rb">+From ")
+_BLOCK_BYTES = 1 << 20
+
 
 class _Policy(email.policy.EmailPolicy):
     def header_fetch_parse(self, name: str, value: str) -> Any:
         return super().header_fetch_parse(name, value[:MAX_HEADER_CHARS].strip())
 
 
-def read(stream: BinaryIO, options: Options) -> Contents:
+def read_message(stream: BinaryIO, options: Options) -> Contents:
     if (data := stream.read()).strip():
-        yield from contents(data, options)
+        yield from _parsed(data, options)
 
 
-def contents(data: bytes, options: Options) -> Contents:
+def _parsed(data: bytes, options: Options) -> Contents:
     if data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE)):  # saved again by an editor
         data = as_text(data).read().encode()
-    with naming_damage("mail"):
+    with parsing_as("mail"):
         message: Any = email.message_from_bytes(data.lstrip(), policy=_Policy())
         if not message.keys():
             raise Unreadable("it is not mail: it has no headers; give it another suffix")
@@ -71,14 +76,14 @@ def _message(message: EmailMessage, options: Options) -> Contents:
     head = "\n".join(f"{name}: {value}" for name, value in headers.items())
     text = "\n\n".join(filter(None, [head, *texts]))
     key = digest(_header(message, "Message-ID", options) or text)
-    yield Document(text, key, metadata=json.dumps(fields) if fields else None)
+    yield Document(text, key).with_metadata(**fields)
 
     for name, part in attachments:
-        for item in read_enclosed(name, _bytes(part), _declared(part, options)):
+        for item in read_nested(name, _bytes(part), _declared(part, options)):
             if isinstance(item, Problem):
                 yield Problem(f"its attachment {name}: {item.reason}")
                 continue
-            title = " > ".join(filter(None, (subject, name, item.title)))
+            title = TITLE_SEPARATOR.join(filter(None, (subject, name, item.title)))
             place: dict[str, Any] = {"title": title, "attachment": name}
             place |= {"row": item.row} if item.row else {}
             item = item.with_metadata(**fields | item.fields | place)
@@ -159,3 +164,33 @@ def _name(part: EmailMessage, options: Options) -> str:
     if kind == "message/rfc822":
         return (name.removesuffix(".eml") or "forwarded") + ".eml"
     return name or "unnamed" + (mimetypes.guess_extension(kind) or ".bin")
+
+
+def read_mailbox(stream: BinaryIO, options: Options) -> Contents:
+    """A message at a time. `mailbox.mbox` needs a path, and knows no line numbers."""
+    for number, (line, data) in enumerate(_messages(stream), 1):
+        try:
+            if len(data) > MAX_TEXT_BYTES:
+                raise Unreadable(f"it is over the limit of {MAX_TEXT_BYTES // 10**6} MB; move it")
+            for item in _parsed(bytes(data), options):
+                if isinstance(item, Problem):
+                    yield Problem(f"message {number}: {item.reason}")
+                else:
+                    yield item.with_metadata(message=number)._replace(row=line)
+        except Unreadable as error:
+            yield Problem(f"message {number}: {error}")
+
+
+def _messages(stream: BinaryIO) -> Iterator[tuple[int, bytearray]]:
+    """Each with its first line. One that is too long is cut short just past the limit."""
+    first, line, message = 1, 1, bytearray()
+    while piece := stream.readline(_BLOCK_BYTES):
+        if MBOX_SEPARATOR.fullmatch(piece):
+            if message.strip():
+                yield first, message
+            first, message = line, bytearray()
+        elif len(message) <= MAX_TEXT_BYTES:
+            message += piece[1:] if _QUOTED.match(piece) else piece
+        line += piece.endswith(b"\n")
+    if message.strip():
+        yield first, message

@@ -4,26 +4,25 @@ import json
 import re
 from typing import Any, BinaryIO
 
-from statecache.corpus.contents import Contents, Document, Options, naming_damage
+from statecache.corpus.contents import Contents, Document, Options, parsing_as
 from statecache.corpus.decoding import COLOUR_CODE, as_text
+from statecache.corpus.formats.typeset import fenced
 from statecache.corpus.formats.webpage import parse, visible_text
-from statecache.corpus.outline import outline
-from statecache.corpus.sections import JOINT, clean_title
-from statecache.corpus.typeset import fenced
+from statecache.corpus.outline import TITLE_SEPARATOR, clean_title, outline
 from statecache.files import digest
 
 _EMBEDDED = re.compile(r"data:[\w/+.-]{1,80};base64,[\w+/=]*")
 
 
-def read(stream: BinaryIO, options: Options) -> Contents:
+def read_notebook(stream: BinaryIO, options: Options) -> Contents:
     source = as_text(stream.read(), options.encoding).read()
     headings: dict[int, str] = {}  # by level, those that the next cell stands under
-    with naming_damage("a notebook of format 4"):
+    with parsing_as("a notebook of format 4"):
         for number, cell in enumerate(json.loads(source)["cells"] if source.strip() else (), 1):
             text = _text(cell)
             own = outline(text, "markdown").headings if cell["cell_type"] == "markdown" else []
             above = [title for level, title in headings.items() if not own or level < own[0].level]
-            fields = {"cell": number} | ({"title": JOINT.join(above)} if above else {})
+            fields = {"cell": number} | ({"title": TITLE_SEPARATOR.join(above)} if above else {})
             yield Document(text, digest(cell.get("id") or text), number, json.dumps(fields))
             for heading in own:
                 headings = {level: it for level, it in headings.items() if level < heading.level}

@@ -21,7 +21,7 @@ from statecache.corpus.contents import (
     Options,
     Problem,
     Unreadable,
-    naming_damage,
+    parsing_as,
     require_within,
 )
 from statecache.corpus.formats.pdf_mending import (
@@ -32,8 +32,8 @@ from statecache.corpus.formats.pdf_mending import (
     table_rows,
     with_scripts,
 )
-from statecache.corpus.typeset import table_row
-from statecache.corpus.unpack import LOCKED, require_modest_streams
+from statecache.corpus.formats.typeset import table_row
+from statecache.corpus.unpack import LOCKED, require_small_streams
 
 PAGES_NAMED = 5
 BATCH_PAGES = 100
@@ -44,10 +44,10 @@ _UNMAPPED = re.compile("[\x00-\x08\x0e-\x1f\ue000-\uf8ff\ufffd]")
 _EMPHASIS = re.compile(r"\\([\\*_`~])|\*+")
 
 
-def read(stream: BinaryIO, options: Options) -> Contents:
+def read_pdf(stream: BinaryIO, options: Options) -> Contents:
     data = stream.read()
-    with naming_damage("PDF"):
-        require_modest_streams(data)
+    with parsing_as("PDF"):
+        require_small_streams(data)
         with closing(_open(data)) as pdf:
             count, (typed, faults) = len(pdf), _survey(pdf)
         pages = [Page("", set(), set(), [], [])] * count

@@ -13,16 +13,16 @@ from liteparse import ParsedPage
 from liteparse.types import LayoutCell, TextItem
 from pypdfium2 import raw
 
-from statecache.corpus.typeset import LEVEL, LOWERED, RAISED, flattened
+from statecache.corpus.formats.typeset import END, SUB, SUPER, flattened
 
 MARGIN = 72  # points
-LEAST_PAGES = 3  # that a running line is on, unless it is on all
-MOST_PAGE_OFFSET = 50  # between a printed number and the page's; an invoice's number is further
+MIN_PAGES = 3  # that a running line is on, unless it is on all
+MAX_PAGE_OFFSET = 50  # between a printed number and the page's; an invoice's number is further
 _PREFIXES = ("half", "non", "self", "well")
 _WORD = re.compile(r"\w+(?:-\w+)*")
 _NUMERAL = re.compile(r"\d|[-\u2212](?=\d)")
 _STACKED = re.compile(r"[^\w\s]*\d[\d.,:%]*(?: [^\w\s]*\d[\d.,:%]*)+")
-_GAP = f"[\\s{RAISED}{LOWERED}{LEVEL}]*"
+_GAP = f"[\\s{SUPER}{SUB}{END}]*"
 
 
 class Script(NamedTuple):
@@ -50,7 +50,7 @@ def scripts(page: pypdfium2.PdfTextPage) -> list[Script]:
             while text[end : end + 1].strip() and abs(_rise(page, start, end)) < 0.5:
                 end += 1
             lead = text[max(0, before - 15) : before + 1].rpartition("\n")[2]
-            found.append(Script(lead, RAISED if up > 0 else LOWERED, text[start:end]))
+            found.append(Script(lead, SUPER if up > 0 else SUB, text[start:end]))
     return found
 
 
@@ -74,7 +74,7 @@ def with_scripts(text: str, found: Sequence[Script]) -> str:
     for before, mark, script in found:
         for lead in (before, before.split()[-1]):  # the words before it may be another column's
             if match := re.search(f"({_loosely(lead)})\\s*{_loosely(script)}", text):
-                text = f"{text[: match.end(1)]}{mark}{script}{LEVEL}{text[match.end() :]}"
+                text = f"{text[: match.end(1)]}{mark}{script}{END}{text[match.end() :]}"
                 break
     return flattened(text)
 
@@ -175,7 +175,7 @@ def _without_running_lines(pages: Sequence[Page]) -> Iterator[str]:
     for number, page in enumerate(pages, 1):
         for form in (form for line in page.head + page.foot for form in _forms(line, number)):
             pages_with[form].add(number)
-    least = max(2, min(LEAST_PAGES, len(pages)))
+    least = max(2, min(MIN_PAGES, len(pages)))
     for number, page in enumerate(pages, 1):
         text = page.text
         for lines, end in ((page.head, 0), (page.foot, -1)):
@@ -191,5 +191,5 @@ def _without_running_lines(pages: Sequence[Page]) -> Iterator[str]:
 def _forms(line: str, page: int) -> Iterator[str]:
     yield line
     for number in re.finditer(r"\d{1,5}", line[:200]):
-        if abs(offset := int(number[0]) - page) <= MOST_PAGE_OFFSET:
+        if abs(offset := int(number[0]) - page) <= MAX_PAGE_OFFSET:
             yield f"{line[: number.start()]}\0{offset}{line[number.end() :]}"

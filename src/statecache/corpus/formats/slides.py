@@ -10,21 +10,12 @@ import pptx
 from pptx.enum.shapes import PP_PLACEHOLDER
 from pptx.shapes.group import GroupShape
 
-from statecache.corpus.contents import (
-    Contents,
-    Document,
-    Options,
-    Problem,
-    Unreadable,
-    naming_damage,
-)
-from statecache.corpus.typeset import (
-    LEVEL,
-    LOWERED,
-    RAISED,
+from statecache.corpus.contents import Contents, Document, Options, Problem, Unreadable, parsing_as
+from statecache.corpus.formats.typeset import (
     flattened,
     list_marker,
     repeated,
+    styled,
     table_row,
 )
 from statecache.corpus.unpack import (
@@ -40,10 +31,10 @@ _NUMBERING = {"alphaLc": "a", "alphaUc": "A", "romanLc": "i", "romanUc": "I"}
 _MARGINAL = (PP_PLACEHOLDER.FOOTER, PP_PLACEHOLDER.SLIDE_NUMBER, PP_PLACEHOLDER.DATE)
 
 
-def read(stream: BinaryIO, options: Options) -> Contents:
+def read_pptx(stream: BinaryIO, options: Options) -> Contents:
     if stream.read(len(OLE_SIGNATURE)) == OLE_SIGNATURE:
         raise Unreadable("it is locked with a password, or is an old .ppt; save it as plain PPTX")
-    with naming_damage("PPTX"):
+    with parsing_as("PPTX"):
         archive = open_zip(stream)
         deck = pptx.Presentation(io.BytesIO(repacked(archive, markup_parts(archive), {})))
         pages = ["\n\n".join(filter(None, _slide(slide, archive))) for slide in deck.slides]
@@ -134,7 +125,5 @@ def _run(run: Element) -> str:
     text, style = run.findtext("{*}t", "\n" * run.tag.endswith("}br")), run.find("{*}rPr")
     if style is None:
         return text
-    if style.get("strike", "noStrike") != "noStrike":
-        return ""
     shift = float(style.get("baseline", "0").rstrip("%"))
-    return (RAISED if shift > 0 else LOWERED) + text + LEVEL if shift else text
+    return styled(text, shift, is_struck=style.get("strike", "noStrike") != "noStrike")

@@ -17,13 +17,13 @@ from statecache.corpus.contents import (
     Options,
     Problem,
     Unreadable,
-    naming_damage,
+    parsing_as,
     require_within,
 )
-from statecache.corpus.formats import grid
-from statecache.corpus.formats.cell_format import shown
-from statecache.corpus.readers import read_enclosed
-from statecache.corpus.typeset import repeated
+from statecache.corpus.formats.number_format import shown
+from statecache.corpus.formats.table import SAMPLE_ROWS, Row, documents
+from statecache.corpus.formats.typeset import repeated
+from statecache.corpus.readers import read_nested
 from statecache.corpus.unpack import (
     LOCKED,
     OLE_SIGNATURE,
@@ -49,10 +49,10 @@ class _Sheet(NamedTuple):
     merges: dict[int, list[tuple[int, int]]]
 
 
-def read(stream: io.BufferedReader, options: Options) -> Contents:
+def read_spreadsheet(stream: io.BufferedReader, options: Options) -> Contents:
     """By its first bytes, for many programs export HTML or a table as .xls."""
     head = stream.peek(1000)[:1000]
-    with naming_damage("a spreadsheet"):
+    with parsing_as("a spreadsheet"):
         if head.startswith(OLE_SIGNATURE):
             sheets: Iterator[_Sheet | Problem] = _xls(stream.read(), options)
         elif head.startswith(b"PK"):
@@ -61,28 +61,28 @@ def read(stream: io.BufferedReader, options: Options) -> Contents:
             sheets = _ods(archive) if "mimetype" in archive.NameToInfo else _xlsx(stream, archive)
         else:
             suffix = "xml" if b"<Workbook" in head else "html" if _is_markup(head) else "csv"
-            yield from read_enclosed(f"sheet.{suffix}", stream.read(), options)
+            yield from read_nested(f"sheet.{suffix}", stream.read(), options)
             return
         for sheet in sheets:
             if isinstance(sheet, Problem):
                 yield sheet
             else:
-                yield from grid.documents(_rows(sheet), sheet.name)
+                yield from documents(_rows(sheet), sheet.name)
 
 
 def _is_markup(head: bytes) -> bool:
     return head.strip(b"\xef\xbb\xbf\xff\xfe \t\r\n").startswith(b"<")
 
 
-def _rows(sheet: _Sheet) -> Iterator[grid.Row]:
+def _rows(sheet: _Sheet) -> Iterator[Row]:
     """All equally wide, and without the margin of empty columns on the left."""
     rows = _filled_rows(sheet)
-    sample = [*islice(rows, grid.SAMPLE_ROWS)]
+    sample = [*islice(rows, SAMPLE_ROWS)]
     starts = (next(at for at, cell in enumerate(cells) if cell) for _, cells in sample)
     margin = min(starts, default=0)
     for number, cells in chain(sample, rows):
         outside = [*filter(None, cells[:margin])]  # only rows after the sample can have such
-        yield grid.Row(number, cells[margin:] + outside, MAX_COLUMNS)
+        yield Row(number, cells[margin:] + outside, MAX_COLUMNS)
 
 
 def _filled_rows(sheet: _Sheet) -> Iterator[tuple[int, list[str]]]:

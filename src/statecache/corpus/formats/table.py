@@ -1,28 +1,175 @@
-"""CSV and TSV: each row is a document."""
+"""Tables, and CSV and TSV: each row is a document, with a line `column: value` for each cell."""
 
 import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import islice
-from typing import BinaryIO, TextIO
+from itertools import chain, islice, pairwise, takewhile, zip_longest
+from typing import BinaryIO, NamedTuple, TextIO
 
 from statecache.corpus.contents import (
     MAX_ROW_CHARS,
     Contents,
+    Document,
     Options,
+    Problem,
     Unreadable,
 )
 from statecache.corpus.decoding import as_text
-from statecache.corpus.formats.grid import SAMPLE_ROWS, Row, documents
+from statecache.corpus.outline import TITLE_CHARS, TITLE_SEPARATOR
 from statecache.corpus.rows import ROW_TOO_LONG
+from statecache.files import digest
+
+SAMPLE_ROWS = 100
+LONG_ROW_CHARS = 500  # such a row may be cut, and its later chunks need its title too
+# A year is as often the name of a column.
+_VALUE = re.compile(r"(?!(?:19|20)\d\d$)[-+($€£ ]*\d[\d.,' ]*[%$€£) ]*")
+_NAME = re.compile(r"(?!(?:n/?a|nan|none|null|tb[acd]|unknown)$)\W?[^\W\d]", re.IGNORECASE)
 
 SEPARATORS = "\t,;|"
 SAMPLE_CHARS = 1_000_000
 _DECLARED_SEPARATOR = re.compile(r'"?sep=(.)"?\n', re.IGNORECASE)  # Excel's convention
 
 
-def read(stream: BinaryIO, options: Options) -> Contents:
+class Row(NamedTuple):
+    line: int
+    cells: list[str]  # up to the last that is filled
+    width: int  # with the empty cells after that
+    problem: str | None = None
+    is_spaced: bool = False  # a space follows each separator, as in prose
+
+    @property
+    def has_value(self) -> bool:
+        """So it is hardly a header."""
+        return any(map(_VALUE.fullmatch, self.cells))
+
+
+def documents(rows: Iterator[Row], sheet: str | None = None) -> Contents:
+    if not (sample := list(islice(rows, SAMPLE_ROWS))):
+        return
+    titles, header, first_rows = _split_header(sample)
+    if problem := next((row.problem for row in (*titles, *header) if row.problem), None):
+        raise Unreadable(problem)
+
+    def document(text: str, identity: str, line: int, title: str = "") -> Document:
+        key = digest(identity) if sheet is None else digest(sheet, identity)
+        title = TITLE_SEPARATOR.join(filter(None, (sheet, title)))
+        return Document(text, key, line).with_metadata(title=title, sheet=sheet)
+
+    lines = [" ".join(filter(None, row.cells)) for row in titles]
+    title = " ".join(lines)
+    if len(title) > TITLE_CHARS:  # more than a heading carries
+        yield document("\n".join(lines), title, titles[0].line)
+        title = lines[0][:TITLE_CHARS]
+    if sheet is not None and not first_rows:
+        text = "\n".join(filter(None, header[0].cells))
+        yield document(text, text, header[0].line)
+
+    names = [" ".join(name.lower().split()) for name in _names(header)]
+    width = max(row.width for row in header)
+    for row in chain(first_rows, rows):
+        if row.problem:
+            yield Problem(row.problem)
+        elif len(row.cells) > width and sheet is None:
+            yield Problem(
+                f"line {row.line}: the row has {len(row.cells)} cells, but the header on line "
+                f"{header[-1].line} has {width}; quote cells that hold the separator"
+            )
+        elif all(row.cells != it.cells for it in header):  # joined files repeat it
+            filled = [
+                (names[at] if at < len(names) and names[at] else f"column {at + 1}", cell)
+                for at, cell in enumerate(row.cells)
+                if cell
+            ]
+            text = "\n".join(f"{name}: {cell}" for name, cell in filled)
+            named = dict(filled)
+            own_title = named.get("title") if len(text) > LONG_ROW_CHARS else None
+            heading = TITLE_SEPARATOR.join(filter(None, (title, own_title)))
+            yield document(text, named.get("id", text), row.line, heading)
+
+
+def _split_header(sample: list[Row]) -> tuple[list[Row], list[Row], list[Row]]:
+    """The titles, the one or two rows of the header (blank if there is none), and the rest."""
+    at = _count_titles(sample)
+    row, above = sample[at], sample[at - 1]
+    if at and (above.line + 1, above.width) == (row.line, row.width):
+        if _spans(above, row):
+            return sample[: at - 1], [above, row], sample[at + 1 :]
+        if row.has_value and any(above.cells[1:]):  # a header that leaves most names blank
+            return sample[: at - 1], [above], sample[at:]
+    if len(rest := sample[at + 1 :]) > 1 and _continues(row, rest[0], rest[1:]):
+        return sample[:at], [row, rest[0]], rest[1:]
+    if row.has_value and not _is_scale(row):
+        return sample[:at], [row._replace(cells=[], problem=None)], sample[at:]
+    return sample[:at], [row], rest
+
+
+def _is_scale(row: Row) -> bool:
+    """Numbers do name columns if they count up, as sizes or weeks do."""
+    values = [float(cell) for cell in row.cells if re.fullmatch(r"\d+(?:\.\d+)?", cell)]
+    is_run = len(values) >= max(3, len(row.cells) - 1)
+    return is_run and all(first < second for first, second in pairwise(values))
+
+
+def _count_titles(sample: list[Row]) -> int:
+    _, width = max((rows, width) for width, rows in Counter(r.width for r in sample).items())
+    columns = max(len(row.cells) for row in sample if row.width == width)
+    is_spaced = all(row.is_spaced for row in sample if row.width == width)
+
+    def is_title(row: Row) -> bool:
+        filled = sum(map(bool, row.cells))
+        if not row.cells[0]:  # pandas leaves the names of its index blank
+            return filled == 1 and columns > 2
+        return 2 * filled <= columns or (row.is_spaced and row.width < width and not is_spaced)
+
+    return len([*takewhile(is_title, sample[:-2])])
+
+
+def _spans(upper: Row, lower: Row) -> bool:
+    """Whether the names in `upper` stand over groups of the names in `lower`."""
+    if upper.has_value or lower.has_value or not any(upper.cells[1:]):
+        return False
+    pairs = [*zip_longest(upper.cells, lower.cells, fillvalue="")]
+    groups = sum(
+        bool(label and name and next_name and next_label in ("", label))
+        for (label, name), (next_label, next_name) in pairwise(pairs)
+    )
+    names = [*filter(None, lower.cells)]
+    is_interlocked = any(label and name in ("", label) for label, name in pairs)
+    return groups > 1 or (groups == 1 and (is_interlocked or len({*names}) < len(names)))
+
+
+def _continues(header: Row, second: Row, rest: list[Row]) -> bool:
+    """Whether `second` is more of the header: it has names, or units, over the numbers."""
+    columns = zip_longest(second.cells, *(row.cells for row in rest), fillvalue="")
+    over_numbers = [
+        name
+        for name, *cells in columns
+        if any(cells) and all(map(_VALUE.fullmatch, filter(None, cells)))
+    ]
+    if header.has_value or second.has_value or not any(over_numbers):
+        return False
+    are_names = all(_NAME.match(name) for name in over_numbers)
+    # A row of data may have a word for a number, but hardly a different one in each column.
+    is_telling = len({*over_numbers}) > 1 or not second.cells[0]
+    return _spans(header, second) or (are_names and is_telling)
+
+
+def _names(header: list[Row]) -> Iterator[str]:
+    if len(header) == 1:
+        yield from header[0].cells
+        return
+    group = ""
+    for label, name in zip_longest(header[0].cells, header[1].cells, fillvalue=""):
+        if name in ("", label):  # it stands over this column alone
+            group = ""
+            yield label
+        else:
+            group = label or group
+            yield f"{group} {name}"
+
+
+def read_csv(stream: BinaryIO, options: Options) -> Contents:
     csv.field_size_limit(2 * MAX_ROW_CHARS)  # so that our own limit is met first
     text = as_text(stream.read(), options.encoding)
     if declared := _DECLARED_SEPARATOR.fullmatch(text.readline(10)):

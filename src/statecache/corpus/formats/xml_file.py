@@ -14,15 +14,15 @@ from statecache.corpus.contents import (
     require_within,
 )
 from statecache.corpus.decoding import markup_text
-from statecache.corpus.typeset import LEVEL, LOWERED, RAISED, flattened
+from statecache.corpus.formats.typeset import END, SUB, SUPER, flattened
 
-_SCRIPTS = {"sup": RAISED, "superscript": RAISED, "sub": LOWERED, "subscript": LOWERED}
+_SCRIPTS = {"sup": SUPER, "superscript": SUPER, "sub": SUB, "subscript": SUB}
 _WITHIN_WORDS = {"b", "i", "u", "em", "strong", "bold", "italic", "emphasis", "span", *_SCRIPTS}
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{64,}={0,2}")
 _DIGEST_CHARS = 128  # a longer run of base64 is a picture or a key; so is one wrapped over lines
 
 
-def read(stream: BinaryIO, options: Options) -> Contents:
+def read_xml(stream: BinaryIO, options: Options) -> Contents:
     source = markup_text(stream.read(), options.encoding)
     if not (markup := source.lstrip()):
         return
@@ -66,7 +66,7 @@ class _Writer:
         self._in_text.pop()
         self._tags.add(name := tag.rpartition(":")[2])
         if self._in_text[-1] and name in _SCRIPTS:
-            self.pieces.append(LEVEL)
+            self.pieces.append(END)
 
     def _text(self, text: str) -> None:
         if words := " ".join(text.split()):

@@ -31,7 +31,7 @@ def shown(value: object, code: str) -> str:
         value = datetime.combine(_EPOCH, value)
     elif type(value) is date:
         value = datetime.combine(value, time())
-    return _moment(value, code) if isinstance(value, datetime) else str(value)
+    return _datetime(value, code) if isinstance(value, datetime) else str(value)
 
 
 @lru_cache(1024)
@@ -105,7 +105,7 @@ def _digits(size: Decimal, pattern: str) -> str:
     return before.zfill(whole.count("0")) + (after and f".{after}")
 
 
-def _moment(value: datetime, code: str) -> str:
+def _datetime(value: datetime, code: str) -> str:
     value = (value + timedelta(milliseconds=500 * (value.year < 9999))).replace(microsecond=0)
     if code.lower() in _LOCAL_DATES:
         return value.isoformat(" ").removesuffix(" 00:00:00").removesuffix(":00")

@@ -13,7 +13,7 @@ from statecache.errors import UnsupportedModelError
 from statecache.retrieve import encoders
 from statecache.retrieve.encoders import read_settings
 
-WINDOW_PIECES = 256  # unless the files say: MiniLM's, whose tokenizer.json wrongly says 128
+DEFAULT_WINDOW_TOKENS = 256  # unless the files say: MiniLM's, whose tokenizer.json wrongly says 128
 
 Layer = Callable[[Floats], Floats]
 
@@ -40,10 +40,10 @@ class Step(msgspec.Struct, frozen=True, omit_defaults=True):
     activation: str = ""
 
 
-class Recipe(msgspec.Struct, frozen=True, omit_defaults=True):
+class EmbedderConfig(msgspec.Struct, frozen=True, omit_defaults=True):
     """Its JSON is part of an embedder's digest, so a new field needs a default."""
 
-    window: int = WINDOW_PIECES  # with the prompt and the special tokens
+    window: int = DEFAULT_WINDOW_TOKENS  # with the prompt and the special tokens
     question_prompt: str = ""
     text_prompt: str = ""
     lowers_case: bool = False
@@ -67,31 +67,35 @@ class Recipe(msgspec.Struct, frozen=True, omit_defaults=True):
         return np.concatenate([ways[mode]() for mode in self.pooling])
 
     def load_steps(self, folder: Path) -> list[Layer]:
-        return [_dense(folder / it.path, it.activation) if it.path else unit for it in self.steps]
+        return [
+            _dense(folder / it.path, it.activation) if it.path else normalised for it in self.steps
+        ]
 
 
-def unit(vectors: Floats) -> Floats:
+def normalised(vectors: Floats) -> Floats:
     return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-12)
 
 
-def plain_recipe(folder: Path) -> Recipe:
+def plain_config(folder: Path) -> EmbedderConfig:
     """Needs no more digest than that of the weights, the tokenizer and the pooling's file."""
     pooling = read_settings(folder / encoders.POOLING_FILE)
     for flag in ("cls_token", "lasttoken"):
         mode = POOLING_MODES[flag]
         if pooling.get(f"pooling_mode_{flag}") or pooling.get("pooling_mode") == mode:
-            return Recipe(pooling=(mode,))
-    return Recipe()
+            return EmbedderConfig(pooling=(mode,))
+    return EmbedderConfig()
 
 
-def read_recipe(folder: Path) -> Recipe:
-    """It refuses what it cannot follow."""
-    modules, reading = encoders.modules(folder), read_settings(folder / encoders.LENGTH_FILE)
+def read_config(folder: Path) -> EmbedderConfig:
+    """Raises for whatever is not supported."""
+    modules, settings = encoders.modules(folder), read_settings(folder / encoders.LENGTH_FILE)
     for name in ("processing_kwargs", "query_length", "document_length", "query_expansion"):
-        if reading.get(name):
-            raise _refusal(folder, name)
-    most = encoders.positions(folder).most
-    window = reading.get("max_seq_length") or (most if modules else None) or WINDOW_PIECES
+        if settings.get(name):
+            raise _unsupported(folder, name)
+    max_tokens = encoders.positions(folder).max_tokens
+    window = (
+        settings.get("max_seq_length") or (max_tokens if modules else None) or DEFAULT_WINDOW_TOKENS
+    )
 
     named = read_settings(folder / encoders.PROMPTS_FILE)
     prompts, default = named.get("prompts") or {}, named.get("default_prompt_name")
@@ -104,11 +108,11 @@ def read_recipe(folder: Path) -> Recipe:
     is_onnx = encoders.weights_file(folder, "embedder").name != encoders.TORCH_FILE
     steps = _steps(folder, modules) if is_onnx else ()  # or the library runs them itself
     weights = encoders.module_weights(folder)
-    return Recipe(
-        window=min(window, most or window),
+    return EmbedderConfig(
+        window=min(window, max_tokens or window),
         question_prompt=question_prompt,
         text_prompt=text_prompt,
-        lowers_case=bool(reading.get("do_lower_case")),
+        lowers_case=bool(settings.get("do_lower_case")),
         pooling=_pooling_modes(folder, pooling),
         pools_prompt=bool(pooling.get("include_prompt", True)),
         steps=steps,
@@ -139,7 +143,7 @@ def _pooling_modes(folder: Path, pooling: dict[str, Any]) -> tuple[str, ...]:
     named = pooling.get("pooling_mode") or flagged or "mean"
     modes = (named,) if isinstance(named, str) else tuple(named)
     if others := set(modes) - {*POOLING_MODES.values()}:
-        raise _refusal(folder, f"the pooling {min(others)}")
+        raise _unsupported(folder, f"the pooling {min(others)}")
     return modes
 
 
@@ -148,7 +152,7 @@ def _steps(folder: Path, modules: list[encoders.Module]) -> tuple[Step, ...]:
     for at, module in enumerate(modules):
         kind = _kind(module)
         if kind not in {0: ["Transformer"], 1: ["Pooling"]}.get(at, ["Dense", "Normalize"]):
-            raise _refusal(folder, f"the module {kind}")
+            raise _unsupported(folder, f"the module {kind}")
         if kind == "Dense":
             steps.append(Step(module.path, _activation(folder, module)))
         elif kind == "Normalize" and module is not modules[-1]:  # every vector is, in the end
@@ -161,17 +165,19 @@ def _activation(folder: Path, dense: encoders.Module) -> str:
     activation = settings.get("activation_function", "Tanh").rpartition(".")[2]
     ends = {settings.get(f"module_{end}_name") for end in ("input", "output")}
     if activation not in ACTIVATIONS:
-        raise _refusal(folder, f"a Dense layer with {activation}")
+        raise _unsupported(folder, f"a Dense layer with {activation}")
     if settings.get("use_residual") or ends - {None, "sentence_embedding"}:
-        raise _refusal(folder, "a Dense layer with a residual, or on other vectors than the text's")
+        raise _unsupported(
+            folder, "a Dense layer with a residual, or on other vectors than the text's"
+        )
     if not (folder / dense.path / encoders.TORCH_FILE).is_file():
-        raise _refusal(folder, f"a Dense layer without {dense.path}/{encoders.TORCH_FILE}")
+        raise _unsupported(folder, f"a Dense layer without {dense.path}/{encoders.TORCH_FILE}")
     return activation
 
 
 def _module_settings(folder: Path, module: encoders.Module) -> dict[str, Any]:
     if not (settings := read_settings(folder / module.path / encoders.CONFIG_FILE)):
-        raise _refusal(folder, f"a module without {module.path}/{encoders.CONFIG_FILE}")
+        raise _unsupported(folder, f"a module without {module.path}/{encoders.CONFIG_FILE}")
     return settings
 
 
@@ -184,7 +190,7 @@ def _dense(folder: Path, activation: str) -> Layer:
     return lambda vector: ACTIVATIONS[activation](weight @ vector + bias)
 
 
-def _refusal(folder: Path, what: str) -> UnsupportedModelError:
+def _unsupported(folder: Path, what: str) -> UnsupportedModelError:
     return UnsupportedModelError(
         f"the embedder in {folder} has {what}, which is not supported: use another --embedder"
     )

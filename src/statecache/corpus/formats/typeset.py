@@ -1,16 +1,16 @@
-"""How what is set in type is written as plain text, whatever the format."""
+"""How superscripts, list numbers, table rows and code are written, whatever the format."""
 
 import re
 from collections.abc import Sequence
 
 # A reader puts these around raised and lowered text, and `flattened` takes them out again.
 # They are noncharacters, which Unicode keeps for such use.
-RAISED, LOWERED, LEVEL = "\ufdd0", "\ufdd1", "\ufdd2"
+SUPER, SUB, END = "\ufdd0", "\ufdd1", "\ufdd2"
 MAX_REPEATED_CHARS = 300  # a longer merged cell is written once
 
-_SCRIPT = re.compile(f"([{RAISED}{LOWERED}])((?:[^{RAISED}{LOWERED}{LEVEL}]++|{LEVEL}\\1)*){LEVEL}")
-_FRACTION = re.compile(f"{RAISED}(\\d+){LEVEL}[/\u2044]{LOWERED}(\\d+){LEVEL}")
-_MARKS = dict.fromkeys(map(ord, (RAISED, LOWERED, LEVEL)))
+_SCRIPT = re.compile(f"([{SUPER}{SUB}])((?:[^{SUPER}{SUB}{END}]++|{END}\\1)*){END}")
+_FRACTION = re.compile(f"{SUPER}(\\d+){END}[/\u2044]{SUB}(\\d+){END}")
+_MARKS = dict.fromkeys(map(ord, (SUPER, SUB, END)))
 _NUMBER = re.compile(r"[-+\u2212\u2013(]?\d")
 _TERM = re.compile(r"[-+\u2212\u2013]?[\w.,]+|\([^()]*\)")
 _ENDINGS = "st nd rd th e er re ère ème nde o a os as tm sm"
@@ -24,12 +24,19 @@ _ROMAN = (
 
 def flattened(text: str) -> str:
     """Ten to the sixth is 10^6, and no two numbers run together. H2O and 1st stay words."""
-    if LEVEL in text:
+    if END in text:
         text = _FRACTION.sub(lambda m: " " * _before(m).isdigit() + f"{m[1]}/{m[2]}", text)
         for _ in range(3):  # a power may have a power
             text = _SCRIPT.sub(_script, text)
         text = text.translate(_MARKS)
     return text
+
+
+def styled(text: str, shift: float = 0, *, is_struck: bool = False) -> str:
+    """A run of text, marked for `flattened`. Only the sign of `shift`, upwards, counts."""
+    if is_struck:
+        return ""
+    return (SUPER if shift > 0 else SUB) + text + END if shift else text
 
 
 def term(text: str) -> str:
@@ -71,7 +78,7 @@ def _script(match: re.Match[str]) -> str:
     text, before = match[2].translate(_MARKS), _before(match)
     is_number = bool(_NUMBER.match(text))
     is_word = text[:1].isalpha() and text.strip().lower() not in _ENDINGS.split()
-    if match[1] == RAISED:
+    if match[1] == SUPER:
         sign = "^" * bool(before.strip() and (is_number or (is_word and before.isalnum())))
     else:
         sign = "_" * ((is_number and before.isdigit()) or (text[:1].isalpha() and before.isalnum()))
