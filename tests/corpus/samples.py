@@ -27,12 +27,15 @@ def read(folder, name, content, **options):
 
 
 def pdf(*pages, locked=False):
-    """A page is its lines, or a list of (x, y, text) with a size if that is not 12."""
+    """A page is its lines, or a list of (x, y, text) with a size if that is not 12.
+
+    A string in such a list is drawn as it is.
+    """
 
     def drawing(page):
         if isinstance(page, list):
             shown = "BT /F {3} Tf {0} {1} Td ({2}) Tj ET"
-            return " ".join(shown.format(*item, 12) for item in page)
+            return " ".join(it if isinstance(it, str) else shown.format(*it, 12) for it in page)
         if page is SCAN:
             return "612 0 0 792 0 0 cm BI /W 1 /H 1 /CS /G /BPC 8 ID x EI"
         lines = " ".join(f"({line}) '" for line in page.splitlines())

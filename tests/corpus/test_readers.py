@@ -138,10 +138,14 @@ def test_kinds_go_by_the_last_name_alone():
     assert [name for name in names if kind_of(name).lines] == ["a.md", "a.csv"]
 
 
-def test_importing_the_readers_loads_no_library():
-    code = "import sys, statecache.corpus.readers; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"numpy", "chardet", "pypdfium2", "anydoc", "selectolax", "yaml", "csv"} & {*loaded}
+def test_the_readers_load_no_library_but_that_of_the_file(tmp_path):
+    (tmp_path / "README").write_text(CAFE)
+    code = """import sys; from statecache.corpus.readers import kind_of, read_file
+print(*sys.modules); [text] = read_file("README", kind_of("README")); print(*sys.modules)"""
+    output = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=tmp_path)
+    before, after = ({*line.split()} for line in output.splitlines())
+    assert not {"numpy", "chardet", "pypdfium2", "anydoc", "selectolax", "yaml", "csv"} & before
+    assert not {"pypdfium2", "anydoc", "selectolax", "yaml", "lxml", "openpyxl", "pptx"} & after
 
 
 @pytest.mark.parametrize("name", TEXT_FILES)

@@ -181,3 +181,35 @@ def test_json_that_cannot_be_read_names_the_cause(tmp_path, name, content, cause
     documents, [problem] = read(tmp_path, name, content)
     assert not documents
     assert cause in problem
+
+
+FARES = "Boat,Fare\nTern,4\nSkua,3\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "last"),
+    [
+        (FARES + "\nPort,Depth\nAyr,9\n", "port: Ayr\ndepth: 9"),
+        (FARES + ",\nName,Role\nAnn,Cook\n", "name: Ann\nrole: Cook"),
+        ("Name,Role\nAnn,Cook\n\nPort,Opened\nAyr,2026-03-02\n", "port: Ayr\nopened: 2026-03-02"),
+        ("Name,Role\nAnn,Cook\n\nName,Port\nBo,Ayr\n", "name: Bo\nport: Ayr"),
+        ("Name,Role\nAnn,Cook\n\nA,B,C\nx,y,z\n", "a: x\nb: y\nc: z"),
+        ("A,B,C\nx,y,z\n\nName,Role\nAnn,Cook\nBo,Mate\n", "name: Bo\nrole: Mate"),
+        ("A,B,C\nx,1,2\n\nPort,2024,2025\nAyr,3,4\n", "port: Ayr\n2024: 3\n2025: 4"),
+        (FARES + "Auk,1\n" * 200 + "\nPort,Depth\nAyr,9\n", "port: Ayr\ndepth: 9"),
+        # These are groups of one table.
+        (FARES + "\nAuk,1\nGull,2\n", "boat: Gull\nfare: 2"),
+        (FARES + "\nSouth,\nAuk,n/a\nGull,2\n", "boat: Gull\nfare: 2"),
+        (FARES + "\nAuk,free\nGull,free\n", "boat: Gull\nfare: free"),
+        (FARES + "\nAuk,1999\nGull,2\n", "boat: Gull\nfare: 2"),
+        ("Name,Role\nAnn,Cook\n\nBo,Mate\nCy,Pilot\n", "name: Cy\nrole: Pilot"),
+    ],
+    ids=range(13),
+)
+def test_after_a_blank_row_another_table_has_its_own_header(tmp_path, content, last):
+    assert texts(tmp_path, "a.csv", content)[-1] == last
+
+
+def test_each_table_has_its_own_title(tmp_path):
+    documents, _ = read(tmp_path, "a.csv", f"May\n{FARES}\nJune\n\n{FARES}\nPort,Depth\nAyr,9\n")
+    assert [it.title for it in documents] == ["May", "May", "June", "June", None]

@@ -2,7 +2,8 @@ from datetime import date, datetime, time, timedelta
 
 import pytest
 import xlwt
-from corpus.samples import open_document, read, saved, text_of, workbook
+from corpus.samples import edited, open_document, read, saved, text_of, workbook
+from openpyxl.styles import Font
 
 SHOWN = [
     (14.0, "General", "14"),
@@ -117,3 +118,78 @@ def test_a_formula_without_a_result_is_named(tmp_path):
 def test_a_locked_workbook_is_named(tmp_path):
     content = b"\xd0\xcf\x11\xe0" + "EncryptedPackage".encode("utf-16-le")
     assert "locked with a password" in read(tmp_path, "a.xlsx", content)[1][0]
+
+
+def test_a_second_table_on_a_sheet_has_its_own_header_and_title(tmp_path):
+    rows = [["Boat", "Fare"], ["Tern", 4], ["Skua", 3], [], ["Ports"]]
+    rows += [["Port", "Depth", "Berths", "Cranes"], ["Ayr", 9, 2, 1]]
+    documents, _ = read(tmp_path, "a.xlsx", saved(workbook(May=rows)))
+    assert [(it.row, it.title, it.text) for it in documents] == [
+        (2, "May", "boat: Tern\nfare: 4"),
+        (3, "May", "boat: Skua\nfare: 3"),
+        (7, "May > Ports", "port: Ayr\ndepth: 9\nberths: 2\ncranes: 1"),
+    ]
+
+
+# Two tables of words alone, so that only bold type tells the second header.
+STYLED = [
+    ["Name", "Role"],
+    ["Ann", "Cook"],
+    [],
+    ["Tank", "Holds"],
+    ["Aft", "RICH"],
+    ["Fore", "Oil"],
+]
+
+
+def styled_xlsx():
+    book = workbook(Sheet=STYLED)
+    book.active["A4"].font = book.active["B4"].font = Font(b=True)
+    book.active["B6"].font = Font(strike=True)
+    runs = (
+        "<r><rPr><strike/></rPr><t>4</t></r><r><t>10</t></r>"
+        '<r><rPr><vertAlign val="superscript"/></rPr><t>6</t></r>'
+    )
+    return edited(
+        saved(book), lambda parts: {k: v.replace("<t>RICH</t>", runs) for k, v in parts.items()}
+    )
+
+
+def styled_xls():
+    book = xlwt.Workbook()
+    sheet = book.add_sheet("Sheet")
+    fonts = {"Tank": "bold on", "Holds": "bold on", "Oil": "struck_out on"}
+    runs = [
+        ("4", xlwt.easyfont("struck_out on")),
+        "10",
+        ("6", xlwt.easyfont("escapement superscript")),
+    ]
+    for row, cells in enumerate(STYLED):
+        for column, text in enumerate(cells):
+            if text == "RICH":
+                sheet.write_rich_text(row, column, runs)
+            else:
+                sheet.write(row, column, text, xlwt.easyxf(f"font: {fonts.get(text, 'bold off')}"))
+    return saved(book)
+
+
+def styled_ods():
+    struck = 'style:text-line-through-style="solid"'
+    bold = 'fo:font-weight="bold"'
+    fonts = {"Tank": bold, "Holds": bold, "Oil": struck, "up": 'style:text-position="33% 58%"'}
+    style = '<style:style style:name="{}"><style:text-properties {}/></style:style>'.format
+    cell = '<table:table-cell table:style-name="{0}"><text:p>{0}</text:p></table:table-cell>'.format
+    span = '<text:span text:style-name="{}">{}</text:span>'.format
+    rows = "".join(f"<table:table-row>{''.join(map(cell, it))}</table:table-row>" for it in STYLED)
+    rows = rows.replace(">RICH<", f">{span('Oil', 4)}10{span('up', 6)}<")
+    styles = "".join(style(*it) for it in fonts.items())
+    return open_document("spreadsheet", f"<table:table>{rows}</table:table>", styles)
+
+
+@pytest.mark.parametrize("make", [styled_xlsx, styled_xls, styled_ods])
+def test_fonts_tell_headers_powers_and_what_is_struck(tmp_path, make):
+    assert text_of(tmp_path, f"a.{make.__name__[7:]}", make()).split("\n\n") == [
+        "name: Ann\nrole: Cook",
+        "tank: Aft\nholds: 10^6",
+        "tank: Fore",
+    ]

@@ -2,7 +2,7 @@
 
 import docx
 import pytest
-from corpus.samples import edited, open_document, pdf, read, saved, text_of, word
+from corpus.samples import edited, epub, open_document, pdf, read, saved, text_of, word
 from docx.oxml import parse_xml
 from docx.oxml.ns import nsdecls
 
@@ -16,6 +16,8 @@ HTML = {
     "<del>4</del><s>5</s><i style='text-decoration: line-through'>6</i><ins>7</ins>": "7",
     "<style>.x,.y{display:none} @media print{.z{display:none}} .y.on{display:block}</style>"
     "<p class=x>A<p class=y>B<p class=z>C": "B\n\nC",
+    "<style>.c1{vertical-align:super}</style>10<span class=c1>6</span>, "
+    "101<span style='vertical-align: sub'>2</span>": "10^6, 101_2",
     "<ruby>東<rp>(<rt>とう<rp>)</ruby>京": "東京",
     "<ol start=3><li>A<ol type=i><li value=4>B</ol><li>C</ol>": "3. A\n\niv. B\n\n4. C",
     "<table><tr><th colspan=3>Fares<tr><td rowspan=2>N<td colspan=2>Free<tr><td>1<td>2</table>": (
@@ -175,6 +177,32 @@ PAGES = {
         [(72, 700, "Keep 100 m off"), (72.4, 700, "Keep 100 m off")],
         "Keep 100 m off",
     ),
+    # In Helvetica of 12 points, "Pay " is 24 wide, a digit 6.7 and a space 3.3.
+    "struck by a stroke": (
+        [(72, 700, "Pay 40 55 or 40"), "96 703.5 m 109.3 703.5 l S"],
+        "Pay 55 or 40",
+    ),
+    "struck by a box": ([(72, 700, "Pay 40 55 40"), "129.4 703 13.3 0.7 re f"], "Pay 40 55"),
+    "struck beside a power": (
+        [(72, 700, "Pay 40 10"), (126, 704, "6", 8), "96 703 13.3 0.7 re f"],
+        "Pay 10^6",
+    ),
+    "all struck": ([(72, 700, "Pay"), (72, 500, "4000"), "72 503 26.7 0.7 re f"], "Pay"),
+    "struck in a table": (
+        [
+            *lines(72, "Zone", "North", "South"),
+            *lines(220, "Was", "3", "3"),
+            *lines(400, "Fare", "3", "15"),
+            "220 675 6.7 0.7 re f",
+        ],
+        "| Zone | Was | Fare |\n| North | 3 | 3 |\n| South |  | 15 |",
+    ),
+    "underlined and overlined": (
+        [(72, 700, "Pay 40"), "72 698 37 0.7 re f 96 709 13 0.7 re f"],
+        "Pay 40",
+    ),
+    # It may be a chart's grid line. The marks are liteparse's.
+    "on a longer line": ([(72, 700, "Pay 40"), "20 703.5 m 500 703.5 l S"], "~~Pay 40~~"),
     "signs": (
         lines(72, r"Give a_b * 2 in C:\\tmp\\*.txt ~~now~~"),
         r"Give a_b * 2 in C:\tmp\*.txt ~~now~~",
@@ -228,3 +256,30 @@ def test_a_pdf_gives_the_values_of_its_form_and_the_hidden_text_of_its_scan(tmp_
     [document], _ = read(tmp_path, "a.pdf", content)
     assert "Name:" in document.text
     assert "Noor" in document.text
+
+
+@pytest.mark.parametrize("entries", [b"", b"/CropBox [50 400 500 750] "])
+def test_a_pdf_loses_what_an_annotation_strikes_out(tmp_path, entries):
+    quad = b"/Rect [96 697 110 711] /QuadPoints [96 711 110 711 96 697 110 697]"
+    entries += b"/Annots [<< /Subtype /StrikeOut %s >>] " % quad
+    content = pdf([(72, 700, "Pay 40 55")]).replace(b"/Parent", entries + b"/Parent")
+    assert text_of(tmp_path, "a.pdf", content) == "Pay 55"
+
+
+def test_a_pdf_loses_what_is_struck_on_a_turned_page(tmp_path):
+    page = ["0 1 -1 0 612 0 cm", (72, 500, "Pay 40 55"), "96 503 13.3 0.7 re f"]
+    content = pdf(page).replace(b"/Parent", b"/Rotate 90 /Parent")
+    assert text_of(tmp_path, "a.pdf", content) == "Pay 55"
+
+
+def test_struck_text_that_cannot_be_taken_out_of_a_pdf_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("statecache.corpus.formats.pdf_glyphs.is_inside", lambda *_: False)
+    _, [problem] = read(tmp_path, "a.pdf", pdf([(72, 700, "Pay 40 55"), "96 703 13.3 0.7 re f"]))
+    assert "struck-out text on page 1" in problem
+
+
+def test_an_epub_follows_its_style_sheet(tmp_path):
+    chapter = """<link rel="stylesheet" href="../a.css"/>
+        <span class="old">40</span> 10<span class="up">6</span>"""
+    sheet = ".old { text-decoration: line-through } .up { vertical-align: super }"
+    assert text_of(tmp_path, "a.epub", epub(chapter, changes={"a.css": sheet})) == "10^6"

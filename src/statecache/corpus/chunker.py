@@ -219,7 +219,7 @@ class _Boundaries:
     @cached_property
     def _hashes(self) -> NDArray[np.uint64]:
         contexts = (self._text[max(0, at - HASHED_CHARS) : at] for at in map(int, self._positions))
-        # Wrapping the lines anew must not move a cut.
+        # Wrapping the lines again must not move a cut.
         unwrapped = (context.replace("\n", " ").encode() for context in contexts)
         return np.fromiter(map(xxhash.xxh3_64_intdigest, unwrapped), np.uint64)
 

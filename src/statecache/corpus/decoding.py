@@ -38,12 +38,12 @@ def as_text(data: bytes, encoding: str | None = None) -> io.TextIOWrapper:
     )
     name = found["encoding"]
     if name is None and found["confidence"]:
-        raise NotText("it is not text (binary, or thick with control codes); convert or move it")
+        raise NotText("it is not text (binary, or full of control codes); convert or move it")
     if not (name and name.startswith(("ascii", "utf-16", "utf-32"))) and (line := _damage(data)):
         if encoding and codecs.lookup(encoding).name.startswith("utf-8"):
             return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "replace")
         raise Undecodable(
-            f"it is UTF-8, but line {line} has a stray byte or half a character; mend it, or "
+            f"it is UTF-8, but line {line} has a stray byte or half a character; fix it, or "
             "read the rest with --encoding utf-8"
         )
     if not (name := name if name in _UNICODE.split() else encoding or name):

@@ -134,7 +134,7 @@ class Sandbox:
 
 
 def _failure(cause: str) -> ReaderFailed:
-    return ReaderFailed(f"{cause}; split it, save it anew, or exclude it")
+    return ReaderFailed(f"{cause}; split it, save it again, or exclude it")
 
 
 def _ran_out_of_memory(limits: Limits) -> str:

@@ -1,4 +1,4 @@
-"""Open what is compressed, once it is known to unpack within the limits."""
+"""Gzip, zip and the XML parts of office files, opened once they are known to fit the limits."""
 
 import gzip
 import io
@@ -86,8 +86,8 @@ def require_small_streams(pdf: bytes) -> None:
 def _require_no_bomb(over_ratio_bytes: int) -> None:
     if over_ratio_bytes > MAX_OVER_RATIO_BYTES:
         raise Unreadable(
-            f"unpacked, it swells over the limit of {MAX_RATIO} times its size; "
-            "save it anew, or exclude it"
+            f"unpacked, it is over the limit of {MAX_RATIO} times its size; "
+            "save it again, or exclude it"
         )
 
 
@@ -108,6 +108,17 @@ def parse_xml(archive: zipfile.ZipFile, name: str) -> Element:
 
     parser = etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True)
     return etree.fromstring(read_part(archive, name), parser)
+
+
+def attribute(element: Element, name: str) -> str:
+    """In whatever namespace: strict DOCX has others."""
+    return next((value for key, value in element.items() if key.endswith(f"}}{name}")), "")
+
+
+def odf_shift(properties: Element) -> int:
+    """1 for a superscript, -1 for a subscript, from such as "super 58%" or "-33% 58%"."""
+    position = attribute(properties, "text-position") or "0"
+    return -1 if position.startswith(("sub", "-")) else int(not position.startswith("0"))
 
 
 def title_in(archive: zipfile.ZipFile, name: str) -> str | None:

@@ -126,7 +126,7 @@ class Catalog:
                 self.execute("PRAGMA cache_spill = OFF")
 
     def vacuum(self) -> None:
-        """Write every page anew. Even `secure_delete` leaves copies of the rows that once moved."""
+        """Rewrite every page. Even `secure_delete` leaves copies of the rows that once moved."""
         with self._explaining_errors():
             self.execute("VACUUM")
 

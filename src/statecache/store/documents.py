@@ -140,7 +140,7 @@ class Documents:
         self._catalog.note_change()
 
     def cut_again(self) -> None:
-        """Have the next run read every file, and cut every document anew."""
+        """Have the next run read every file, and cut every document again."""
         self._catalog.execute("UPDATE folders SET fingerprint = NULL")
         self._catalog.execute("UPDATE files SET read_as = '', bookmark = NULL")
         self._catalog.execute("UPDATE documents SET digest = ''")

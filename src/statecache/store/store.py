@@ -145,8 +145,8 @@ class Store:
             if new == old and not has_old_chunks:
                 return
             self.set_config(new, copies)
-            is_cut_anew = new.for_chunks != old.for_chunks
-            if is_cut_anew or has_old_chunks:
+            is_rechunked = new.for_chunks != old.for_chunks
+            if is_rechunked or has_old_chunks:
                 self.documents.cut_again()
             if new.for_vectors != old.for_vectors:
                 self.vectors.clear()
@@ -156,7 +156,7 @@ class Store:
             elif new.precision != old.precision:
                 self.shards.clear()
             calibrated = self.calibrations.current()
-            is_of_old_chunks = calibrated and calibrated.origin == "corpus" and is_cut_anew
+            is_of_old_chunks = calibrated and calibrated.origin == "corpus" and is_rechunked
             if new.for_calibration != old.for_calibration or is_of_old_chunks:
                 self.calibrations.drop()
             self.catalog.note_change()

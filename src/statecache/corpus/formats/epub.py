@@ -9,7 +9,7 @@ from zipfile import ZipFile
 from statecache.corpus.contents import Contents, Document, Options, Problem, Unreadable, parsing_as
 from statecache.corpus.decoding import markup_text
 from statecache.corpus.formats.webpage import parse, visible_text
-from statecache.corpus.unpack import Element, open_zip, parse_xml, require_parsable
+from statecache.corpus.unpack import Element, open_zip, parse_xml, read_part, require_parsable
 
 _ENCRYPTION = "META-INF/encryption.xml"
 
@@ -26,8 +26,7 @@ def read_epub(stream: BinaryIO, options: Options) -> Contents:
             raise Unreadable("it is locked by DRM; get an open copy")
         chapters = [members[path] for path in spine if path in members]
         require_parsable(chapters)
-        markups = (markup_text(archive.read(chapter), options.encoding) for chapter in chapters)
-        texts = (visible_text(parse(markup, xhtml=True)) for markup in markups)
+        texts = (_chapter_text(archive, chapter.filename, options) for chapter in chapters)
         text = "\n\n".join(filter(None, texts))
 
     missing = [path for path in spine if path not in members]
@@ -41,6 +40,18 @@ def read_epub(stream: BinaryIO, options: Options) -> Contents:
         yield Problem("its chapters hold no text; if they are pictures, read them with OCR")
 
 
+def _chapter_text(archive: ZipFile, name: str, options: Options) -> str:
+    page = parse(markup_text(archive.read(name), options.encoding), xhtml=True)
+    links = (it.attributes for it in page.css("link[rel=stylesheet]:not([media=print])"))
+    paths = {_path(posixpath.dirname(name), it.get("href") or ""): None for it in links}
+    sheets = (read_part(archive, path) for path in paths if path in archive.NameToInfo)
+    return visible_text(page, b"".join(sheets).decode("utf-8-sig", "replace"))
+
+
+def _path(folder: str, href: str) -> str:
+    return posixpath.normpath(posixpath.join(folder, unquote(href)))
+
+
 def _spine(package: Element, folder: str) -> Iterator[str]:
     """The paths of the chapters, without the table of contents."""
     items = {item.get("id"): item for item in package.iterfind("{*}manifest/{*}item")}
@@ -49,7 +60,7 @@ def _spine(package: Element, folder: str) -> Iterator[str]:
         if item is None or item.get("media-type", "").startswith("image/"):
             continue
         if "nav" not in item.get("properties", "").split():
-            yield posixpath.normpath(posixpath.join(folder, unquote(item.attrib["href"])))
+            yield _path(folder, item.attrib["href"])
 
 
 def _encrypted(archive: ZipFile) -> Iterator[str]:

@@ -50,7 +50,7 @@ def read_json(stream: BinaryIO, options: Options) -> Contents:
     try:
         value, end = _DECODER.raw_decode(text, start)
     except (ValueError, RecursionError) as error:
-        raise Unreadable(f"it is not valid JSON ({error}); mend or exclude it") from error
+        raise Unreadable(f"it is not valid JSON ({error}); fix or exclude it") from error
 
     if text[end:].strip():  # pandas, Spark and mongoexport give JSON Lines this suffix
         yield from read_json_lines(io.BufferedReader(io.BytesIO(text.encode())), options)

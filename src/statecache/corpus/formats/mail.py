@@ -142,7 +142,7 @@ def _decoded(data: bytes, encoding: str | None) -> str:
     try:
         return as_text(data, encoding).read()
     except UnicodeError as error:
-        raise Unreadable(f"its text is not {encoding}, as it claims; save it anew") from error
+        raise Unreadable(f"its text is not {encoding}, as it claims; save it again") from error
 
 
 def _header(message: EmailMessage, name: str, options: Options) -> str:

@@ -29,7 +29,9 @@ from statecache.corpus.unpack import (
     LOCKED,
     OLE_SIGNATURE,
     Element,
+    attribute,
     markup_parts,
+    odf_shift,
     open_zip,
     parse_xml,
     read_part,
@@ -222,9 +224,9 @@ def _embed(archive: ZipFile, main: str, body: Element, options: Options) -> Iter
     """Programs that write reports put in HTML, RTF or DOCX whole, for Word to convert."""
     targets = _related(archive, main, "aFChunk")
     for chunk in [*body.iter("{*}altChunk")]:
-        name = targets.pop(_attribute(chunk, "id"), None)
+        name = targets.pop(attribute(chunk, "id"), None)
         if name and not kind_of(name):
-            yield Problem(f"its part {name} is of a kind that is not read; save it anew in Word")
+            yield Problem(f"its part {name} is of a kind that is not read; save it again in Word")
         for item in read_nested(name, read_part(archive, name), options) if name else ():
             if isinstance(item, Problem):
                 yield Problem(f"its part {name}: {item.reason}")
@@ -243,7 +245,7 @@ def _restyle_docx(part: Element) -> None:
     for paragraph in {run.getparent() for run in shifted}:
         _mark_scripts(paragraph)
     for style in part.iter("{*}rPr"):
-        values = {it.tag.rpartition("}")[2]: _attribute(it, "val") for it in style.iter("{*}*")}
+        values = {it.tag.rpartition("}")[2]: attribute(it, "val") for it in style.iter("{*}*")}
         for old in [*style.iterchildren("{*}b", "{*}i", *(f"{{*}}{tag}" for tag in _HIDDEN))]:
             style.remove(old)
         new = {}
@@ -256,11 +258,11 @@ def _restyle_docx(part: Element) -> None:
             flag.set(flag.tag.removesuffix(tag) + "val", str(int(is_on)))
     for symbol in [*part.iter("{*}sym")]:  # left out, it would turn 5 µm into 5 m
         symbol.getparent().replace(symbol, text := _new_element(symbol, "t"))
-        code = max(32, int(_attribute(symbol, "char") or "0", 16))
-        is_symbol = _attribute(symbol, "font") == "Symbol"
+        code = max(32, int(attribute(symbol, "char") or "0", 16))
+        is_symbol = attribute(symbol, "font") == "Symbol"
         text.text = _SYMBOLS.get(code, chr(code)) if is_symbol else chr(code)
     for fonts in part.iter("{*}rFonts"):
-        if _attribute(fonts, "ascii") == "Symbol":
+        if attribute(fonts, "ascii") == "Symbol":
             for text in fonts.getparent().itersiblings("{*}t"):
                 text.text = (text.text or "").translate(_SYMBOLS)
     for ruby in [*part.iter("{*}ruby")]:  # its base stays, in the run around it
@@ -281,13 +283,8 @@ def _mark_scripts(paragraph: Element) -> None:
 
 def _half_points_up(run: Element) -> int:
     position = run.find("{*}rPr/{*}position")
-    number = None if position is None else re.match(r"-?\d{1,4}", _attribute(position, "val"))
+    number = None if position is None else re.match(r"-?\d{1,4}", attribute(position, "val"))
     return int(number[0]) if number else 0
-
-
-def _attribute(element: Element, name: str) -> str:
-    """Strict DOCX has other namespaces."""
-    return next((value for key, value in element.items() if key.endswith(f"}}{name}")), "")
 
 
 def _new_element(element: Element, name: str) -> Element:
@@ -315,11 +312,9 @@ def _restyle_odt(part: Element) -> None:
     for style in part.iter(f"{_STYLE}text-properties"):
         for name in ("font-weight", "font-style"):
             style.attrib.pop(_FO + name, None)
-        if shift := style.get(f"{_STYLE}text-position"):  # "super 58%", or "-33% 58%"
-            is_lowered = shift.startswith(("sub", "-"))
-            is_raised = not (is_lowered or shift.startswith("0"))
-            style.set(f"{_FO}font-weight", "bold" if is_raised else "normal")
-            style.set(f"{_FO}font-style", "italic" if is_lowered else "normal")
+        if style.get(f"{_STYLE}text-position"):
+            style.set(f"{_FO}font-weight", "bold" if odf_shift(style) > 0 else "normal")
+            style.set(f"{_FO}font-style", "italic" if odf_shift(style) < 0 else "normal")
         if style.get(f"{_TEXT}display") == "none":
             style.set(f"{_STYLE}text-line-through-style", "solid")
     for element in [*part.iter(f"{_TEXT}ruby-text", f"{_TEXT}section")]:

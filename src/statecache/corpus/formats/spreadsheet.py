@@ -4,9 +4,10 @@ import io
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
-from itertools import chain, islice
+from functools import partial
+from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 from zipfile import ZipFile
 
@@ -22,13 +23,15 @@ from statecache.corpus.contents import (
 )
 from statecache.corpus.formats.number_format import shown
 from statecache.corpus.formats.table import SAMPLE_ROWS, Row, documents
-from statecache.corpus.formats.typeset import repeated
+from statecache.corpus.formats.typeset import flattened, repeated, styled
 from statecache.corpus.readers import read_nested
 from statecache.corpus.unpack import (
     LOCKED,
     OLE_SIGNATURE,
     Element,
+    attribute,
     markup_parts,
+    odf_shift,
     open_zip,
     require_open_document,
 )
@@ -42,9 +45,23 @@ _UNCALCULATED = re.compile(rb'<c r="(\w+)"(?: s="\d+")?><f>[^<]*+</f>(?:<v ?/>|<
 _TABLE = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 
 
+class _Font(NamedTuple):
+    is_bold: bool = False
+    is_struck: bool | None = None  # in ODS, None leaves it to the text around
+    shift: int = 0  # 1 for a superscript, -1 for a subscript
+
+    def marked(self, text: str) -> str:
+        return styled(text, self.shift, is_struck=bool(self.is_struck))
+
+
+_Cell = tuple[str, bool]  # its text, and whether that is bold
+_Rows = Iterator[tuple[int, list[_Cell]]]  # with their numbers, from 1
+_BLANK: _Cell = "", False
+
+
 class _Sheet(NamedTuple):
     name: str
-    rows: Iterable[tuple[int, list[str]]]  # with their numbers, from 1
+    rows: _Rows
     # By the row where a merged cell begins: its column, from 0, and its last row.
     merges: dict[int, list[tuple[int, int]]]
 
@@ -78,20 +95,20 @@ def _rows(sheet: _Sheet) -> Iterator[Row]:
     """All equally wide, and without the margin of empty columns on the left."""
     rows = _filled_rows(sheet)
     sample = [*islice(rows, SAMPLE_ROWS)]
-    starts = (next(at for at, cell in enumerate(cells) if cell) for _, cells in sample)
+    starts = (next(at for at, cell in enumerate(row.cells) if cell) for row in sample)
     margin = min(starts, default=0)
-    for number, cells in chain(sample, rows):
-        outside = [*filter(None, cells[:margin])]  # only rows after the sample can have such
-        yield Row(number, cells[margin:] + outside, MAX_COLUMNS)
+    for row in chain(sample, rows):
+        outside = [*filter(None, row.cells[:margin])]  # only rows after the sample can have such
+        yield row._replace(cells=row.cells[margin:] + outside)
 
 
-def _filled_rows(sheet: _Sheet) -> Iterator[tuple[int, list[str]]]:
+def _filled_rows(sheet: _Sheet) -> Iterator[Row]:
     carried: dict[int, tuple[int, str]] = {}  # by column: a merged cell's last row, and its text
-    count = length = 0
-    for number, cells in sheet.rows:
-        if (count := count + len(cells) + len(carried)) > MAX_CELLS:
+    count = length = previous = 0
+    for number, given in sheet.rows:
+        if (count := count + len(given) + len(carried)) > MAX_CELLS:
             raise Unreadable(f"a sheet is over the limit of {MAX_CELLS:,} cells; split it")
-        cells = [cell.strip() for cell in cells]
+        cells = [flattened(text).strip() for text, _ in given]
         if not any(cells):
             continue
         carried = {column: it for column, it in carried.items() if it[0] >= number}
@@ -103,15 +120,22 @@ def _filled_rows(sheet: _Sheet) -> Iterator[tuple[int, list[str]]]:
         while not cells[-1]:
             cells.pop()
         require_within(length := length + sum(map(len, cells)), MAX_TEXT_BYTES, "a sheet's text is")
-        yield number, cells
+        is_bold = all(is_bold for text, is_bold in given if text.strip())
+        yield Row(number, cells, MAX_COLUMNS, follows_blank=number > previous + 1, is_bold=is_bold)
+        previous = number
 
 
 def _xlsx(stream: io.BufferedReader, archive: ZipFile) -> Iterator[_Sheet | Problem]:
     import openpyxl
     from openpyxl.utils import range_boundaries
+    from openpyxl.worksheet import _read_only, _reader
 
+    # When it streams, it applies `rich_text` to shared strings but not to inline ones.
+    _read_only.WorkSheetParser = partial(_reader.WorkSheetParser, rich_text=True)
     warnings.filterwarnings("ignore", module="openpyxl")  # of what it would lose on saving
-    book = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
+    book = openpyxl.load_workbook(
+        stream, read_only=True, data_only=True, keep_links=False, rich_text=True
+    )
     if not book.sheetnames:
         raise Unreadable("its sheets cannot be read; if it is Strict Open XML, save it as XLSX")
     with closing(book):
@@ -132,8 +156,21 @@ def _xlsx(stream: io.BufferedReader, archive: ZipFile) -> Iterator[_Sheet | Prob
                 )
 
 
-def _xlsx_cell(cell: Any) -> str:
-    return "" if cell.value is None else shown(cell.value, cell.number_format)
+def _xlsx_cell(cell: Any) -> _Cell:
+    if (value := cell.value) is None:
+        return _BLANK
+    try:
+        font = _xlsx_font(cell.font)
+    except IndexError:  # some programs list no fonts
+        font = _Font()
+    if not isinstance(value, list):
+        return font.marked(shown(value, cell.number_format)), font.is_bold
+    runs = ((_xlsx_font(it.font) if hasattr(it, "font") else font, str(it)) for it in value)
+    return "".join(own.marked(text) for own, text in runs), font.is_bold
+
+
+def _xlsx_font(font: Any) -> _Font:
+    return _Font(font.b, font.strike, {"superscript": 1, "subscript": -1}.get(font.vertAlign, 0))
 
 
 def _blocks(archive: ZipFile, name: str) -> Iterator[bytes]:
@@ -163,7 +200,12 @@ def _xls(data: bytes, options: Options) -> Iterator[_Sheet]:
             raise Unreadable(LOCKED) from error
         raise
 
-    def text(cell: Any) -> str:
+    def font(index: int) -> _Font:
+        found = book.font_list[index] if index < len(book.font_list) else xlrd.formatting.Font()
+        return _Font(found.weight > 500, found.struck_out, {1: 1, 2: -1}.get(found.escapement, 0))
+
+    def read(sheet: Any, row: int, column: int) -> _Cell:
+        cell = sheet.cell(row, column)
         value = cell.value
         if cell.ctype == xlrd.XL_CELL_DATE and 0 <= value < 2_958_466:  # before the year 10000
             value = xlrd.xldate_as_datetime(value, book.datemode)
@@ -171,15 +213,23 @@ def _xls(data: bytes, options: Options) -> Iterator[_Sheet]:
             value = bool(value)
         elif cell.ctype == xlrd.XL_CELL_ERROR:
             value = xlrd.error_text_from_code[value]
-        code = book.format_map.get(book.xf_list[cell.xf_index].format_key)
-        return shown(value, (code and code.format_str) or "General")
+        style = book.xf_list[cell.xf_index]
+        code = book.format_map.get(style.format_key)
+        text = shown(value, (code and code.format_str) or "General")
+        runs = [(0, style.font_index), *sheet.rich_text_runlist_map.get((row, column), ())]
+        spans = pairwise([*runs, (len(text), 0)])  # each run is its start and its font
+        marked = (font(index).marked(text[start:end]) for (start, index), (end, _) in spans)
+        return "".join(marked), font(style.font_index).is_bold
 
     for sheet in map(book.sheet_by_index, range(book.nsheets)):
         merges = defaultdict(list)
         for above, last, column, _ in sheet.merged_cells:
             merges[above + 1].append((column, last))
         if not sheet.visibility:
-            rows = ([*map(text, row)] for row in sheet.get_rows())
+            rows = (
+                [read(sheet, row, at) for at in range(sheet.row_len(row))]
+                for row in range(sheet.nrows)
+            )
             yield _Sheet(sheet.name, enumerate(rows, 1), merges)
         book.unload_sheet(sheet.name)
 
@@ -189,32 +239,40 @@ def _ods(archive: ZipFile) -> Iterator[_Sheet]:
     from lxml import etree
 
     require_open_document(archive)
-    tags = (f"{_TABLE}table", f"{_TABLE}table-row", "{*}table-properties")
+    tags = (f"{_TABLE}table", f"{_TABLE}table-row", "{*}table-properties", "{*}text-properties")
     part = archive.open("content.xml")
     events = etree.iterparse(part, ("start", "end"), tag=tags, resolve_entities=False)
-    hidden_styles = set()
+    hidden_styles, fonts = set(), dict[str, _Font]()
     for event, element in events:
         if element.get(f"{_TABLE}display") == "false":
-            hidden_styles |= {v for k, v in element.getparent().items() if k.endswith("}name")}
+            hidden_styles.add(attribute(element.getparent(), "name"))
+        elif element.tag.endswith("}text-properties"):
+            fonts[attribute(element.getparent(), "name")] = _ods_font(element)
         elif (event, element.tag) == ("start", tags[0]):
             merges: dict[int, list[tuple[int, int]]] = defaultdict(list)
             if element.get(f"{_TABLE}style-name") not in hidden_styles:
-                yield _Sheet(element.get(f"{_TABLE}name", ""), _ods_rows(events, merges), merges)
+                yield _Sheet(
+                    element.get(f"{_TABLE}name", ""), _ods_rows(events, fonts, merges), merges
+                )
 
 
 def _ods_rows(
-    events: Iterator[tuple[str, Element]], merges: dict[int, list[tuple[int, int]]]
-) -> Iterator[tuple[int, list[str]]]:
+    events: Iterator[tuple[str, Element]],
+    fonts: dict[str, _Font],
+    merges: dict[int, list[tuple[int, int]]],
+) -> _Rows:
     number = 1
     for row in (element for event, element in events if event == "end"):
         if row.tag != f"{_TABLE}table-row":
             return
-        cells: list[str] = []
+        cells: list[_Cell] = []
         column = 0
         for cell in row.iterchildren(f"{_TABLE}table-cell", f"{_TABLE}covered-table-cell"):
             times = min(_count(cell, "columns-repeated"), MAX_COLUMNS - column)
-            if text := "\n".join(map(_ods_text, cell.iterchildren("{*}p"))) or _ods_value(cell):
-                cells += [""] * (column - len(cells)) + [text] * times
+            font = fonts.get(cell.get(f"{_TABLE}style-name"), _Font())
+            lines = (_ods_text(line, font, fonts) for line in cell.iterchildren("{*}p"))
+            if text := "\n".join(lines) or font.marked(_ods_value(cell)):
+                cells += [_BLANK] * (column - len(cells)) + [(text, font.is_bold)] * times
                 merges[number].append((column, number + _count(cell, "rows-spanned") - 1))
             column += times
         times = _count(row, "rows-repeated")
@@ -229,10 +287,18 @@ def _count(element: Element, name: str) -> int:
     return int(element.get(f"{_TABLE}number-{name}", 1))
 
 
-def _ods_text(element: Element) -> str:
+def _ods_font(properties: Element) -> _Font:
+    line = attribute(properties, "text-line-through-style")
+    is_struck = line != "none" if line else None
+    return _Font(attribute(properties, "font-weight") == "bold", is_struck, odf_shift(properties))
+
+
+def _ods_text(element: Element, font: _Font, fonts: dict[str, _Font]) -> str:
     space = {"s": " ", "tab": " ", "line-break": "\n"}.get(str(element.tag).rpartition("}")[2])
-    inner = (_ods_text(child) + (child.tail or "") for child in element)
-    return space or (element.text or "") + "".join(inner)
+    if own := fonts.get(attribute(element, "style-name")):
+        font = own._replace(is_struck=font.is_struck) if own.is_struck is None else own
+    inner = (_ods_text(child, font, fonts) + font.marked(child.tail or "") for child in element)
+    return space or font.marked(element.text or "") + "".join(inner)
 
 
 def _ods_value(cell: Element) -> str:

@@ -2,9 +2,10 @@
 
 import csv
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from itertools import chain, islice, pairwise, takewhile, zip_longest
+from collections import Counter, deque
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain, groupby, islice, pairwise, takewhile, zip_longest
+from operator import itemgetter
 from typing import BinaryIO, NamedTuple, TextIO
 
 from statecache.corpus.contents import (
@@ -21,9 +22,12 @@ from statecache.corpus.rows import ROW_TOO_LONG
 from statecache.files import digest
 
 SAMPLE_ROWS = 100
+LOOKAHEAD_ROWS = 12  # after a blank row, to tell whether another table begins
 LONG_ROW_CHARS = 500  # such a row may be cut, and its later chunks need its title too
 # A year is as often the name of a column.
 _VALUE = re.compile(r"(?!(?:19|20)\d\d$)[-+($€£ ]*\d[\d.,' ]*[%$€£) ]*")
+_YEAR = re.compile(r"(?:19|20)\d\d")
+_FIGURE = re.compile(r"[-+($€£ ]*\d")  # how a number, a date or a measure begins
 _NAME = re.compile(r"(?!(?:n/?a|nan|none|null|tb[acd]|unknown)$)\W?[^\W\d]", re.IGNORECASE)
 
 SEPARATORS = "\t,;|"
@@ -37,6 +41,12 @@ class Row(NamedTuple):
     width: int  # with the empty cells after that
     problem: str | None = None
     is_spaced: bool = False  # a space follows each separator, as in prose
+    follows_blank: bool = False
+    is_bold: bool = False
+
+    @property
+    def filled(self) -> int:
+        return sum(map(bool, self.cells))
 
     @property
     def has_value(self) -> bool:
@@ -45,8 +55,87 @@ class Row(NamedTuple):
 
 
 def documents(rows: Iterator[Row], sheet: str | None = None) -> Contents:
-    if not (sample := list(islice(rows, SAMPLE_ROWS))):
-        return
+    for _, table in groupby(_with_table_numbers(rows), itemgetter(0)):
+        yield from _table_documents(map(itemgetter(1), table), sheet)
+
+
+def _with_table_numbers(rows: Iterator[Row]) -> Iterator[tuple[int, Row]]:
+    """People put one table under another, but they also part a table's groups by blank rows."""
+    ahead: deque[Row] = deque()
+    number, sample, table, described = 0, list[Row](), None, 0
+    while row := ahead.popleft() if ahead else next(rows, None):
+        if row.follows_blank and len(sample) > 1:
+            ahead.extend(islice(rows, LOOKAHEAD_ROWS - len(ahead)))
+            if candidate := _candidate([row, *ahead]):
+                if described != len(sample):
+                    table, described = _Table(sample), len(sample)
+                if table and table.ends_before(*candidate):
+                    number, sample, described = number + 1, [], 0
+        if len(sample) < SAMPLE_ROWS:
+            sample.append(row)
+        yield number, row
+
+
+def _candidate(rows: list[Row]) -> tuple[bool, Row, list[Row]] | None:
+    """If these could begin a table: whether it has a title, its header, and its first rows."""
+    at = len([*takewhile(lambda row: row.filled == 1, rows)])
+    body = [*takewhile(lambda row: not row.follows_blank, rows[at + 1 :])]
+    if not body or rows[at].has_value:
+        return None
+    return at > 0, rows[at], body
+
+
+class _Table:
+    """What the first rows of a table say of the rest."""
+
+    def __init__(self, sample: list[Row]) -> None:
+        _, header, self._rows = _split_header(sample)
+        self._header, self._columns = header[-1], _columns(self._rows)
+        self._is_grid = sum(row.filled > 1 for row in sample) > 1  # more than titles and a header
+        self._length = max(len(row.cells) for row in (*header, *self._rows))
+
+    def ends_before(self, has_title: bool, header: Row, body: list[Row]) -> bool:
+        """Whether `header` is that of another table, and no row of this one."""
+        old, rows = self._header, self._rows
+        if not (rows and self._is_grid) or header.problem:
+            return False
+        if header.cells == old.cells:
+            return has_title
+        has_figures = len(rows) > 1 and any(map(_are_figures, self._columns))
+        if 2 * self._length <= len(header.cells) and not has_figures:
+            return False  # a few labelled values above a wide table are its title
+        if header.is_bold and not (rows[-1].is_bold or body[0].is_bold):
+            return True
+
+        has_years = sum(bool(_YEAR.fullmatch(name)) for name in header.cells) > 1
+        is_wider = len(header.cells) > self._length
+        # A CSV row has a separator for each column, filled or not.
+        is_narrower = max(it.width for it in (header, *body)) < min(old.width, rows[-1].width)
+        is_header = is_wider or (is_narrower and len(body) > 1)
+        columns = zip_longest(header.cells, old.cells, self._columns, _columns(body), fillvalue=())
+        for name, old_name, above, below in (column for column in columns if column[0]):
+            is_year = has_years and _YEAR.fullmatch(name)
+            if name in above or name in below or (_FIGURE.match(name) and not is_year):
+                return False
+            if name == old_name:
+                is_header = True
+            elif is_year:
+                is_header |= not any(map(_YEAR.fullmatch, (*above, *below)))
+            elif _NAME.match(name):
+                is_header |= _are_figures(above) or _are_figures(below)
+        return is_header
+
+
+def _columns(rows: list[Row]) -> list[set[str]]:
+    return [{*cells} - {""} for cells in zip_longest(*(row.cells for row in rows), fillvalue="")]
+
+
+def _are_figures(column: Collection[str]) -> bool:
+    return bool(column) and all(map(_FIGURE.match, column))
+
+
+def _table_documents(rows: Iterator[Row], sheet: str | None) -> Contents:
+    sample = list(islice(rows, SAMPLE_ROWS))
     titles, header, first_rows = _split_header(sample)
     if problem := next((row.problem for row in (*titles, *header) if row.problem), None):
         raise Unreadable(problem)
@@ -117,10 +206,9 @@ def _count_titles(sample: list[Row]) -> int:
     is_spaced = all(row.is_spaced for row in sample if row.width == width)
 
     def is_title(row: Row) -> bool:
-        filled = sum(map(bool, row.cells))
         if not row.cells[0]:  # pandas leaves the names of its index blank
-            return filled == 1 and columns > 2
-        return 2 * filled <= columns or (row.is_spaced and row.width < width and not is_spaced)
+            return row.filled == 1 and columns > 2
+        return 2 * row.filled <= columns or (row.is_spaced and row.width < width and not is_spaced)
 
     return len([*takewhile(is_title, sample[:-2])])
 
@@ -181,7 +269,7 @@ def read_csv(stream: BinaryIO, options: Options) -> Contents:
 
 def _rows(lines: Iterable[str], separator: str, first_line: int = 1) -> Iterator[Row]:
     """Those that are not empty."""
-    line, length = first_line, 0
+    line, length, follows_blank = first_line, 0, False
     taken: list[str] = []
 
     def take() -> Iterator[str]:
@@ -206,8 +294,8 @@ def _rows(lines: Iterable[str], separator: str, first_line: int = 1) -> Iterator
             cells.pop()
         if cells:
             is_spaced = taken[0].count(f"{separator} ") == width - 1
-            yield Row(line, cells, width, problem, is_spaced)
-        line, length = line + len(taken), 0
+            yield Row(line, cells, width, problem, is_spaced, follows_blank)
+        line, length, follows_blank = line + len(taken), 0, not cells
         taken.clear()
 
 

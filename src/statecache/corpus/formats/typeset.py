@@ -36,7 +36,7 @@ def styled(text: str, shift: float = 0, *, is_struck: bool = False) -> str:
     """A run of text, marked for `flattened`. Only the sign of `shift`, upwards, counts."""
     if is_struck:
         return ""
-    return (SUPER if shift > 0 else SUB) + text + END if shift else text
+    return (SUPER if shift > 0 else SUB) + text + END if shift and text else text
 
 
 def term(text: str) -> str:

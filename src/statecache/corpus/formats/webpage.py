@@ -28,6 +28,7 @@ _NAVIGATION_ROLES = {"navigation", "search", "menu", "menubar", "doc-toc"}
 _NOT_DISPLAYED = re.compile(
     r"display\s*:\s*none|visibility\s*:\s*hidden|decoration[\w-]*\s*:[^;]{0,40}line-through", re.I
 )
+_SHIFTED = re.compile(r"vertical-align\s*:\s*(sup|sub)", re.I)
 _CSS_COMMENT_OR_AT_RULE = re.compile(
     r"/\*.*?(?:\*/|$)|@[^{};@]*+\{(?:[^{}]*+\{[^{}]*+\})*+", re.DOTALL
 )
@@ -74,38 +75,47 @@ def parse(markup: str, *, xhtml: bool) -> LexborHTMLParser:
     return LexborHTMLParser(markup)
 
 
-def visible_text(page: LexborHTMLParser) -> str:
+def visible_text(page: LexborHTMLParser, linked_css: str = "") -> str:
     """A page whose style hides all its text has a script to show it."""
-    hidden = _hidden_by_style(page)
-    return _text(page, hidden) or (_text(page, set()) if hidden else "")
+    sheets = (it.text() for it in page.css("style") if it.attributes.get("media") != "print")
+    css = linked_css + "".join(sheets)
+    rules = _css_rules(_CSS_COMMENT_OR_AT_RULE.sub("", css))
+    hidden = {name for names, style in rules if _NOT_DISPLAYED.search(style) for name in names}
+    shifts = {name: style for names, style in rules if _SHIFTED.search(style) for name in names}
+    for names, style in _css_rules(css):  # a tab or a fold is shown by another rule
+        if re.search("display|visibility", style) and not _NOT_DISPLAYED.search(style):
+            hidden -= {*re.findall(r"[.#][\w-]+", " ".join(names))}
+    return _text(page, hidden, shifts) or (_text(page, set(), shifts) if hidden else "")
 
 
-def _text(page: LexborHTMLParser, hidden: set[str]) -> str:
+def _css_rules(css: str) -> list[tuple[list[str], str]]:
+    """Each one's selectors, of which only such as .name and #name are followed, and its style."""
+    rules = (rule.rpartition("{") for rule in css.split("}"))
+    return [([it.strip() for it in selectors.split(",")], style) for selectors, _, style in rules]
+
+
+def _text(page: LexborHTMLParser, hidden: set[str], shifts: dict[str, str]) -> str:
     writer = _Writer()
     for node, entering in _events(page.body, hidden) if page.body else ():
         if node.is_text_node:
             writer.write(node.text_content or "")
         elif entering:
-            writer.enter(node)
+            writer.enter(node, _tag(node, shifts))
         else:
-            writer.leave(node)
+            writer.leave(node, _tag(node, shifts))
     return flattened("".join(writer.pieces))
 
 
-def _hidden_by_style(page: LexborHTMLParser) -> set[str]:
-    """The classes and ids, as .name and #name, that the page's own sheets hide and never show."""
-    sheets = (it.text() for it in page.css("style") if it.attributes.get("media") != "print")
-    source = "".join(sheets)
-    hidden, shown = set(), set()
-    for rule in _CSS_COMMENT_OR_AT_RULE.sub("", source).split("}"):
-        selectors, _, style = rule.rpartition("{")
-        if _NOT_DISPLAYED.search(style):
-            hidden |= {selector.strip() for selector in selectors.split(",")}
-    for rule in source.split("}"):  # a tab or a fold is shown by another rule
-        selectors, _, style = rule.rpartition("{")
-        if re.search("display|visibility", style) and not _NOT_DISPLAYED.search(style):
-            shown |= {*re.findall(r"[.#][\w-]+", selectors)}
-    return hidden - shown
+def _tag(element: LexborNode, shifts: dict[str, str]) -> str:
+    """Word processors export a superscript as a styled <span>, which counts as a <sup>."""
+    if element.tag != "span":
+        return element.tag or ""
+    styles = [
+        element.attributes.get("style") or "",
+        *(shifts.get(it, "") for it in _names(element)),
+    ]
+    shift = _SHIFTED.search(";".join(styles))
+    return shift[1].lower() if shift else "span"
 
 
 def _names(element: LexborNode) -> list[str]:
@@ -188,8 +198,7 @@ class _Writer:
         self._cells: list[tuple[str, int, int]] = []
         self._row_newlines = self._cell_start = self._code_start = 0
 
-    def enter(self, element: LexborNode) -> None:
-        tag = element.tag or ""
+    def enter(self, element: LexborNode, tag: str) -> None:
         self._preformatted += tag == "pre"
         if tag in _SCRIPTS:
             self._script = _SCRIPTS[tag]
@@ -212,8 +221,7 @@ class _Writer:
                 self._row, self._cells, self._mark = element.mem_id, [], ""
                 self._row_newlines, self._newlines = self._newlines, 0
 
-    def leave(self, element: LexborNode) -> None:
-        tag = element.tag or ""
+    def leave(self, element: LexborNode, tag: str) -> None:
         self._preformatted -= tag == "pre"
         if tag in _SCRIPTS:
             if self.pieces and not self._script:

@@ -31,7 +31,7 @@ def read_xml(stream: BinaryIO, options: Options) -> Contents:
     try:
         parser.Parse(markup, True)
     except expat.ExpatError as error:
-        raise Unreadable(f"it is not valid XML ({error}); mend or exclude it") from error
+        raise Unreadable(f"it is not valid XML ({error}); fix or exclude it") from error
     blank_lines = "\n" * source.count("\n", 0, len(source) - len(markup))
     yield Document(blank_lines + flattened("".join(writer.pieces)))
 
