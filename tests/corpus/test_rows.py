@@ -61,6 +61,10 @@ def test_a_row_knows_its_first_line_and_the_title(tmp_path):
         ('a\tb, c\n5" nail\tx, y\n', ['a: 5" nail\nb, c: x, y']),
         ("Boats\na,b\n1,2\n", ["a: 1\nb: 2"]),
         ("Boat,,Fare,\na,b,c,d\n1,,,4\n", ["boat a: 1\nfare d: 4"]),
+        (
+            "Boat,,Fare\na,b,c\nx,y,4\nx,z,\n",
+            ["boat a: x\nboat b: y\nfare c: 4", "boat a: x\nboat b: z"],
+        ),
         ("a,b\n", []),
         (
             "Zone,Fare,\n,Adult,Child\nN,4,2\nS,,1\n",
@@ -87,6 +91,7 @@ def test_a_row_knows_its_first_line_and_the_title(tmp_path):
         "tsv",
         "title",
         "groups",
+        "one group",
         "header alone",
         "header of two rows",
         "few names",

@@ -174,7 +174,7 @@ def styled_xls():
 
 
 def styled_ods():
-    struck = 'style:text-line-through-style="solid"'
+    struck = 'style:text-line-through-type="single"'
     bold = 'fo:font-weight="bold"'
     fonts = {"Tank": bold, "Holds": bold, "Oil": struck, "up": 'style:text-position="33% 58%"'}
     style = '<style:style style:name="{}"><style:text-properties {}/></style:style>'.format

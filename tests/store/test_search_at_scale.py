@@ -142,7 +142,9 @@ def test_words_are_scored_as_fts5_scores_them(growing, monkeypatch):
     store, rng = growing.store, Random(0)
     with store.transaction():
         texts = [sentences(1, rng, rng.randrange(5, 200))[0] for _ in range(150)]
-        for text in {*texts, *sentences(3000, rng, 20), "東京タワー", "Ferries ferried"}:
+        for text in dict.fromkeys(
+            [*texts, *sentences(3000, rng, 20), "東京タワー", "Ferries ferried"]
+        ):
             store.documents.add_text(text, 1, text, text, "ferry times" * (len(text) % 50 == 0))
     questions = [*sentences(20, rng, 6), "the", "東京", "ferry ferries", "zzz", "?"]
 

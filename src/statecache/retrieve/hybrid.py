@@ -6,10 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from statecache.arrays import Floats
-from statecache.store.bm25 import Bm25
+from statecache.store.bm25 import Bm25, texts_naming
 from statecache.store.chunks import Chunk
 from statecache.store.ids import Ids, texts_under
-from statecache.store.names import texts_naming
 from statecache.store.store import Store
 
 COSINE_WEIGHT = 20.0  # puts a cosine on BM25's scale; the sum beats fusing the two rankings

@@ -97,7 +97,7 @@ def _struck(page: pypdfium2.PdfTextPage, text: str) -> dict[int, tuple[float, fl
     lines = [box for box in _lines(page.page) if page.get_text_bounded(*box).strip()]
     places = (at for at, character in enumerate(text) if lines and character.strip())
     glyphs = {at: (*_glyph(page, at), *_centre(page, at)) for at in places}
-    struck = {}
+    struck: dict[int, tuple[float, float]] = {}
     for left, bottom, right, top in lines:
         mid_x, mid_y, crossed = (left + right) / 2, (bottom + top) / 2, {}
         for at, (x, y, size, cos, sin, centre_x, centre_y) in glyphs.items():

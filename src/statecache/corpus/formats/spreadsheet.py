@@ -288,8 +288,8 @@ def _count(element: Element, name: str) -> int:
 
 
 def _ods_font(properties: Element) -> _Font:
-    line = attribute(properties, "text-line-through-style")
-    is_struck = line != "none" if line else None
+    lines = {attribute(properties, f"text-line-through-{it}") for it in ("style", "type")} - {""}
+    is_struck = "none" not in lines if lines else None
     return _Font(attribute(properties, "font-weight") == "bold", is_struck, odf_shift(properties))
 
 

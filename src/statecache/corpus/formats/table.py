@@ -112,7 +112,7 @@ class _Table:
         # A CSV row has a separator for each column, filled or not.
         is_narrower = max(it.width for it in (header, *body)) < min(old.width, rows[-1].width)
         is_header = is_wider or (is_narrower and len(body) > 1)
-        columns = zip_longest(header.cells, old.cells, self._columns, _columns(body), fillvalue=())
+        columns = zip_longest(header.cells, old.cells, self._columns, _columns(body), fillvalue="")
         for name, old_name, above, below in (column for column in columns if column[0]):
             is_year = has_years and _YEAR.fullmatch(name)
             if name in above or name in below or (_FIGURE.match(name) and not is_year):
@@ -240,6 +240,9 @@ def _continues(header: Row, second: Row, rest: list[Row]) -> bool:
     are_names = all(_NAME.match(name) for name in over_numbers)
     # A row of data may have a word for a number, but hardly a different one in each column.
     is_telling = len({*over_numbers}) > 1 or not second.cells[0]
+    # Nor would the header leave a gap between its names, as it does after a group's.
+    gaps = zip(header.cells[1:], second.cells[1:], strict=False)
+    is_telling |= bool(header.cells[0]) and any(name and not label for label, name in gaps)
     return _spans(header, second) or (are_names and is_telling)
 
 
