@@ -74,7 +74,8 @@ def test_a_wide_table_fits_80_columns_and_loses_none(cli, toy_data, varied, firs
     printed = cli("eval", "squad", "--data", toy_data, *options, *varied).stdout
     assert max(map(len, printed.splitlines())) <= 80
     headers = [table.splitlines()[0].split() for table in printed.split("\n\n")[1:]]
-    assert [header[0] for header in headers] == [first_column] * 4
+    assert {header[0] for header in headers} == {first_column}
+    assert len(headers) >= 4
     assert {"exact", "contains", "recall", "gold", "read", "index"} <= {*chain(*headers)}
 
 

@@ -108,7 +108,7 @@ def test_damage_to_what_was_piped_in_is_found_and_never_read(cli, harm):
 @pytest.mark.parametrize("harm", ["flipped", "deleted"])
 def test_the_copy_of_the_builtin_model_is_found_out_and_restored(cli, harm):
     write_files(cli.folder / "docs", FILES)
-    cli("encode", "docs", "--embedder", "none")
+    cli("encode", "docs", "--model", "builtin", "--embedder", "none")
     expected = outcome(cli)
     HARMS[harm](*cli.store.glob("models/*/model.safetensors"))
     assert "model.safetensors" in cli("check", "--deep", exit=5).stdout

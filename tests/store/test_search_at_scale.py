@@ -10,7 +10,7 @@ from support import flip_a_bit, sentences
 from statecache.ingest.budget import Budget
 from statecache.ingest.compact import write_indexes
 from statecache.store import bm25, indexes
-from statecache.store import nearest as faiss_files
+from statecache.store import nearest
 from statecache.store.ids import texts_under
 from statecache.store.store import Store
 
@@ -66,7 +66,7 @@ class Growing:
 def growing(tmp_path, monkeypatch):
     monkeypatch.setattr(indexes, "FEW_TEXTS", 20)
     monkeypatch.setattr(indexes, "MAX_TEXTS", 1500)
-    monkeypatch.setattr(faiss_files, "EXACT_TEXTS", 200)
+    monkeypatch.setattr(nearest, "EXACT_TEXTS", 200)
     warnings = []
     with Store.writing(tmp_path, warnings.append) as store:
         with store.catalog.creating():
@@ -85,7 +85,7 @@ def test_the_index_changes_kind_as_it_grows_and_each_text_is_written_a_few_times
     assert sum(file.texts for file in written) < 5 * len(growing.windows)
     assert max(file.texts for file in written) <= indexes.MAX_TEXTS
     for file in written:
-        assert (file.head_bytes == file.bytes) == (file.texts <= faiss_files.EXACT_TEXTS)
+        assert (file.head_bytes == file.bytes) == (file.texts <= nearest.EXACT_TEXTS)
     assert files[0].bytes < files[0].texts * 1.5 * 4 * DIMENSIONS / 2
     assert growing.recall() >= 0.95
 

@@ -132,7 +132,7 @@ def test_a_folder_in_use_is_not_made_a_store(cli, names):
 
 def test_a_store_can_be_moved_under_any_name_and_read_without_a_cache(cli):
     write_files(cli.folder / "docs", FILES)
-    cli("encode", "docs", "--embedder", "none")
+    cli("encode", "docs", "--model", "builtin", "--embedder", "none")
     expected = cli.json("query", "ferry?", "--trace")["trace"]
     moved = shutil.move(cli.store, cli.folder / "索引 é?#%20")
     cli = replace(cli, env={"XDG_CACHE_HOME": str(cli.folder / "docs/a.txt")})  # not a folder

@@ -156,8 +156,8 @@ def _print_evaluation(table: "Evaluation") -> None:
     }
     cost = {
         "read": column("tokens_read", "{:,.0f}".format),
-        "mix ms": column("compose_ms", "{:,.1f}".format),
-        "all ms": column("latency_ms", "{:,.0f}".format),
+        "compose ms": column("compose_ms", "{:,.1f}".format),
+        "total ms": column("latency_ms", "{:,.0f}".format),
         "tokens/s": column("encoded_tokens_per_s", "{:,.0f}".format),
         "states": column("state_bytes", human_bytes),
         "index": column("index_bytes", human_bytes),

@@ -34,8 +34,8 @@ QUESTION = "When does the ferry leave for 東京?"
 EXACTLY = ["--precision", "fp32", "--decode", "free", "--max-tokens", "4", "--on-miss", "fail"]
 OWN_SETTINGS = 'prefix = "Notes:"\nchunk_tokens = 64\ngamma = 0.4\nunmix = 0.05\nbeam = 6\n'
 WITH_SMALL_IVF = """
-from statecache.store import faiss_files
-faiss_files.EXACT_TEXTS = 100
+from statecache.store import nearest
+nearest.EXACT_TEXTS = 100
 import statecache.__main__
 """
 # Each store's model and codec, its rows, and the other ways in which it is asked.
