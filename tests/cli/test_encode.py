@@ -185,7 +185,9 @@ def test_a_source_inside_another_is_merged_into_it(cli):
 
 def test_a_store_inside_its_source_is_not_read(cli):
     write_files(cli.folder, {"docs/a.txt": FERRY})
-    result = cli.json("encode", "docs", "--store", "docs/store", "--embedder", "none")
+    result = cli.json(
+        "encode", "docs", "--store", "docs/store", "--model=builtin", "--embedder=none"
+    )
     assert nonzero(result["documents"]) == {"added": 1}
 
 

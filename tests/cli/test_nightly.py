@@ -49,7 +49,8 @@ def test_a_known_failure_counts_only_under_strict(cli):
 
 def test_a_dry_run_foretells_the_run_and_changes_nothing(cli):
     write_files(cli.folder / "docs", {"a.txt": FERRY})
-    assert cli.json("encode", "docs", "--embedder=none", "--dry-run")["chunks"]["pending"] == 1
+    options = "--model=builtin", "--embedder=none", "--dry-run"
+    assert cli.json("encode", "docs", *options)["chunks"]["pending"] == 1
     assert not cli.store.exists()
 
     cli.encode({"b.txt": PUFFINS})

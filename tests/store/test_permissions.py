@@ -56,7 +56,7 @@ def test_states_that_are_out_of_reach_for_a_while_are_not_lost(cli):
 def test_a_read_only_store_serves_a_reader_who_cannot_see_its_makers_files(cli, minilm):
     embedder = shutil.copytree(minilm, cli.folder / "home/embedder")
     write_files(cli.folder / "home/docs", FILES)
-    cli("encode", "home/docs", "--embedder", embedder)
+    cli("encode", "home/docs", "--model", "builtin", "--embedder", embedder)
     (cli.folder / "home").chmod(0)
     for path in (*cli.store.rglob("*"), cli.store):
         path.chmod(0o555)

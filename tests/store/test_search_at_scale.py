@@ -9,8 +9,7 @@ from support import flip_a_bit, sentences
 
 from statecache.ingest.budget import Budget
 from statecache.ingest.compact import write_indexes
-from statecache.store import bm25, indexes
-from statecache.store import nearest
+from statecache.store import bm25, indexes, nearest
 from statecache.store.ids import texts_under
 from statecache.store.store import Store
 
