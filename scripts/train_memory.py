@@ -8,16 +8,10 @@ from collections.abc import Callable
 
 import torch
 
-from statecache.model.folder import find_model
 from statecache.sample import SAMPLE_CORPUS
-from statecache.settings import Overrides
 from statecache.train import recipe
-from statecache.train.batches import Batches
-from statecache.train.gradients import Plain
-from statecache.train.memory import estimate_memory
-from statecache.train.objective import Objective
-from statecache.train.sources import load_source
-from statecache.train.student import Machine, Student
+from statecache.train.composition import CompositionTask
+from statecache.train.task import TrainingArguments
 
 POOLS = (4, 64)
 
@@ -27,10 +21,10 @@ def peak_bytes(step: Callable[[], object]) -> int:
     with torch.profiler.profile(profile_memory=True) as profile:
         step()
     changes = (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]")
-    held = peak = 0
+    allocated = peak = 0
     for change in sorted(changes, key=lambda event: event.start_ns()):
-        held += change.nbytes()
-        peak = max(peak, held)
+        allocated += change.nbytes()
+        peak = max(peak, allocated)
     return peak
 
 
@@ -38,15 +32,11 @@ def megabytes(name: str, pool: int, chunks_at_once: int | None) -> tuple[float, 
     source = recipe.Source(documents=str(SAMPLE_CORPUS))
     shape = recipe.Batches(chunks=pool, questions=1, pool_sizes=(pool,))
     plan = recipe.Recipe(1, [source], name, batches=shape, chunks_at_once=chunks_at_once)
-    model = find_model(name)
-    settings, student = Overrides().resolve(model.settings), Student(model, plan, Machine("cpu"))
-    batches = Batches(plan, model, settings, load_source(source, SAMPLE_CORPUS)[:1])
-    step = Plain(Objective(student.model, student.weighers, plan, settings, batches.prompts.prefix))
-    for parameter in student.learning().values():
+    task = CompositionTask(plan, TrainingArguments(SAMPLE_CORPUS))
+    for parameter in task.model.trainable_parameters().values():
         parameter.grad = torch.zeros_like(parameter)
-    batch = batches[0]
-    estimate = estimate_memory(student, plan, settings)
-    return peak_bytes(lambda: step(batch)) / 1e6, estimate.activations / 1e6
+    batch = task.dataset[0]
+    return peak_bytes(lambda: task.backward(batch)) / 1e6, task.activation_bytes() / 1e6
 
 
 def main() -> None:

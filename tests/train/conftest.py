@@ -7,8 +7,8 @@ from support import json_lines, write_files
 from statecache.model.folder import find_model
 from statecache.progress import SILENT
 from statecache.settings import Settings
+from statecache.train.data.sources import load_source
 from statecache.train.recipe import read_recipe
-from statecache.train.sources import load_source
 
 RECIPE = """
 steps = 6
@@ -39,7 +39,7 @@ PORTS = ("Mull", "Oban", "Leith", "Wick", "Ayr")
 
 
 @dataclass
-class Workshop:
+class Experiment:
     """A small recipe with its data. Overrides are those of --set, with __ for the dots."""
 
     folder: Path
@@ -49,22 +49,21 @@ class Workshop:
         dotted = {key.replace("__", "."): value for key, value in overrides.items()}
         return read_recipe(self.folder / file, {"model": str(self.model), **dotted})
 
-    def batches(self, **overrides):
-        from statecache.train.batches import Batches
+    def dataset(self, **overrides):
+        from statecache.train.data.batches import BatchDataset
 
         recipe = self.recipe(**overrides)
         sources = [load_source(source, self.folder)[0] for source in recipe.sources]
-        return Batches(recipe, find_model(recipe.model), Settings(**recipe.settings), sources)
+        return BatchDataset(recipe, find_model(recipe.model), Settings(**recipe.settings), sources)
 
-    def objective(self, device="cpu", **overrides):
+    def task(self, device="cpu", **overrides):
         """With its first batch."""
-        from statecache.train.objective import Objective
-        from statecache.train.student import Machine, Student
+        from statecache.train.composition import CompositionTask
+        from statecache.train.task import TrainingArguments
 
-        recipe, batches = self.recipe(**overrides), self.batches(**overrides)
-        student = Student(find_model(recipe.model), recipe, Machine(device))
-        settings, prefix = Settings(**recipe.settings), batches.prompts.prefix
-        return Objective(student.model, student.weighers, recipe, settings, prefix), batches[0]
+        recipe = self.recipe(sources__0__validation_share=0, **overrides)
+        task = CompositionTask(recipe, TrainingArguments(self.folder, device))
+        return task, task.dataset[0]
 
     def train(self, output="run", file="r.toml", reporter=SILENT, max_time_s=1e9, **overrides):
         from statecache.train.loop import train
@@ -77,7 +76,7 @@ class Workshop:
 
 
 @pytest.fixture
-def workshop(tmp_path, tiny_model):
+def experiment(tmp_path, tiny_model):
     import torch
 
     def paragraph(n):
@@ -92,5 +91,5 @@ def workshop(tmp_path, tiny_model):
         "r.toml": RECIPE,
     }
     torch.set_num_threads(1)
-    yield Workshop(write_files(tmp_path, files), tiny_model)
+    yield Experiment(write_files(tmp_path, files), tiny_model)
     torch.set_flush_denormal(False)  # training sets it for the whole process

@@ -13,21 +13,20 @@ from statecache.errors import InputError
 from statecache.model.folder import find_model
 from statecache.store import bm25
 from statecache.store.store import Store
-from statecache.train.bm25 import InMemoryBm25, terms
-from statecache.train.cloze import Cloze
+from statecache.train.data.augment import restyle
+from statecache.train.data.bm25 import InMemoryBm25, terms
+from statecache.train.data.cloze import Cloze
+from statecache.train.data.sources import Labelled, Passage, load_source, read_data
 from statecache.train.recipe import Source
-from statecache.train.records import Labelled, Passage, read_data
-from statecache.train.restyle import restyle
-from statecache.train.sources import load_source
 
 ASKED = {"question": "Where is the mill?", "answer": "Wick"}
 MILL, TOWN, OTHER = "The mill is in Wick.", "Wick is a town.", "Ayr has a fair."
 LABELLED_ONLY = {"sources": [{"files": "squad.jsonl", "task": "labelled"}]}
 
 
-def spelled_out(workshop, batch):
+def spelled_out(experiment, batch):
     """Each question's prompt, its answer, and the texts of its pool."""
-    decode = find_model(str(workshop.model)).tokenizer.decode
+    decode = find_model(str(experiment.model)).tokenizer.decode
     rows = zip(batch.chunk_tokens.tolist(), batch.chunk_lengths, strict=True)
     chunks = [decode(row[:length]) for row, length in rows]
     width, scored = batch.question_tokens.shape[1], batch.answer_positions[batch.answer_weights > 0]
@@ -51,11 +50,11 @@ def test_hotpotqa_reads_alike_from_its_official_file_and_from_rows(tmp_path):
     assert record.questions == [Labelled(*ASKED.values(), 1, (21, 25), [1, 2])]
 
 
-def test_a_plain_row_quotes_its_answer_or_else_needs_all_of_its_context(workshop):
+def test_a_plain_row_quotes_its_answer_or_else_needs_all_of_its_context(experiment):
     rows = [ASKED | {"context": [OTHER, MILL]}, ASKED | {"answer": "yes", "context": MILL}]
-    write_files(workshop.folder, {"squad.jsonl": json_lines(*rows)})
-    batch = workshop.batches(batches__pool_sizes=[1], **LABELLED_ONLY)[0]
-    found = {(answer, pool[0].strip()) for _, answer, pool in spelled_out(workshop, batch)}
+    write_files(experiment.folder, {"squad.jsonl": json_lines(*rows)})
+    batch = experiment.dataset(batches__pool_sizes=[1], **LABELLED_ONLY)[0]
+    found = {(answer, pool[0].strip()) for _, answer, pool in spelled_out(experiment, batch)}
     assert found == {("Wick", MILL), ("yes", MILL)}
 
 
@@ -90,11 +89,11 @@ def test_a_store_and_its_documents_are_sources_and_bm25_scores_as_the_store_does
     assert sorted(scores[scores > 0]) == pytest.approx(sorted(best.values()), rel=1e-5)
 
 
-def test_answers_are_in_the_gold_chunk_even_when_disguised_and_restyled(workshop):
+def test_answers_are_in_the_gold_chunk_even_when_disguised_and_restyled(experiment):
     altered = {f"sources__{n}__{key}": 1.0 for n in (0, 1) for key in ("disguise", "restyle")}
-    batches, texts = workshop.batches(**altered), ""
+    batches, texts = experiment.dataset(**altered), ""
     for batch in (batches[number] for number in range(8)):
-        for at, (_, answer, pool) in enumerate(spelled_out(workshop, batch)):
+        for at, (_, answer, pool) in enumerate(spelled_out(experiment, batch)):
             [gold] = batch.gold[:, at].nonzero()
             assert answer
             assert answer in pool[gold]
@@ -102,17 +101,17 @@ def test_answers_are_in_the_gold_chunk_even_when_disguised_and_restyled(workshop
     assert "\n- " in texts
 
 
-def test_pools_are_retrieved_and_weighed_by_their_scores(workshop):
+def test_pools_are_retrieved_and_weighed_by_their_scores(experiment):
     options = {"batches__chunks": 20, "batches__neighbourhood": 20, **LABELLED_ONLY}
     rows = [
         {"question": f"Who keeps {kind}?", "answer": name, "context": f"{name} keeps {kind}."}
         for name, kind in zip("ABCDEFGHIJ" * 2, sorted([*map(str, range(10, 20))] * 2), strict=True)
     ]
-    write_files(workshop.folder, {"squad.jsonl": json_lines(*rows)})
+    write_files(experiment.folder, {"squad.jsonl": json_lines(*rows)})
 
     def both_matches_lead(**overrides):
-        batch = workshop.batches(**options, **overrides)[0]
-        asked = spelled_out(workshop, batch)
+        batch = experiment.dataset(**options, **overrides)[0]
+        asked = spelled_out(experiment, batch)
         return batch, all(q[-4:-2] in text for q, _, pool in asked for text in pool[-2:])
 
     batch, lead = both_matches_lead()
@@ -122,37 +121,38 @@ def test_pools_are_retrieved_and_weighed_by_their_scores(workshop):
     np.testing.assert_allclose(both_matches_lead(settings__weighting="uniform")[0].relevance, 1 / 3)
 
 
-def test_an_unanswerable_question_loses_its_chunk_and_its_answer(workshop):
-    batch = workshop.batches(batches__unanswerable=1.0, batches__neighbourhood=6, **LABELLED_ONLY)[
-        0
-    ]
-    for question, answer, pool in spelled_out(workshop, batch):
+def test_an_unanswerable_question_loses_its_chunk_and_its_answer(experiment):
+    overrides = {"batches__unanswerable": 1.0, "batches__neighbourhood": 6, **LABELLED_ONLY}
+    batch = experiment.dataset(**overrides)[0]
+    for question, answer, pool in spelled_out(experiment, batch):
         assert not answer
         assert not any(f"Boat {question.split()[3]} was" in text for text in pool)
 
 
 @pytest.mark.parametrize("kind", ["conflicting", "perturbed"])
-def test_a_decoy_joins_one_pool_with_another_answer(workshop, kind):
-    batch = workshop.batches(**{f"batches__{kind}": 1, "batches__questions": 5}, **LABELLED_ONLY)[0]
+def test_a_distractor_joins_one_pool_with_another_answer(experiment, kind):
+    batch = experiment.dataset(**{f"batches__{kind}": 1, "batches__questions": 5}, **LABELLED_ONLY)[
+        0
+    ]
     [(place, owner)] = (batch.pools == 5).nonzero()
-    _, answer, pool = list(spelled_out(workshop, batch))[owner]
+    _, answer, pool = list(spelled_out(experiment, batch))[owner]
     gold = batch.gold[:, owner].nonzero().item()
     assert answer not in pool[place]
     same_statement = re.sub(r"19\d\d", answer, pool[place]) == pool[gold]
     assert (same_statement and place < gold) if kind == "conflicting" else not same_statement
 
 
-def test_a_passage_is_continued_from_the_others(workshop):
+def test_a_passage_is_continued_from_the_others(experiment):
     source = {"files": "prose.jsonl", "task": "continuation", "neighbours": "retrieved"}
-    for opening, rest, pool in spelled_out(workshop, workshop.batches(sources=[source])[0]):
+    for opening, rest, pool in spelled_out(experiment, experiment.dataset(sources=[source])[0]):
         assert opening.startswith("The keeper")
         assert rest.endswith("in March.")
         assert not any(text.startswith(opening) for text in pool)
 
 
-def test_phases_raise_the_pool_to_256_and_change_the_sources(workshop):
+def test_phases_raise_the_pool_to_256_and_change_the_sources(experiment):
     phases = [{"start": 0.5, "pool_sizes": [256], "weights": [0, 1]}]
-    batches = workshop.batches(phases=phases, sources__1__weight=0)
+    batches = experiment.dataset(phases=phases, sources__1__weight=0)
     early, late = batches[2], batches[3]
     assert (len(early.pools), early.labelled.all()) == (3, True)
     assert (len(late.pools[:, 0].unique()), late.labelled.any()) == (256, False)
@@ -166,7 +166,7 @@ def test_restyling_keeps_track_of_every_word():
             assert styled.text[slice(*styled.locate(word.span()))] == word[0]
 
 
-def test_made_questions_hide_their_answers_and_ask_in_a_fitting_way():
+def test_synthetic_questions_hide_their_answers_and_ask_in_a_fitting_way():
     text = "The engineer Ada Brown built 14 stone bridges across the Tweed in 1831 for the county."
     cloze = Cloze([Labelled("Which river floods?", "the Tweed", None)])
     made = [

@@ -11,11 +11,9 @@ from statecache.errors import UsageError
 from statecache.model.folder import find_model
 from statecache.model.tokenizer import Prompts
 from statecache.settings import Settings
-from statecache.train.held import held_entries
-from statecache.train.lanes import FEATURES, Lanes
-from statecache.train.spans import Asked, list_choices
-from statecache.train.unmixed import unmixed_scores
-from statecache.train.vocabulary import train_tokenizer
+from statecache.train.builtin.layers import FEATURES, Subspaces, frozen_entries
+from statecache.train.builtin.seed import train_tokenizer
+from statecache.train.span_loss import SpanQuestion, list_choices, unmixed_scores
 
 SHAPE = {"d_model": 64, "expand": 1, "layers": 5, "head_dim": 16, "d_state": 16, "vocab_size": 700}
 POINTING = {
@@ -33,13 +31,15 @@ POINTING = {
 END = 0
 
 
-def test_training_keeps_the_wiring_so_that_a_question_recalls_a_sum_of_embeddings(workshop):
-    result = workshop.train(steps=12, **POINTING)
+def test_training_keeps_the_frozen_entries_so_that_a_question_recalls_a_sum_of_embeddings(
+    experiment,
+):
+    result = experiment.train(steps=12, **POINTING)
     assert result.validation[1].loss < result.validation[0].loss
-    seed, trained = workshop.trained("run/seed").weights, workshop.trained()
-    held = held_entries(seed)
-    assert [layer for layer in range(5) if f"backbone.layers.{layer}.mixer.D" in held] == [3, 4]
-    for name, mask in held.items():
+    seed, trained = experiment.trained("run/seed").weights, experiment.trained()
+    frozen = frozen_entries(seed)
+    assert [layer for layer in range(5) if f"backbone.layers.{layer}.mixer.D" in frozen] == [3, 4]
+    for name, mask in frozen.items():
         np.testing.assert_array_equal(trained.weights[name][mask], seed[name][mask])
 
     prompts, model = (
@@ -50,10 +50,10 @@ def test_training_keeps_the_wiring_so_that_a_question_recalls_a_sum_of_embedding
     tokens = torch.tensor([chunk + question])
     with torch.no_grad():
         [residual], _ = model(tokens, torch.tensor([tokens.shape[1]]), model.zero_memory(1))
-    lane, table = Lanes(64).token, torch.from_numpy(trained.weights.head).float()
-    assert residual[: len(chunk), lane].equal(table[chunk, lane])
+    subspace, table = Subspaces(64).token, torch.from_numpy(trained.weights.head).float()
+    assert residual[: len(chunk), subspace].equal(table[chunk, subspace])
 
-    meaning = slice(FEATURES, lane.stop)
+    meaning = slice(FEATURES, subspace.stop)
     recalled, basis = residual[-1, meaning], table[chunk, meaning].T
     assert (recalled - basis @ basis.pinverse() @ recalled).norm() < 0.15 * recalled.norm()
 
@@ -66,9 +66,9 @@ def test_training_keeps_the_wiring_so_that_a_question_recalls_a_sum_of_embedding
         ("optimiser", {"embedding_rate": 0.1}, "set embedding_rate = 0"),
     ],
 )
-def test_pointer_layers_say_what_they_need(workshop, table, change, phrase):
+def test_pointer_layers_say_what_they_need(experiment, table, change, phrase):
     with pytest.raises(UsageError, match=phrase):
-        workshop.train(**POINTING | {table: POINTING[table] | change})
+        experiment.train(**POINTING | {table: POINTING[table] | change})
 
 
 def test_a_word_is_cut_alike_in_either_case(tmp_path):
@@ -80,7 +80,9 @@ def test_a_word_is_cut_alike_in_either_case(tmp_path):
 
 
 def test_an_answer_competes_only_with_what_could_be_quoted_and_pays_its_chunks_prior_once():
-    asked = Asked(pool=[[1, 2, 5], [1, 3, 1, 4]], presence=[np.exp(-1), 1.0], answer=[1, 2, END])
+    asked = SpanQuestion(
+        pool=[[1, 2, 5], [1, 3, 1, 4]], presence=[np.exp(-1), 1.0], answer=[1, 2, END]
+    )
     choices = list_choices([asked], 4, END, 9, 2.0, np.random.default_rng(0))
     rows = [
         {token: offset for token, offset in enumerate(row) if offset > -np.inf}
@@ -97,7 +99,7 @@ def test_training_unmixes_as_query_does(tiny_model):
     weights, rng = find_model(str(tiny_model)).weights, np.random.default_rng(0)
     model = LanguageModel.load(weights, "cpu")
     questions = [
-        Asked([*rng.integers(1, 300, (2, size)).tolist()], [0.3, 1.0], [7, 8, END][-length:])
+        SpanQuestion([*rng.integers(1, 300, (2, size)).tolist()], [0.3, 1.0], [7, 8, END][-length:])
         for size, length in ((5, 3), (40, 2))
     ]
     choices = list_choices(questions, 6, END, weights.config.vocab_size, 1.0, rng)

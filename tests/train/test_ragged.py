@@ -1,17 +1,17 @@
-"""The fast reading of a batch against the plain one, which composes real states."""
+"""The ragged forward pass against the plain one, which composes real states."""
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-from statecache.train.objective import Objective
 
-
-def losses_and_gradients(objective, batch):
-    objective.model.zero_grad()
-    losses = objective(batch)
-    losses.total.backward()
-    gradients = {name: p.grad for name, p in objective.model.named_parameters() if p.requires_grad}
-    return losses.by_token.detach()[batch.answer_weights > 0], gradients
+def losses_and_gradients(task, batch):
+    task.model.lm.zero_grad()
+    logits, targets, auxiliary = task.forward(batch)
+    losses = F.cross_entropy(logits, targets, reduction="none")
+    (losses @ batch.answer_shares + auxiliary).backward()
+    gradients = {name: p.grad for name, p in task.model.lm.named_parameters() if p.requires_grad}
+    return losses.detach()[batch.answer_weights > 0], gradients
 
 
 @pytest.mark.parametrize(
@@ -25,10 +25,10 @@ def losses_and_gradients(objective, batch):
     ],
     ids=str,
 )
-def test_losses_and_gradients_are_those_of_composed_states(workshop, monkeypatch, overrides):
-    objective, batch = workshop.objective(settings__prefix="", **overrides)
+def test_losses_and_gradients_are_those_of_composed_states(experiment, monkeypatch, overrides):
+    task, batch = experiment.task(settings__prefix="", **overrides)
     batch.chunk_lengths[:2] = torch.tensor([1, 2])  # shorter than the convolution's tail
-    assert objective.suits_ragged(batch)
-    fast = losses_and_gradients(objective, batch)
-    monkeypatch.setattr(Objective, "suits_ragged", lambda *_: False)
-    torch.testing.assert_close(fast, losses_and_gradients(objective, batch), rtol=1e-3, atol=2e-5)
+    assert task.can_use_ragged(batch)
+    fast = losses_and_gradients(task, batch)
+    monkeypatch.setattr(task, "can_use_ragged", lambda *_: False)
+    torch.testing.assert_close(fast, losses_and_gradients(task, batch), rtol=1e-3, atol=2e-5)

@@ -17,10 +17,10 @@ from statecache.settings import Overrides
 from statecache.store.store import Store
 from statecache.train.reader.calibrate import fit
 from statecache.train.reader.corpus import load_corpora
-from statecache.train.reader.course import Answering
-from statecache.train.reader.examples import Batch
+from statecache.train.reader.dataset import Batch
+from statecache.train.reader.task import ReaderTask
 from statecache.train.recipe import ReaderSource, read_recipe
-from statecache.train.student import Machine
+from statecache.train.task import TrainingArguments
 
 RECIPE = """
 objective = "reader"
@@ -82,9 +82,9 @@ def data(tmp_path_factory):
     )
 
 
-def course_for(data, model):
+def task_for(data, model):
     recipe = read_recipe(data / "r.toml", {"model": str(model)})
-    return Answering(recipe, find_model(str(model)), data, Machine("cpu"), SILENT)
+    return ReaderTask(recipe, find_model(str(model)), TrainingArguments(data))
 
 
 def test_a_transformer_becomes_a_reader_that_points_and_is_calibrated(cli, data, tiny_llama):
@@ -107,10 +107,10 @@ def test_a_transformer_becomes_a_reader_that_points_and_is_calibrated(cli, data,
 @needs_kernels
 def test_the_trainer_computes_what_query_does(tmp_path, data, tiny_llama):
     model = write_tiny_reader(tmp_path, tiny_llama, form="passage")
-    course = course_for(data, model)
-    examples = course._held_out[:3]  # each has its evidence in one sentence
+    task = task_for(data, model)
+    examples = task.validation_batches[0].examples[:3]  # each has its evidence in one sentence
     with torch.no_grad():
-        losses = course._objective(Batch(examples, 2, 1, 0)).pointer
+        losses = task.objective(Batch(examples, 2, 1, 0)).pointer
 
     overrides = Overrides({"k": 3, "precision": "fp32"})
     with (
@@ -149,7 +149,7 @@ def test_yes_or_no_and_dialogue_data_sets_get_their_evidence(tmp_path, tiny_llam
 
 
 def test_held_out_manuals_are_in_no_batch(tmp_path, data, tiny_llama):
-    batches = course_for(data, write_tiny_reader(tmp_path, tiny_llama)).batches
+    batches = task_for(data, write_tiny_reader(tmp_path, tiny_llama)).dataset
     assert {it.corpus.name for number in range(40) for it in batches[number].examples} == {"north"}
 
 

@@ -15,12 +15,7 @@ from statecache.errors import StatecacheError
 from statecache.model.folder import find_model
 from statecache.model.weigher import read_weigher
 from statecache.progress import Reporter
-from statecache.settings import Settings
-from statecache.train.gradients import Plain
-from statecache.train.lora import adapters
-from statecache.train.memory import estimate_memory
 from statecache.train.optimiser import Optimiser
-from statecache.train.student import Machine, Student
 
 NEW_MODEL = {"d_model": 32, "layers": 3, "head_dim": 16, "d_state": 16, "vocab_size": 400}
 BOTH_WEIGHERS = {"weighers__kinds": ["router", "static"], "weighers__gold_loss": 1.0}
@@ -31,10 +26,10 @@ step = Optimiser.step
 Optimiser.step = lambda self, number: os.kill(os.getpid(), 9) if number == 3 else step(self, number)
 import statecache.__main__
 """
-KILLED_HAND = """
+KILLED_WORKER = """
 import os
-from statecache.train.gradients import Plain
-Plain.__call__ = lambda self, batch: os.kill(os.getpid(), 9)
+from statecache.train.task import Task
+Task.backward = lambda self, batch: os.kill(os.getpid(), 9)
 import statecache.__main__
 """
 
@@ -47,13 +42,13 @@ class Notes(Reporter):
         self.text += message + "\n"
 
 
-def test_a_new_model_learns_and_both_statecache_and_transformers_load_it(cli, workshop):
+def test_a_new_model_learns_and_both_statecache_and_transformers_load_it(cli, experiment):
     new, notes = NEW_MODEL | {"lookup_layers": [1]}, Notes()
-    result = workshop.train(model=None, new_model=new, steps=12, reporter=notes)
+    result = experiment.train(model=None, new_model=new, steps=12, reporter=notes)
     assert result.validation[1].loss < result.validation[0].loss
     assert re.match(r"memory: about .*\nstep 6 of 12: loss .*, held out .* left\n", notes.text)
 
-    cli.model = workshop.folder / "run"
+    cli.model = experiment.folder / "run"
     cli.encode({"a.txt": "Boat 3 was built in 1903."}, "--codec", "fp32", "--precision", "fp32")
     trace = cli.json("query", "When was it built?", "--trace", "--precision", "fp32")["trace"]
     assert trace["prefix_tokens"]  # the recipe's settings came along
@@ -62,106 +57,100 @@ def test_a_new_model_learns_and_both_statecache_and_transformers_load_it(cli, wo
     assert transformers_logprobs(cli.model, tokens)[-1, best] == pytest.approx(logprob, abs=1e-3)
 
 
-def test_a_run_that_is_killed_and_then_out_of_time_ends_with_the_very_same_weights(cli, workshop):
+def test_a_run_that_is_killed_and_then_out_of_time_ends_with_the_very_same_weights(cli, experiment):
     train = ("train", "r.toml", "--model", cli.model, "--threads", "1", "-o", "broken")
     cli(*train, python=("-c", KILLED_IN_STEP_4), exit=-signal.SIGKILL)
     stopped = cli.json(*train, "--max-time", "0s", exit=4)
     assert (stopped["resumed_from"], stopped["steps_left"], stopped["model"]) == (2, 3, None)
-    assert workshop.train("broken").resumed_from == 3
-    workshop.train("whole")
-    whole, resumed = (workshop.trained(name).digest for name in ("whole", "broken"))
+    assert experiment.train("broken").resumed_from == 3
+    experiment.train("whole")
+    whole, resumed = (experiment.trained(name).digest for name in ("whole", "broken"))
     assert whole == resumed != find_model(str(cli.model)).digest
 
 
-def test_lora_and_weighers_resume_exactly_too(workshop):
+def test_lora_and_weighers_resume_exactly_too(experiment):
     recipe = {"tune": "lora", "accumulate": 2, "steps": 3, **BOTH_WEIGHERS}
     recipe |= {"optimiser__matrices": "adamw", "sources__0__validation_share": 0}
-    workshop.train("whole", **recipe)
-    workshop.train("broken", max_time_s=0, **recipe)
-    workshop.train("broken", **recipe)
+    experiment.train("whole", **recipe)
+    experiment.train("broken", max_time_s=0, **recipe)
+    experiment.train("broken", **recipe)
     for name in ("model.safetensors", "weigher.safetensors"):
         whole, resumed = (
-            (workshop.folder / run / name).read_bytes() for run in ("whole", "broken")
+            (experiment.folder / run / name).read_bytes() for run in ("whole", "broken")
         )
         assert whole == resumed
 
 
-def test_accumulated_gradients_are_the_mean_over_successive_batches(workshop, monkeypatch):
+def test_accumulated_gradients_are_the_mean_over_successive_batches(experiment, monkeypatch):
     stepped = []
     monkeypatch.setattr(Optimiser, "step", lambda self, _: stepped.append(self._named))
-    workshop.train(steps=1, accumulate=2, sources__0__validation_share=0)
-    objective, _ = workshop.objective()
-    batches = workshop.batches(sources__0__validation_share=0)
-    Plain(objective)(batches[0])
-    Plain(objective)(batches[1])
-    for name, parameter in objective.model.named_parameters():
+    experiment.train(steps=1, accumulate=2, sources__0__validation_share=0)
+    task, _ = experiment.task()
+    task.backward(task.dataset[0])
+    task.backward(task.dataset[1])
+    for name, parameter in task.model.lm.named_parameters():
         torch.testing.assert_close(stepped[0][name].grad, parameter.grad / 2)
 
 
-def test_lora_is_merged_into_the_projections_and_changes_nothing_else(workshop):
-    base = find_model(str(workshop.model))
-    student = Student(base, workshop.recipe(tune="lora", lora__rank=2), Machine("cpu"))
-    for adapter in adapters(student.model).values():
-        torch.nn.init.normal_(adapter.up, std=0.01)
-    student.write(workshop.folder / "run", {})
+def test_lora_is_merged_into_the_projections_and_changes_nothing_else(experiment):
+    base = find_model(str(experiment.model))
+    model = experiment.task(tune="lora", lora__rank=2)[0].model
+    for name, parameter in model.trainable_parameters().items():
+        if name.endswith(".up"):
+            torch.nn.init.normal_(parameter, std=0.01)
+    model.save(experiment.folder / "run", {})
 
-    merged = workshop.trained().weights
+    merged = experiment.trained().weights
     changed = [n for n in TINY.tensor_shapes() if not np.array_equal(merged[n], base.weights[n])]
     assert changed == [name for name in TINY.tensor_shapes() if "_proj" in name]
-    inputs = torch.arange(20)[None], torch.tensor([20]), student.model.zero_memory(1)
-    tuned, loaded, untuned = (
-        model(*inputs)[0]
-        for model in (
-            student.model,
-            LanguageModel.load(merged, "cpu"),
-            LanguageModel.load(base.weights, "cpu"),
-        )
-    )
+    inputs = torch.arange(20)[None], torch.tensor([20]), model.lm.zero_memory(1)
+    reloaded = (LanguageModel.load(weights, "cpu") for weights in (merged, base.weights))
+    tuned, loaded, untuned = (lm(*inputs)[0] for lm in (model.lm, *reloaded))
     assert (tuned - loaded).norm() < 0.02 * (tuned - untuned).norm()
 
 
-def test_weighers_learn_on_a_frozen_model_that_keeps_its_identity(workshop):
-    workshop.model = write_tiny_model(workshop.folder / "fp32")
-    edit_tensors(workshop.model, lambda t: t.update({k: v * 1.0001 for k, v in t.items()}))
+def test_weighers_learn_on_a_frozen_model_that_keeps_its_identity(experiment):
+    experiment.model = write_tiny_model(experiment.folder / "fp32")
+    edit_tensors(experiment.model, lambda t: t.update({k: v * 1.0001 for k, v in t.items()}))
     frozen = {"tune": "weighers", "settings__weighting": "router", **BOTH_WEIGHERS}
 
     def gold_loss():
-        objective, batch = workshop.objective(**frozen)
-        losses = objective(batch)
-        return (losses.total - losses.answer).item()
+        task, batch = experiment.task(**frozen)
+        total, answer = task.loss(batch)
+        return (total - answer).item()
 
-    before, digest = gold_loss(), find_model(str(workshop.model)).digest
-    workshop.train(steps=20, validate_every=20, optimiser__weigher_rate=0.02, **frozen)
-    workshop.model = workshop.folder / "run"
-    assert workshop.trained().digest == digest
+    before, digest = gold_loss(), find_model(str(experiment.model)).digest
+    experiment.train(steps=20, validate_every=20, optimiser__weigher_rate=0.02, **frozen)
+    experiment.model = experiment.folder / "run"
+    assert experiment.trained().digest == digest
     assert gold_loss() < 0.9 * before
-    assert read_weigher(workshop.model, TINY.d_model).static.any()
+    assert read_weigher(experiment.model, TINY.d_model).static.any()
 
     small_pools = {"batches__pool_sizes": [1, 1, 1, 2], "settings__weighting": "retriever"}
-    workshop.train("static", **frozen | small_pools | {"weighers__kinds": ["static"]})
-    first, second = (read_weigher(workshop.folder / run, TINY.d_model) for run in ("run", "static"))
+    experiment.train("static", **frozen | small_pools | {"weighers__kinds": ["static"]})
+    first, second = (
+        read_weigher(experiment.folder / run, TINY.d_model) for run in ("run", "static")
+    )
     np.testing.assert_equal(second.router, first.router)
 
-    workshop.train("tuned", steps=1, settings__weighting="retriever")
-    assert read_weigher(workshop.folder / "tuned", TINY.d_model).router is None
+    experiment.train("tuned", steps=1, settings__weighting="retriever")
+    assert read_weigher(experiment.folder / "tuned", TINY.d_model).router is None
 
 
-def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(workshop, monkeypatch):
-    workshop.train(max_time_s=0)
-    checkpoint = workshop.folder / "run/checkpoint.safetensors"
+def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(experiment, monkeypatch):
+    experiment.train(max_time_s=0)
+    checkpoint = experiment.folder / "run/checkpoint.safetensors"
     good = checkpoint.read_bytes()
     logits = LanguageModel.logits
     monkeypatch.setattr(LanguageModel, "logits", lambda *arguments: logits(*arguments) / 0)
     with pytest.raises(StatecacheError, match="diverged by step 2"):
-        workshop.train()
+        experiment.train()
     assert checkpoint.read_bytes() == good
 
 
-def test_the_memory_estimate_follows_checkpointing_and_lora(workshop):
+def test_the_memory_estimate_follows_checkpointing_and_lora(experiment):
     def estimate(pool, **overrides):
-        recipe = workshop.recipe(batches__pool_sizes=[pool], **overrides)
-        student = Student(find_model(recipe.model), recipe, Machine("cpu"))
-        return estimate_memory(student, recipe, Settings(**recipe.settings))
+        return experiment.task(batches__pool_sizes=[pool], **overrides)[0].memory()
 
     assert estimate(64).activations > 4 * estimate(4).activations
     assert estimate(64, chunks_at_once=1) == estimate(4, chunks_at_once=1)
@@ -169,8 +158,10 @@ def test_the_memory_estimate_follows_checkpointing_and_lora(workshop):
 
 
 @pytest.mark.parametrize("path", sorted(REPOSITORY.glob("configs/train/*")), ids=lambda p: p.stem)
-def test_a_shipped_recipe_runs_at_toy_size(cli, workshop, tiny_llama, path):
-    squad, prose = ((workshop.folder / f"{name}.jsonl").read_text() for name in ("squad", "prose"))
+def test_a_shipped_recipe_runs_at_toy_size(cli, experiment, tiny_llama, path):
+    squad, prose = (
+        (experiment.folder / f"{name}.jsonl").read_text() for name in ("squad", "prose")
+    )
     running_text = "\n".join(json.loads(row)["text"] for row in prose.splitlines())
     hotpot = {"question": "Is it far?", "answer": "yes", "context": [["A", ["It is far."]]]}
     files = {"squad/train.jsonl": squad, "wikitext2/wiki.train.raw": running_text}
@@ -180,12 +171,12 @@ def test_a_shipped_recipe_runs_at_toy_size(cli, workshop, tiny_llama, path):
     )
     files["arc/train.jsonl"] = json_lines({"question": "Far?", "choices": ["a", "b"], "answer": 0})
     files["instructions/a.jsonl"] = json_lines({"instruction": "Say no.", "output": "No."})
-    workshop.model = tiny_llama if path.stem.startswith("set-llm") else workshop.model
-    write_files(workshop.folder, files | {"hotpotqa/train.jsonl": json_lines(hotpot)})
+    experiment.model = tiny_llama if path.stem.startswith("set-llm") else experiment.model
+    write_files(experiment.folder, files | {"hotpotqa/train.jsonl": json_lines(hotpot)})
     if path.stem == "adapt":
         cli.encode({"prose.jsonl": prose})
     toy = {"steps": 1, "accumulate": 1, "sources__0__validation_share": 0}
-    assert workshop.train(file=path, settings__chunk_tokens=64, **toy).model
+    assert experiment.train(file=path, settings__chunk_tokens=64, **toy).model
 
 
 @pytest.mark.parametrize(
@@ -207,53 +198,53 @@ def test_a_shipped_recipe_runs_at_toy_size(cli, workshop, tiny_llama, path):
     ],
     ids=str,
 )
-def test_bad_input_is_explained(workshop, overrides, phrase):
+def test_bad_input_is_explained(experiment, overrides, phrase):
     with pytest.raises(StatecacheError, match=phrase):
-        workshop.train(**overrides)
-    assert not (workshop.folder / "run/model.safetensors").exists()
+        experiment.train(**overrides)
+    assert not (experiment.folder / "run/model.safetensors").exists()
 
 
-def test_the_output_is_never_a_folder_that_the_run_did_not_make(workshop):
-    write_tiny_model(workshop.folder / "theirs")
+def test_the_output_is_never_a_folder_that_the_run_did_not_make(experiment):
+    write_tiny_model(experiment.folder / "theirs")
     with pytest.raises(StatecacheError, match="in use"):
-        workshop.train("theirs")
-    workshop.train(steps=0)
+        experiment.train("theirs")
+    experiment.train(steps=0)
     with pytest.raises(StatecacheError, match="another recipe"):
-        workshop.train(steps=0, seed=5)
+        experiment.train(steps=0, seed=5)
 
 
-def test_a_run_does_not_go_on_from_a_model_that_has_changed(workshop):
-    workshop.model = write_tiny_model(workshop.folder / "base")
-    workshop.train(max_time_s=0)
-    write_tiny_model(workshop.model, seed=1)
+def test_a_run_does_not_go_on_from_a_model_that_has_changed(experiment):
+    experiment.model = write_tiny_model(experiment.folder / "base")
+    experiment.train(max_time_s=0)
+    write_tiny_model(experiment.model, seed=1)
     with pytest.raises(StatecacheError, match="model has changed"):
-        workshop.train()
+        experiment.train()
 
 
-def test_a_run_does_not_go_on_from_data_that_has_changed(workshop):
-    workshop.train(max_time_s=0)
-    with (workshop.folder / "prose.jsonl").open("a") as file:
+def test_a_run_does_not_go_on_from_data_that_has_changed(experiment):
+    experiment.train(max_time_s=0)
+    with (experiment.folder / "prose.jsonl").open("a") as file:
         file.write(json_lines({"text": "A new passage."}) * 9)
     with pytest.raises(StatecacheError, match="the data or the model has changed"):
-        workshop.train()
+        experiment.train()
 
 
-def test_a_bad_time_limit_is_a_usage_error(cli, workshop):
+def test_a_bad_time_limit_is_a_usage_error(cli, experiment):
     train = ("train", "r.toml", "--model", cli.model, "-o", "run")
     assert "like 90s" in cli.fails(*train, "--max-time", "soon", exit=2)
 
 
-def test_processes_that_share_a_step_train_as_one_does(cli, workshop):
+def test_processes_that_share_a_step_train_as_one_does(cli, experiment):
     train = ("train", "r.toml", "--model", cli.model, "--set", "accumulate=2", "--set", "steps=2")
     for threads in ("1", "2"):
         cli(*train, "--threads", threads, "-o", threads)
     base, alone, shared = (
         model.weights["backbone.layers.0.mixer.in_proj.weight"]
-        for model in (find_model(str(cli.model)), workshop.trained("1"), workshop.trained("2"))
+        for model in (find_model(str(cli.model)), experiment.trained("1"), experiment.trained("2"))
     )
     assert np.linalg.norm(shared - alone) < 0.02 * np.linalg.norm(alone - base)
 
 
-def test_a_process_that_dies_stops_the_run_with_a_reason(cli, workshop):
+def test_a_process_that_dies_stops_the_run_with_a_reason(cli, experiment):
     train = ("train", "r.toml", "--model", cli.model, "--set", "accumulate=2", "--threads", "2")
-    assert "process died" in cli(*train, "-o", "run", python=("-c", KILLED_HAND), exit=1).stderr
+    assert "process died" in cli(*train, "-o", "run", python=("-c", KILLED_WORKER), exit=1).stderr

@@ -1,1 +1,6 @@
-"""Teaching a Mamba-2 to answer from composed states."""
+"""Training. loop.py runs a recipe (recipe.py) on one of three tasks (task.py):
+
+composition.py   answer from composed states; data/ makes its examples, builtin/ its new models
+choice.py        Set-LLM's multiple choice
+reader/          turn a transformer into a reader, and tune its adapter and pointer
+"""

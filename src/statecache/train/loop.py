@@ -1,21 +1,17 @@
 """The training loop."""
 
-import gc
 import math
+import os
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
-from itertools import islice
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 import msgspec
 import torch
 from msgspec.structs import replace
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 
 from statecache.engine.plan import torch_device
 from statecache.errors import StatecacheError
@@ -24,23 +20,18 @@ from statecache.model.folder import find_model
 from statecache.model.reader import read_reader
 from statecache.progress import Reporter, human_bytes
 from statecache.settings import Settings
-from statecache.train.choosing import Choosing
-from statecache.train.composing import Composing
-from statecache.train.course import Course
-from statecache.train.crew import crew
-from statecache.train.held import held_entries
-from statecache.train.memory import device_memory
+from statecache.train import workers
+from statecache.train.builtin.layers import frozen_entries
+from statecache.train.checkpoint import RunFolder
+from statecache.train.choice import ChoiceTask
+from statecache.train.composition import CompositionTask
 from statecache.train.optimiser import Optimiser
-from statecache.train.reader.course import Answering, conversion_recipe
+from statecache.train.reader.task import ReaderTask, conversion_recipe
 from statecache.train.recipe import ReaderRecipe, Recipe
-from statecache.train.run_folder import RunFolder
-from statecache.train.student import Machine
-from statecache.train.validation import Validation
+from statecache.train.task import Task, TrainingArguments, Validation
 
 REPORT_EVERY_S = 30.0
 TO_FIT = 'set chunks_at_once or tune = "lora", or smaller batches'
-
-Batch = TypeVar("Batch")
 
 
 class Trained(msgspec.Struct):
@@ -60,20 +51,17 @@ def train(
     reporter: Reporter,
     max_time_s: float = math.inf,
 ) -> Trained:
-    """Run `recipe`, or what its checkpoint in `output` leaves of it, and write the model there."""
-    started = time.monotonic()
-    run, machine = (
-        RunFolder(output, recipe),
-        Machine(torch_device(settings.device), settings.precision),
-    )
+    """Run `recipe`, or resume it from its checkpoint in `output`, and write the model there."""
+    started, run = time.monotonic(), RunFolder(output, recipe)
+    device = torch_device(settings.device)
+    args = TrainingArguments(data, device, settings.threads, settings.precision, reporter)
     torch.set_num_threads(settings.threads)
-    torch.set_flush_denormal(True)  # faded states are full of them, and they slow a CPU tenfold
-    fit = partial(
-        _fit, settings=settings, reporter=reporter, started=started, max_time_s=max_time_s
-    )
+    torch.set_flush_denormal(True)  # decayed states are full of them, and they slow a CPU tenfold
+    fit = partial(_fit, args=args, started=started, max_time_s=max_time_s)
     if isinstance(recipe, Recipe):
-        kind = Choosing if recipe.objective == "choice" else Composing
-        return fit(kind(recipe, data, run, machine, reporter), recipe, run)
+        if recipe.objective == "choice":
+            return fit(ChoiceTask(recipe, args), run)
+        return fit(CompositionTask(recipe, args, run), run)
 
     model = find_model(recipe.model)
     if not model.reader:
@@ -81,52 +69,42 @@ def train(
         run.claim()
         converted = RunFolder(output / "converted", first)
         if not read_reader(converted.path):
-            result = fit(Answering(first, model, data, machine, reporter), first, converted)
+            result = fit(ReaderTask(first, model, args), converted)
             if result.steps_left:
                 return replace(result, steps_left=result.steps_left + recipe.steps)
         model = find_model(str(converted.path))
-    return fit(Answering(recipe, model, data, machine, reporter), recipe, run)
+    return fit(ReaderTask(recipe, model, args), run)
 
 
 def _fit(
-    course: Course,
-    recipe: Recipe | ReaderRecipe,
-    run: RunFolder,
-    *,
-    settings: Settings,
-    reporter: Reporter,
-    started: float,
-    max_time_s: float,
+    task: Task[Any], run: RunFolder, args: TrainingArguments, started: float, max_time_s: float
 ) -> Trained:
-    student, batches, add_gradients = course.student, course.batches, course.add_gradients
-    device, output = torch_device(settings.device), run.path
-    needed, available = course.memory(), device_memory(device)
+    device, threads, reporter = args.device, args.threads, args.reporter
+    recipe, base, parameters = task.recipe, task.model.base, task.model.trainable_parameters()
+    needed, available = task.memory(), _device_memory(device)
     reporter.note(f"memory: {needed} of the {human_bytes(available)} on {device}")
     if sum(needed) > available:
         reporter.warn(f"that may not fit: {TO_FIT}")
-    # Only where each core can have a batch of its own, and all of those fit.
-    has_room = device == "cpu" and settings.threads * sum(needed) <= available
-    processes = settings.threads if has_room and recipe.accumulate % settings.threads == 0 else 1
-    held = held_entries(student.base.weights)
-    optimiser = Optimiser(student.learning(), recipe.optimiser, recipe.steps, held)
+    optimiser = Optimiser(parameters, recipe.optimiser, recipe.steps, frozen_entries(base.weights))
 
     run.claim()
-    origin = digest(student.base.digest, course.data_digest)
+    origin = digest(base.digest, task.data_digest)
     done, saved = run.load_checkpoint(origin)
-    optimiser.restore(saved)
+    optimiser.load_state_dict(saved)
     if resumed_from := done:
         reporter.note(f"resuming after step {done}")
 
+    # Workers are used only where each core can have a batch of its own, and all of those fit.
+    has_room = device == "cpu" and threads * sum(needed) <= available
+    forks = has_room and threads > 1 and recipe.accumulate % threads == 0
     history, log = [], _Log(reporter, done, recipe.steps)
     with (
-        crew(lambda n: add_gradients(batches[n]), [*student.learning().values()], processes)
-        if processes > 1
-        else _alone(add_gradients, _load(batches, recipe, done, device, settings.threads)) as work,
+        workers.forked(task, threads) if forks else workers.in_process(task, done, args) as work,
         reporter.task("training", recipe.steps - done, "steps") as advance,
     ):
         while done < recipe.steps:
             try:
-                log.add(work(range(done * recipe.accumulate, (done + 1) * recipe.accumulate)))
+                log.losses += work(range(done * recipe.accumulate, (done + 1) * recipe.accumulate))
             except torch.OutOfMemoryError as error:
                 raise StatecacheError(f"{device} ran out of memory: {TO_FIT}") from error
             optimiser.step(done)
@@ -134,21 +112,21 @@ def _fit(
             advance(1)
 
             last = done == recipe.steps or time.monotonic() - started >= max_time_s
-            if (last or done % recipe.validate_every == 0) and (scores := course.validate(done)):
-                history.append(scores)
-                log.report(done, scores)
-            elif last or log.is_due():
+            if task.validation_batches and (last or done % recipe.validate_every == 0):
+                history.append(task.validate(done))
+                log.report(done, history[-1])
+            elif last or time.monotonic() - log.last_time >= REPORT_EVERY_S:
                 log.report(done)
             if last or done % recipe.checkpoint_every == 0:
-                log.require_finite(done, *(p.half() for p in student.learning().values()))
-                run.save_checkpoint(origin, done, optimiser.tensors())
+                log.require_finite(done, *(it.half() for it in parameters.values()))
+                run.save_checkpoint(origin, done, optimiser.state_dict())
             if last:
                 break
 
     if not (left := recipe.steps - done):
-        student.write(output, recipe.settings)
+        task.save(run.path)
     seconds = time.monotonic() - started
-    return Trained(None if left else str(output), done, left, resumed_from, seconds, history)
+    return Trained(None if left else str(run.path), done, left, resumed_from, seconds, history)
 
 
 class _Log:
@@ -156,28 +134,22 @@ class _Log:
 
     def __init__(self, reporter: Reporter, done: int, steps: int) -> None:
         self._reporter, self._steps = reporter, steps
-        self._losses: list[Tensor] = []
-        self._last_step, self._last_time = done, time.monotonic()
-
-    def add(self, losses: Iterable[Tensor]) -> None:
-        self._losses += losses
-
-    def is_due(self) -> bool:
-        return time.monotonic() - self._last_time >= REPORT_EVERY_S
+        self.losses: list[Tensor] = []
+        self.last_step, self.last_time = done, time.monotonic()
 
     def report(self, done: int, validation: Validation | None = None) -> None:
         self.require_finite(done)
-        line = f"step {done} of {self._steps}: loss {torch.stack(self._losses).mean():.3f}"
+        line = f"step {done} of {self._steps}: loss {torch.stack(self.losses).mean():.3f}"
         if validation:
             line += f", held out {validation.loss:.3f}, exact {validation.exact:.1%}"
-        step_s = (time.monotonic() - self._last_time) / (done - self._last_step)
+        step_s = (time.monotonic() - self.last_time) / (done - self.last_step)
         left = timedelta(seconds=round(step_s * (self._steps - done)))
         self._reporter.note(f"{line}; {step_s:.3g} s a step, {left} left")
-        self._losses.clear()
-        self._last_step, self._last_time = done, time.monotonic()
+        self.losses.clear()
+        self.last_step, self.last_time = done, time.monotonic()
 
     def require_finite(self, done: int, *weights: Tensor) -> None:
-        losses = [torch.stack(self._losses)] if self._losses else []
+        losses = [torch.stack(self.losses)] if self.losses else []
         if not all(tensor.isfinite().all() for tensor in (*losses, *weights)):
             raise StatecacheError(
                 f"training diverged by step {done}: the loss or a weight is not finite. The last "
@@ -185,33 +157,7 @@ class _Log:
             )
 
 
-@contextmanager
-def _alone(
-    add_gradients: Callable[[Batch], Tensor], stream: Iterator[Batch]
-) -> Iterator[Callable[[range], list[Tensor]]]:
-    """As `crew`, in this process."""
-    yield lambda numbers: [*map(add_gradients, islice(stream, len(numbers)))]
-
-
-def _load(
-    batches: Dataset[Batch], recipe: Recipe | ReaderRecipe, done: int, device: str, threads: int
-) -> Iterator[Batch]:
-    """A GPU outruns one process that makes batches; a CPU has no cores to spare for more."""
-    numbers = range(done * recipe.accumulate, recipe.steps * recipe.accumulate)
-    on_gpu = device != "cpu"
-    workers = threads - 1 if on_gpu else 0
-    if workers:
-        gc.freeze()  # or each worker's collector would touch the sources, and so copy them
-    loader = DataLoader(
-        batches,
-        None,
-        sampler=numbers,
-        num_workers=workers,
-        collate_fn=_unchanged,
-        pin_memory=on_gpu,
-    )
-    return iter(loader)
-
-
-def _unchanged(batch: Batch) -> Batch:
-    return batch
+def _device_memory(device: str) -> int:
+    if device == "cpu":
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return torch.cuda.get_device_properties(device).total_memory

@@ -1,4 +1,4 @@
-"""A batch read with no padding and no states: the fast twin of `composition.Reading`, for CPUs.
+"""A forward pass with no padding and no states: the fast twin of states.py, for CPUs.
 
 A state is a sum over its chunk's tokens, so a question can attend to those tokens instead. For
 short chunks that is less arithmetic, and far less memory, than a state for every question.
@@ -6,7 +6,7 @@ short chunks that is less arithmetic, and far less memory, than a state for ever
 The tokens of all chunks, then of all questions, lie along one axis.
 """
 
-from collections.abc import Callable
+from functools import cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple, cast
 
@@ -18,9 +18,11 @@ from statecache.compose.methods import state_weights, tail_weights
 from statecache.engine.nn.mamba2 import Mamba2
 from statecache.engine.nn.model import Block, LanguageModel
 from statecache.engine.nn.scan import LOG_DECAY_FLOOR
-from statecache.train.batches import Batch
+from statecache.train.data.batches import Batch
 
-QUESTIONS_A_TILE = 5  # they attend to themselves in one masked product
+QUESTIONS_PER_TILE = 5  # they attend to themselves in one masked product
+
+_compiled = cache(torch.compile)
 
 
 class _Layout:
@@ -42,9 +44,9 @@ class _Layout:
         self.tokens = padded[torch.tensor([0, *accumulate(widths)])[self.sequence] + position]
 
         firsts = self.starts.tolist()
-        cuts = [*firsts[:chunks], *firsts[chunks::QUESTIONS_A_TILE], len(position)]
+        cuts = [*firsts[:chunks], *firsts[chunks::QUESTIONS_PER_TILE], len(position)]
         self.tiles = [end - start for start, end in pairwise(cuts)]
-        self.masks = [_causal_mask(tile) for tile in self.sequence.split(self.tiles)]
+        self.masks = [(it[:, None] == it).tril().float() for it in self.sequence.split(self.tiles)]
 
         # The convolution: which taps stay within a token's sequence, and the tails for the rest.
         self.in_reach = (position[:, None] >= torch.arange(taps - 1, -1, -1)).float()
@@ -57,12 +59,12 @@ class _Layout:
         self.opening_rows = (self.starts[chunks:, None] + reach).clamp(max=len(position) - 1)
         self.has_opening = reach < batch.question_lengths[:, None]
 
-        # A reading is one question token looking at one chunk. They are sorted by chunk.
+        # A read is one question token attending to one chunk. Reads are sorted by chunk.
         question = self.sequence[self.in_chunks :] - chunks
         read, order = batch.pools[:, question].flatten().sort(stable=True)
         self.readers = self.in_chunks + order % len(question)
         self.pool_places = order // len(question), question[order % len(question)]
-        self.readings: list[int] = read.bincount(minlength=chunks).tolist()
+        self.reads: list[int] = read.bincount(minlength=chunks).tolist()
 
 
 class _Projected(NamedTuple):
@@ -74,55 +76,50 @@ class _Projected(NamedTuple):
     log_decays: Tensor  # (tokens, heads)
 
 
-class Ragged:
-    def __init__(self, model: LanguageModel, method: str, compiled: bool) -> None:
-        self._model, self._method = model, method
-        self._project: Callable[..., _Projected] = _project
-        self._finish: Callable[..., Tensor] = _finish
-        if compiled:
-            self._project, self._finish = torch.compile(_project), torch.compile(_finish)
+def ragged_forward(model: LanguageModel, batch: Batch, method: str, compiled: bool) -> Tensor:
+    """The last residual at each of the batch's answer_positions."""
+    project = _compiled(_project) if compiled else _project
+    finish = _compiled(_finish) if compiled else _finish
+    layout = _Layout(batch, method, model.config.mamba2.d_conv)
+    residual = model.backbone.embeddings(layout.tokens).float()
+    tails = layout.tail_rows, layout.has_tail, layout.tail_shares
+    openings = layout.opening_rows, layout.has_opening
+    for block in cast(list[Block], model.backbone.layers):
+        _mark_dynamic(residual, layout.in_reach)
+        projected = project(block, residual, layout.in_reach, *tails, *openings)
+        y = _scan(projected, layout, batch, method)
+        _mark_dynamic(y, projected.x, projected.z)
+        residual = finish(block, residual, y, projected.x, projected.z)
+    width = batch.question_tokens.shape[1]
+    starts = layout.starts[layout.chunks + batch.answer_positions // width]
+    return residual.index_select(0, starts + batch.answer_positions % width)
 
-    def __call__(self, batch: Batch) -> Tensor:
-        """The last residual at each of the batch's answer_positions."""
-        layout = _Layout(batch, self._method, self._model.config.mamba2.d_conv)
-        residual = self._model.backbone.embeddings(layout.tokens).float()
-        tails = layout.tail_rows, layout.has_tail, layout.tail_shares
-        openings = layout.opening_rows, layout.has_opening
-        for block in self._model.backbone.layers:
-            _vary_length(residual, layout.in_reach)
-            projected = self._project(block, residual, layout.in_reach, *tails, *openings)
-            y = self._recall(projected, layout, batch)
-            _vary_length(y, projected.x, projected.z)
-            residual = self._finish(block, residual, y, projected.x, projected.z)
-        width = batch.question_tokens.shape[1]
-        starts = layout.starts[layout.chunks + batch.answer_positions // width]
-        return residual.index_select(0, starts + batch.answer_positions % width)
 
-    def _recall(self, projected: _Projected, layout: _Layout, batch: Batch) -> Tensor:
-        """The scan's y: from a token's own sequence, and for a question from its pool too."""
-        _, _, inputs, B, C, log_decays = projected
-        tiles = (tensor.split(layout.tiles) for tensor in (inputs, log_decays, B, C))
-        y = torch.cat([_attend(*tile) for tile in zip(*tiles, layout.masks, strict=True)])
+def _scan(projected: _Projected, layout: _Layout, batch: Batch, method: str) -> Tensor:
+    """The scan's y: from a token's own sequence, and for a question from its pool too."""
+    _, _, inputs, B, C, log_decays = projected
+    tiles = (tensor.split(layout.tiles) for tensor in (inputs, log_decays, B, C))
+    y = torch.cat([_attend(*tile) for tile in zip(*tiles, layout.masks, strict=True)])
 
-        # In float64, as the differences of a running sum over the whole batch are wanted.
-        running = F.pad(log_decays.double().cumsum(0), (0, 0, 1, 0))
-        before, after = running[layout.starts], running[layout.ends]
-        since_start = (running[1:] - before[layout.sequence]).float()
-        until_end = (after[layout.sequence] - running[1:]).float()
-        chunk_decays = (after - before).float()[batch.pools][:, :, None]
-        weights = state_weights(self._method, chunk_decays, batch.relevance)[:, :, 0]
+    # In float64, as the differences of a running sum over the whole batch are wanted.
+    running = F.pad(log_decays.double().cumsum(0), (0, 0, 1, 0))
+    before, after = running[layout.starts], running[layout.ends]
+    since_start = (running[1:] - before[layout.sequence]).float()
+    until_end = (after[layout.sequence] - running[1:]).float()
+    chunk_decays = (after - before).float()[batch.pools][:, :, None]
+    weights = state_weights(method, chunk_decays, batch.relevance)[:, :, 0]
 
-        count = layout.in_chunks
-        surviving = inputs[:count] * until_end[:count, :, None].exp()
-        chunks = zip(
-            C.index_select(0, layout.readers).split(layout.readings),
-            B[:count].split(layout.chunk_lengths),
-            surviving.split(layout.chunk_lengths),
-            strict=True,
-        )
-        recalled = torch.cat([_read_state(*chunk) for chunk in chunks])
-        shares = weights[layout.pool_places] * since_start[layout.readers].exp()
-        return y.index_add_(0, layout.readers, recalled * shares[..., None])
+    count = layout.in_chunks
+    surviving = inputs[:count] * until_end[:count, :, None].exp()
+    chunks = zip(
+        C.index_select(0, layout.readers).split(layout.reads),
+        B[:count].split(layout.chunk_lengths),
+        surviving.split(layout.chunk_lengths),
+        strict=True,
+    )
+    recalled = torch.cat([_read_state(*chunk) for chunk in chunks])
+    shares = weights[layout.pool_places] * since_start[layout.readers].exp()
+    return y.index_add_(0, layout.readers, recalled * shares[..., None])
 
 
 def _project(
@@ -170,8 +167,8 @@ def _finish(block: Block, residual: Tensor, y: Tensor, x: Tensor, z: Tensor) -> 
 def _attend(inputs: Tensor, log_decays: Tensor, B: Tensor, C: Tensor, mask: Tensor) -> Tensor:
     running = log_decays.T.cumsum(1)
     # Masked by products: the exponential of minus infinity takes a slow path.
-    decays = ((running[:, :, None] - running[:, None]) * mask).exp()  # (heads, reading, written)
-    match = C.transpose(0, 1) @ B.permute(1, 2, 0) * mask  # (groups, reading, written)
+    decays = ((running[:, :, None] - running[:, None]) * mask).exp()  # (heads, query, key)
+    match = C.transpose(0, 1) @ B.permute(1, 2, 0) * mask  # (groups, query, key)
     attention = (decays.unflatten(0, (len(match), -1)) * match[:, None]).flatten(0, 1)
     return (attention @ inputs.transpose(0, 1)).transpose(0, 1)
 
@@ -183,11 +180,7 @@ def _read_state(C: Tensor, B: Tensor, surviving: Tensor) -> Tensor:
     return (match @ by_group).transpose(0, 1).reshape(len(C), *surviving.shape[1:])
 
 
-def _causal_mask(sequence: Tensor) -> Tensor:
-    return (sequence[:, None] == sequence).tril().float()
-
-
-def _vary_length(*tensors: Tensor) -> None:
+def _mark_dynamic(*tensors: Tensor) -> None:
     """So that one compilation serves every batch."""
     for tensor in tensors:
         torch._dynamo.maybe_mark_dynamic(tensor, 0)

@@ -1,16 +1,18 @@
-"""A training recipe, as its TOML file spells it. docs/training.md explains each key."""
+"""A training recipe, as its TOML file spells it. It is checked without importing torch."""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Meta
 
 from statecache.errors import UsageError
 from statecache.settings import Overrides, Settings, Values, check_settings, read_toml
-from statecache.train.lanes import LEAST_D_MODEL
 
+MIN_D_MODEL = 32  # the subspaces of builtin/layers.py need this many coordinates
+
+Row = TypeVar("Row")
 Positive = Annotated[int, Meta(ge=1)]
 Count = Annotated[int, Meta(ge=0)]
 Share = Annotated[float, Meta(ge=0, le=1)]
@@ -24,16 +26,16 @@ class _Table(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class NewModel(_Table):
-    d_model: Annotated[int, Meta(ge=LEAST_D_MODEL)]
-    layers: Positive
-    head_dim: Positive
-    d_state: Positive
-    vocab_size: Annotated[int, Meta(ge=257)]
-    groups: Positive = 1
-    expand: Positive = 2
-    lookup_layers: list[Positive] = []
-    pointer_layers: list[Positive] = []
-    embeddings_from: str | None = None
+    d_model: Annotated[int, Meta(ge=MIN_D_MODEL)]  # width of the residual stream
+    layers: Positive  # Mamba-2 blocks
+    head_dim: Positive  # channels in a head
+    d_state: Positive  # state size of each channel
+    vocab_size: Annotated[int, Meta(ge=257)]  # of a tokenizer trained on the sources
+    groups: Positive = 1  # of heads that share B and C
+    expand: Positive = 2  # inner width, as a multiple of d_model
+    lookup_layers: list[Positive] = []  # layers that start as induction heads
+    pointer_layers: list[Positive] = []  # layers that score a chunk's tokens, for unmixing
+    embeddings_from: str | None = None  # a BERT whose word embeddings initialise the new ones
 
     def __post_init__(self) -> None:
         if self.expand * self.d_model % (self.head_dim * self.groups):
@@ -45,46 +47,49 @@ class NewModel(_Table):
 
 
 class Source(_Table):
-    files: str | None = None
-    documents: str | None = None
-    store: str | None = None
+    files: str | None = None  # a glob of data set files under --data
+    documents: str | None = None  # or a file or folder, whose prose is read as by `encode`
+    store: str | None = None  # or a store
+    # Labelled questions filled up with synthetic ones; labelled ones alone; or PICASO's task, in
+    # which a chunk's first half is the prompt and its second half the target.
     task: Literal["questions", "labelled", "continuation"] = "questions"
-    neighbours: Literal["adjacent", "retrieved"] = "adjacent"
-    weight: Amount = 1.0
-    restyle: Share = 0.0
-    disguise: Share = 0.0
-    validation_share: Annotated[float, Meta(ge=0, lt=1)] = 0.0
+    neighbours: Literal["adjacent", "retrieved"] = "adjacent"  # rows in order, or BM25's matches
+    weight: Amount = 1.0  # its share of the neighbourhoods
+    restyle: Share = 0.0  # share of passages given headings, lists, emphasis or hard wraps
+    disguise: Share = 0.0  # up to this share of words is swapped, in chunks and questions alike
+    validation_share: Annotated[float, Meta(ge=0, lt=1)] = 0.0  # the tail that is held out
 
     def __post_init__(self) -> None:
         if sum(map(bool, (self.files, self.documents, self.store))) != 1:
             raise ValueError("a source needs exactly one of files, documents and store")
 
-    def kept(self, rows: int) -> int:
-        """How many of the first are trained on. The rest are held out."""
-        return rows - int(rows * self.validation_share)
+    def split(self, rows: list[Row]) -> tuple[list[Row], list[Row]]:
+        """The rows to train on, and the tail that is held out."""
+        kept = len(rows) - int(len(rows) * self.validation_share)
+        return rows[:kept], rows[kept:]
 
 
 class Batches(_Table):
-    chunks: Positive = 12
-    questions: Positive = 48
-    question_tokens: Annotated[int, Meta(ge=8)] = 48
-    neighbourhood: Positive = 32
-    pool_sizes: PoolSizes = (1, 2, 3, 5)
-    negatives: Literal["retrieved", "random"] = "retrieved"
-    gammas: tuple[Amount, ...] = ()
-    unanswerable: Share = 0.0
-    conflicting: Count = 0
-    perturbed: Count = 0
-    reword: Share = 0.0
-    casual: Share = 0.0
-    made_weight: Weight = 1.0
+    chunks: Positive = 12  # in a batch, which grows if a pool needs more
+    questions: Positive = 48  # in a batch
+    question_tokens: Annotated[int, Meta(ge=8)] = 48  # at most, with the answer
+    neighbourhood: Positive = 32  # chunks drawn from one place in a source
+    pool_sizes: PoolSizes = (1, 2, 3, 5)  # chunks composed for a question; one is drawn per batch
+    negatives: Literal["retrieved", "random"] = "retrieved"  # what fills a pool besides gold
+    gammas: tuple[Amount, ...] = ()  # relevance sharpness, drawn per question; else the model's
+    unanswerable: Share = 0.0  # share of questions that lose their gold chunks and their answer
+    conflicting: Count = 0  # distractors in a batch: a gold chunk with another answer, ranked lower
+    perturbed: Count = 0  # hard negatives in a batch: the same, with the question's words swapped
+    reword: Share = 0.0  # share of a synthetic question's words swapped for similar ones
+    casual: Share = 0.0  # share of questions in lower case, with no question mark
+    made_weight: Weight = 1.0  # of a synthetic question's loss, against a labelled one's
 
 
 class Phase(_Table):
-    start: Share
-    pool_sizes: PoolSizes | None = None
-    weights: tuple[Amount, ...] | None = None
-    made_weight: Weight | None = None
+    start: Share  # the share of the steps after which it applies
+    pool_sizes: PoolSizes | None = None  # replaces batches.pool_sizes
+    weights: tuple[Amount, ...] | None = None  # replaces each source's weight
+    made_weight: Weight | None = None  # replaces batches.made_weight
 
 
 class Mix(NamedTuple):
@@ -96,55 +101,57 @@ class Mix(NamedTuple):
 
 
 class Lora(_Table):
-    rank: Positive = 16
-    alpha: Amount = 32.0
+    rank: Positive = 16  # of the update to every linear map in the blocks
+    alpha: Amount = 32.0  # the update is scaled by alpha / rank
 
 
 class Weighers(_Table):
-    kinds: tuple[Literal["static", "router"], ...] = ()
-    gold_loss: Amount = 0.0
-    least_pool: Annotated[int, Meta(ge=2)] = 2
+    kinds: tuple[Literal["static", "router"], ...] = ()  # which to train
+    gold_loss: Amount = 0.0  # weight of the cross-entropy of relevance against the gold chunks
+    least_pool: Annotated[int, Meta(ge=2)] = 2  # that loss is taken only on pools this large
 
 
 class Optimiser(_Table):
-    matrices: Literal["muon", "adamw"] = "muon"
-    matrix_rate: Amount = 0.002
-    embedding_rate: Amount = 0.0002
-    vector_rate: Amount = 0.0002
-    weigher_rate: Amount = 0.002
-    weight_decay: Amount = 0.0
-    warmup_steps: Count = 20
-    cooldown_share: Share = 0.5
+    matrices: Literal["muon", "adamw"] = "muon"  # for projections and LoRA; the rest takes AdamW
+    matrix_rate: Amount = 0.002  # learning rate of those matrices
+    embedding_rate: Amount = 0.0002  # 0 freezes the embeddings
+    vector_rate: Amount = 0.0002  # of norms, biases, convolutions and all else
+    weigher_rate: Amount = 0.002  # of the router and the static weigher
+    weight_decay: Amount = 0.0  # of the matrices
+    warmup_steps: Count = 20  # over which the rates rise linearly
+    cooldown_share: Share = 0.5  # of the steps, over which the rates fall linearly to zero
 
 
 class Recipe(_Table):
-    steps: Count
-    sources: Annotated[list[Source], Meta(min_length=1)]
-    model: str | None = None
-    new_model: NewModel | None = None
+    steps: Count  # of the optimiser
+    sources: Annotated[list[Source], Meta(min_length=1)]  # the training data
+    model: str | None = None  # where to start; --model overrides it
+    new_model: NewModel | None = None  # the shape of a new Mamba-2, if there is no `model`
+    # Gradients go through the composition into the chunks (bptc), or stop at the composed state
+    # (bp2c). concat reads each pool as text, and choice is Set-LLM.
     objective: Literal["bptc", "bp2c", "concat", "choice"] = "bptc"
-    tune: Literal["full", "lora", "weighers"] = "full"
-    language_loss: Amount = 0.0
-    span_loss: Share = 0.0
-    accumulate: Positive = 1
-    chunks_at_once: Positive | None = None
-    settings: dict[str, Any] = {}
-    batches: Batches = msgspec.field(default_factory=Batches)
-    phases: list[Phase] = []
-    lora: Lora = msgspec.field(default_factory=Lora)
-    weighers: Weighers = msgspec.field(default_factory=Weighers)
-    optimiser: Optimiser = msgspec.field(default_factory=Optimiser)
-    validate_every: Positive = 500
-    checkpoint_every: Positive = 100
-    compile: bool = False
-    seed: Count = 0
+    tune: Literal["full", "lora", "weighers"] = "full"  # which parameters are trained
+    language_loss: Amount = 0.0  # weight of a next-token loss on chunks without questions
+    span_loss: Share = 0.0  # share of the loss taken among the tokens that could be quoted next
+    accumulate: Positive = 1  # batches in a step
+    chunks_at_once: Positive | None = None  # activation checkpointing: encode this many at a time
+    settings: dict[str, Any] = {}  # the model's own settings, saved beside it
+    batches: Batches = msgspec.field(default_factory=Batches)  # their size, pools and augmentation
+    phases: list[Phase] = []  # a curriculum
+    lora: Lora = msgspec.field(default_factory=Lora)  # for tune = "lora"
+    weighers: Weighers = msgspec.field(default_factory=Weighers)  # learned relevance
+    optimiser: Optimiser = msgspec.field(default_factory=Optimiser)  # rates and their schedule
+    validate_every: Positive = 500  # steps
+    checkpoint_every: Positive = 100  # steps
+    compile: bool = False  # torch.compile each block; on CUDA, also replay steps as graphs
+    seed: Count = 0  # of the initialisation and the batches
 
     def __post_init__(self) -> None:
         if self.model is None and self.new_model is None:
             raise ValueError("it needs `model` (or --model), or a [new_model] table")
         is_pointing = self.model is None and self.new_model and self.new_model.pointer_layers
         if is_pointing and self.optimiser.embedding_rate:
-            raise ValueError("pointer_layers are wired to their embeddings: set embedding_rate = 0")
+            raise ValueError("pointer_layers need fixed embeddings: set embedding_rate = 0")
         if self.objective == "choice":
             self._check_choice()
         if self.tune == "weighers" and not self.weighers.kinds:
@@ -180,8 +187,8 @@ class Recipe(_Table):
         return mix
 
     @property
-    def learns_to_read(self) -> bool:
-        """Whether gradients reach the reading of the chunks."""
+    def trains_encoding(self) -> bool:
+        """Whether gradients reach the encoding of the chunks."""
         return self.objective != "bp2c" and self.tune != "weighers"
 
     @property
@@ -209,33 +216,37 @@ class ReaderSource(_Table):
         if bool(self.manuals) == bool(self.files):
             raise ValueError("a source needs either manuals or files")
 
+    @property
+    def glob(self) -> str:
+        return self.manuals or str(self.files)
+
 
 class Conversion(_Table):
     """The first stage, which settles what a reader stores."""
 
-    steps: Positive
-    sources: Annotated[list[ReaderSource], Meta(min_length=1)]
-    kv_heads: Positive
+    steps: Positive  # of this stage
+    sources: Annotated[list[ReaderSource], Meta(min_length=1)]  # its training data
+    kv_heads: Positive  # how many heads keep keys and values
     d_state: Count = 16  # with 0 the other heads keep nothing
-    rank: Positive = 24
-    pool_sizes: PoolSizes = (3,)
+    rank: Positive = 24  # of the adapter
+    pool_sizes: PoolSizes = (3,)  # chunks composed for a question; one is drawn per step
 
 
 class ReaderRecipe(_Table):
-    objective: Literal["reader"]
-    model: str
-    steps: Count
-    sources: Annotated[list[ReaderSource], Meta(min_length=1)]
+    objective: Literal["reader"]  # selects this kind of recipe
+    model: str  # a Llama model or a reader; --model overrides it
+    steps: Count  # of the optimiser, after any conversion
+    sources: Annotated[list[ReaderSource], Meta(min_length=1)]  # the training data
     held_out: tuple[str, ...] = ()  # names of manuals, for validation and calibration
     conversion: Conversion | None = None  # needed unless `model` is a reader already
-    pool_sizes: PoolSizes = (3, 5, 8)
-    without_gold: Share = 0.1
-    accumulate: Positive = 2
-    settings: dict[str, Any] = {}
-    optimiser: Optimiser = msgspec.field(default_factory=Optimiser)
-    validate_every: Positive = 500
-    checkpoint_every: Positive = 100
-    seed: Count = 0
+    pool_sizes: PoolSizes = (3, 5, 8)  # chunks composed for a question; one is drawn per step
+    without_gold: Share = 0.1  # share of questions that lose the chunks with their evidence
+    accumulate: Positive = 2  # batches in a step
+    settings: dict[str, Any] = {}  # the model's own settings, saved beside it
+    optimiser: Optimiser = msgspec.field(default_factory=Optimiser)  # rates and their schedule
+    validate_every: Positive = 500  # steps
+    checkpoint_every: Positive = 100  # steps
+    seed: Count = 0  # of the initialisation and the batches
 
 
 def read_recipe(path: Path, overrides: Mapping[str, Any]) -> Recipe | ReaderRecipe:

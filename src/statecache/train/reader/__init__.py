@@ -1,1 +1,1 @@
-"""Turning a pretrained transformer into a reader (model/reader.py), and teaching it to answer."""
+"""Turning a pretrained transformer into a reader (model/reader.py), and training it to answer."""

@@ -1,4 +1,4 @@
-"""A source of questions as the product would meet it: encoded into a store, and searched.
+"""A source of questions as `query` would meet it: encoded into a store, and searched.
 
 Stores and hits are kept in the user's cache, as every stage needs them again.
 """
@@ -13,8 +13,11 @@ from typing import NamedTuple
 
 import msgspec
 import numpy as np
+import torch
+from torch import Tensor
 
 from statecache.cache import cache_folder, cached_file
+from statecache.codec.packing import RUN_PARTS, unpack_part
 from statecache.decode.sentences import Sentences, sentences_of
 from statecache.engine.plan import torch_device
 from statecache.errors import InputError
@@ -23,20 +26,21 @@ from statecache.files import digest, write_files
 from statecache.ingest.encode import encode
 from statecache.ingest.options import Options
 from statecache.model.folder import Model
+from statecache.model.state import Packed
 from statecache.model.tokenizer import Prompts
 from statecache.progress import SILENT, Reporter, counted
 from statecache.query.search import Searcher
 from statecache.session import Session
 from statecache.settings import Overrides, Settings
 from statecache.store.chunks import Chunk
+from statecache.store.shards import PREFIX_KEY
 from statecache.store.store import Store
-from statecache.train.reader.memories import Memories
+from statecache.train.data.sources import matching_files
 from statecache.train.recipe import ReaderSource
-from statecache.train.sources import matching_files
 
 HITS = 16
-POLAR = ("yes", "no")
-OF_STORE = ("chunk_tokens", "prefix", "separator", "embedder")
+YES_NO = ("yes", "no")
+STORE_SETTINGS = ("chunk_tokens", "prefix", "separator", "embedder")
 
 Place = tuple[int, int]  # the number of a chunk, and of a sentence in it
 
@@ -63,7 +67,7 @@ class Labelled(msgspec.Struct):
 
     @property
     def form(self) -> str:
-        return "yes-no" if self.answer in POLAR else "span" if self.answer else "passage"
+        return "yes-no" if self.answer in YES_NO else "span" if self.answer else "passage"
 
     @property
     def search_words(self) -> str:
@@ -82,17 +86,15 @@ class Corpus(NamedTuple):
     store: Path
     chunks: list[Chunk]
     sentences: list[Sentences]
-    memories: Memories
+    stored: "StoredStates"
     questions: list[Question]
 
 
 def load_corpora(
     source: ReaderSource, data: Path, model: Model, settings: Settings, reporter: Reporter
 ) -> list[Corpus]:
-    if not (paths := matching_files(source.manuals or str(source.files), data)):
-        raise InputError(
-            f"nothing matches {source.manuals or source.files} in {data}: check --data"
-        )
+    if not (paths := matching_files(source.glob, data)):
+        raise InputError(f"nothing matches {source.glob} in {data}: check --data")
     corpora = []
     for path in paths[: source.limit] if source.manuals else paths:
         if source.manuals:
@@ -112,19 +114,17 @@ def _search(
     settings: Settings,
     reporter: Reporter,
 ) -> Corpus:
-    fixed = {key: getattr(settings, key) for key in OF_STORE} | {"codec": "int8"}
+    fixed = {key: getattr(settings, key) for key in STORE_SETTINGS} | {"codec": "int8"}
     folder = cache_folder() / "training" / digest(str(documents.resolve()), fixed, model.digest)
     machine = {"threads": settings.threads, "device": settings.device}
     overrides = Overrides(fixed | machine | {"model": str(model.folder)})
     encode(folder, [documents], overrides, reporter, Options())
     with Store.reading(folder, reporter.warn) as store:
         with store.transaction():
-            placed = [
-                chunk for file in store.chunks.files() for chunk in store.chunks.in_file(file.id)
-            ]
+            placed = [it for file in store.chunks.files() for it in store.chunks.in_file(file.id)]
         chunks = [*{chunk.text_digest: chunk for chunk in placed}.values()]
         numbers = {chunk.text_digest: number for number, chunk in enumerate(chunks)}
-        memories = Memories(store, chunks, torch_device(settings.device))
+        stored = StoredStates(store, chunks, torch_device(settings.device))
 
         def search() -> bytes:
             searcher, found = Searcher(Session(store, overrides), settings, SILENT, many=True), []
@@ -146,11 +146,13 @@ def _search(
         document = chunk.origin.path if documents.is_dir() else str(chunk.line)
         by_document[document].append(numbers[chunk.text_digest])
     layouts = {key: _Document(own, chunks, sentences) for key, own in by_document.items()}
-    questions = (_located(row, layouts, hits) for row, hits in zip(rows, all_hits, strict=True))
+    questions = (
+        _locate_evidence(row, layouts, hits) for row, hits in zip(rows, all_hits, strict=True)
+    )
     usable = [it for it in questions if it and it.hits]
     if lost := len(rows) - len(usable):
         reporter.warn(f"{name}: left out {counted(lost, 'question')} with no hits or lost evidence")
-    return Corpus(name, folder, chunks, sentences, memories, usable)
+    return Corpus(name, folder, chunks, sentences, stored, usable)
 
 
 class _Document:
@@ -160,7 +162,7 @@ class _Document:
         self, numbers: Sequence[int], chunks: Sequence[Chunk], sentences: Sequence[Sentences]
     ) -> None:
         self._sentences = sentences
-        self.text = "".join(_dense(chunks[number].text) for number in numbers)
+        self.text = "".join(_without_spaces(chunks[number].text) for number in numbers)
         places = [
             (number, at)
             for number in numbers
@@ -190,15 +192,17 @@ class _Document:
             yield chunk, offsets[chunks == chunk].min(), offsets[chunks == chunk].max() + 1
 
 
-def _located(
+def _locate_evidence(
     row: Labelled, documents: dict[str, _Document], hits: list[tuple[int, float]]
 ) -> Question | None:
     """None if its evidence is not in the chunks."""
     evidence: list[Place] = []
     key: list[int] = []
-    phrase = "" if row.form == "yes-no" else _dense(row.answer or next(iter(row.must), [""])[0])
+    phrase = (
+        "" if row.form == "yes-no" else _without_spaces(row.answer or next(iter(row.must), [""])[0])
+    )
     for passage in row.passages:
-        document, text = documents.get(passage.file), _dense(passage.text)
+        document, text = documents.get(passage.file), _without_spaces(passage.text)
         start = document.text.find(text, passage.start or 0) if document else -1
         if not document or start < 0 or not (own := document.sentences(start, start + len(text))):
             return None
@@ -212,11 +216,11 @@ def _located(
     return Question(row, [*dict.fromkeys(evidence)], key, hits)
 
 
-def _dense(text: str) -> str:
+def _without_spaces(text: str) -> str:
     return "".join(text.split())
 
 
-class _Asked(msgspec.Struct):
+class _Question(msgspec.Struct):
     question: str = ""
     answers: list[str] = []
     answer_start: int | None = None
@@ -228,12 +232,12 @@ class _Paragraph(msgspec.Struct):
     title: str = ""
 
 
-class _Row(_Asked):
+class _Row(_Question):
     """Questions on a context, as in SQuAD, or one question with its paragraph, as in BoolQ."""
 
     title: str = ""
     context: str = ""
-    qas: list[_Asked] = []
+    qas: list[_Question] = []
     paragraphs: list[_Paragraph] = []
 
 
@@ -259,17 +263,49 @@ def _parse(fields: Fields) -> _Row:
     return row
 
 
-def _label(asked: _Asked, text: str, line: str, form: str) -> Labelled | None:
+def _label(asked: _Question, text: str, line: str, form: str) -> Labelled | None:
     """None for what is not worth learning, such as a turn of a dialogue that asks nothing."""
     question, history = asked.question.strip(), asked.history[-1:]
     if not question or (history and not question.endswith("?")):
         return None
     if not asked.answers:
         return Labelled(question, [], history=history)
-    if (answer := asked.answers[0]) in POLAR and asked.answer_start is None:
+    if (answer := asked.answers[0]) in YES_NO and asked.answer_start is None:
         words = {*re.findall(r"\w+", question.lower())}  # no evidence is given, so it is guessed
         sentences = re.split(r"(?<=[.!?]) (?=[A-Z])", text)
         best = max(sentences, key=lambda it: len(words & {*re.findall(r"\w+", it.lower())}))
         return Labelled(question, [Passage(line, best)], answer, history=history)
-    evidence = Passage(line, answer, len(_dense(text[: asked.answer_start or 0])))
+    evidence = Passage(line, answer, len(_without_spaces(text[: asked.answer_start or 0])))
     return Labelled(question, [evidence], answer if form == "span" else None, history=history)
+
+
+class StoredStates:
+    """What a store keeps of each chunk, as tensors in memory.
+
+    Heads are numbered through all the layers. Before a conversion, all keep keys and values.
+    """
+
+    def __init__(self, store: Store, chunks: Sequence[Chunk], device: str) -> None:
+        keys, self._device = [chunk.state_key for chunk in chunks], device
+        with store.transaction():
+            stored = {it.key: it.arrays for it in store.shards.map({*keys, PREFIX_KEY})}
+        self.prefix = _stacked(stored[PREFIX_KEY]).to(device)  # (2, all heads, tokens, head_dim)
+        self._kv = [(_stacked(stored[key]), _stacked(stored[key], "_scale")) for key in keys]
+        self._states = [
+            (torch.tensor(unpack_part(own, "ssm")[0]), torch.tensor(own["log_decay"][0]))
+            for own in map(stored.__getitem__, keys)
+            if "ssm" in own
+        ]
+
+    def keys_and_values(self, chunk: int) -> Tensor:
+        """(2, kv heads, tokens, head_dim)"""
+        ints, scales = (part.to(self._device) for part in self._kv[chunk])
+        return ints * scales
+
+    def state(self, chunk: int) -> tuple[Tensor, ...]:
+        """With the log of its decay."""
+        return tuple(part.to(self._device) for part in self._states[chunk])
+
+
+def _stacked(packed: Packed, suffix: str = "") -> Tensor:
+    return torch.from_numpy(np.stack([packed[part + suffix] for part in RUN_PARTS])).flatten(1, 2)

@@ -1,4 +1,4 @@
-"""A reader as it is trained. It computes what engine/hybrid.py does.
+"""A reader's forward pass, with gradients. It computes what engine/hybrid.py does.
 
 A batch's tokens go through the matrices packed, with no padding. For attention each question has a
 row, in which its answer and its quotations branch from it under one mask, and share one copy of
@@ -14,10 +14,8 @@ from torch import Tensor
 
 from statecache.compose.head_states import UNSEEN, as_tokens, rotated
 from statecache.model.config import EMBEDDINGS, FINAL_NORM, HEAD
-from statecache.model.reader import ADAPTED, adapted_weights
+from statecache.model.reader import adapted_weights
 from statecache.model.weights import Weights
-
-Matrix = tuple[Tensor, ...]  # frozen weights, and perhaps an adapter's `down` and `up`
 
 
 class Rows(NamedTuple):
@@ -60,15 +58,15 @@ class Network:
         self.layer, self.device, self.dtype = config.attention, device, dtype
         self.frequencies = torch.tensor(self.layer.frequencies, device=device)
         self.matrices = {name: load(*members) for name, members in adapted_weights(config.layers)}
-        self._norms = [
-            [load(f"backbone.layers.{at}.{name}.weight", dtype=torch.float32) for name in names]
+        self._norms = {
+            name: load(f"backbone.layers.{name}.weight", dtype=torch.float32)
             for at in range(config.layers)
-            for names in [("norm", "mlp_norm")]
-        ]
+            for name in (f"{at}.norm", f"{at}.mlp_norm")
+        }
         self._embeddings, self._final_norm = load(EMBEDDINGS), load(FINAL_NORM, dtype=torch.float32)
         self._head = self._embeddings if config.tied else load(HEAD)
 
-    def answer(
+    def forward(
         self,
         parameters: Mapping[str, Tensor],
         heads: Heads,
@@ -80,27 +78,37 @@ class Network:
 
         `prefix` has its keys and values in all heads, (2, heads, tokens, head_dim).
         """
+
+        def linear(name: str, x: Tensor) -> Tensor:
+            """A frozen matrix plus its LoRA."""
+            x = x.to(self.dtype)
+            down, up = (parameters[f"adapter.{name}.{it}"].to(x.dtype) for it in ("down", "up"))
+            return F.linear(x, self.matrices[name]) + F.linear(F.linear(x, down), up)
+
         attend = _Attention(self, parameters, heads, prefix, pools, rows)
-        residual, turns = self._embeddings[rows.tokens].float(), self._scheduler(rows.positions)
-        for at, (norm, mlp_norm) in enumerate(self._norms):
-            qkv_proj, *others = (self._adapted(f"{at}.{name}", parameters) for name in ADAPTED)
-            qkv = _before_attention(residual, norm, qkv_proj, *turns, self.config.norm_eps)
-            y = attend(at, qkv)
-            residual = _after_attention(residual, y, mlp_norm, others, self.config.norm_eps)
+        residual, (cos, sin) = self._embeddings[rows.tokens].float(), self._rotary(rows.positions)
+        for at in range(self.config.layers):
+            qkv = linear(f"{at}.qkv_proj", self._rms_norm(residual, self._norms[f"{at}.norm"]))
+            first, second = qkv.unflatten(1, (cos.shape[1], -1)).chunk(2, -1)
+            qkv = torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+            residual = residual + linear(f"{at}.o_proj", attend(at, qkv.to(self.dtype)))
+            normed = self._rms_norm(residual, self._norms[f"{at}.mlp_norm"])
+            gate, up = linear(f"{at}.gate_up_proj", normed).chunk(2, -1)
+            residual = residual + linear(f"{at}.down_proj", F.silu(gate) * up)
         return residual, torch.cat(attend.by_region, 1).float()
 
     def logits(self, residual: Tensor) -> Tensor:
-        normed = _norm(residual, self._final_norm, self.config.norm_eps).to(self.dtype)
+        normed = self._rms_norm(residual, self._final_norm).to(self.dtype)
         return F.linear(normed, self._head).float()
 
-    def _adapted(self, name: str, parameters: Mapping[str, Tensor]) -> Matrix:
-        return self.matrices[name], *(parameters[f"adapter.{name}.{it}"] for it in ("down", "up"))
+    def _rms_norm(self, x: Tensor, gain: Tensor) -> Tensor:
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.config.norm_eps) * gain
 
-    def _scheduler(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Cosines and sines, (tokens, heads of q, k and v, head_dim / 2). Values do not turn."""
+    def _rotary(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Cosines and sines, (tokens, heads of q, k and v, head_dim / 2). v is not rotated."""
         count = self.layer.heads + 2 * self.layer.kv_heads
-        turning = torch.arange(count, device=self.device) < count - self.layer.kv_heads
-        angles = positions[:, None, None] * turning[:, None] * self.frequencies
+        is_rotated = torch.arange(count, device=self.device) < count - self.layer.kv_heads
+        angles = positions[:, None, None] * is_rotated[:, None] * self.frequencies
         return angles.cos(), angles.sin()
 
 
@@ -157,11 +165,8 @@ class _Attention:
         return self._attend(q, [pools.keys[at], k], [pools.values[at], v], self._chunks_mask)
 
     def _to_state(self, head: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        keys, values, mask = (
-            [self._prefix[0][head], k],
-            [self._prefix[1][head], v],
-            self._prefix_mask,
-        )
+        keys, values = [self._prefix[0][head], k], [self._prefix[1][head], v]
+        mask = self._prefix_mask
         if head in self._heads.state:
             at = self._heads.state.index(head)
             column_keys, column_values, bias = (part[at] for part in self._columns)
@@ -177,33 +182,3 @@ class _Attention:
 
 def _with_bias(bias: Tensor, mask: Tensor) -> Tensor:
     return torch.cat([bias[:, None].expand(-1, mask.shape[1], -1), mask], -1)
-
-
-def _norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * gain
-
-
-def _linear(x: Tensor, matrix: Matrix) -> Tensor:
-    weight, *adapter = matrix
-    x = x.to(weight.dtype)
-    if not adapter:
-        return F.linear(x, weight)
-    down, up = (part.to(weight.dtype) for part in adapter)
-    return F.linear(x, weight) + F.linear(F.linear(x, down), up)
-
-
-def _before_attention(
-    residual: Tensor, norm: Tensor, qkv_proj: Matrix, cos: Tensor, sin: Tensor, eps: float
-) -> Tensor:
-    qkv = _linear(_norm(residual, norm, eps), qkv_proj).unflatten(1, (cos.shape[1], -1))
-    first, second = qkv.chunk(2, -1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(qkv.dtype)
-
-
-def _after_attention(
-    residual: Tensor, y: Tensor, norm: Tensor, matrices: Sequence[Matrix], eps: float
-) -> Tensor:
-    o_proj, gate_up_proj, down_proj = matrices
-    residual = residual + _linear(y, o_proj)
-    gate, up = _linear(_norm(residual, norm, eps), gate_up_proj).chunk(2, -1)
-    return residual + _linear(F.silu(gate) * up, down_proj)

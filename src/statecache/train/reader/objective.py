@@ -10,6 +10,7 @@ The wrong sentences that it checks are drawn from its own pointer, as those are 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -25,13 +26,13 @@ from statecache.decode.sentences import quotation, regions_of
 from statecache.model.tokenizer import Prompts
 from statecache.settings import Settings
 from statecache.train.reader.corpus import Place
-from statecache.train.reader.examples import Batch, Example
+from statecache.train.reader.dataset import Batch, Example
+from statecache.train.reader.model import TrainableReader
 from statecache.train.reader.network import Heads, Pools, Rows
-from statecache.train.reader.student import ReaderStudent
 
 FORM_WEIGHT, CHECK_WEIGHT, POLARITY_WEIGHT = 0.3, 0.6, 2.0
-SPAN_WEIGHT, ASIDE_WEIGHT = 0.5, 0.15  # of each token
-MOST_SPAN_TOKENS = 20
+SPAN_WEIGHT, AUXILIARY_WEIGHT = 0.5, 0.15  # of each token
+MAX_SPAN_TOKENS = 20
 # In a conversion: between these shares of the run gates are pushed shut, and after it they are set.
 CLOSING, GATE_COST = (0.15, 0.8), 0.012
 # Sizes are rounded up to these.
@@ -66,27 +67,22 @@ class _Row:
 
 class Objective:
     def __init__(
-        self, student: ReaderStudent, prefix: Tensor, prompts: Prompts, settings: Settings
+        self, model: TrainableReader, prefix: Tensor, prompts: Prompts, settings: Settings
     ) -> None:
         """`prefix` has its keys and values, (2, heads, tokens, head_dim)."""
-        self._student, self._network = student, student.network
-        self._prefix, self._prompts, self._settings = (
-            prefix.to(self._network.dtype),
-            prompts,
-            settings,
-        )
+        self._model, self._network = model, model.network
+        self._prefix = prefix.to(model.network.dtype)
+        self._prompts, self._settings = prompts, settings
 
     def __call__(self, batch: Batch) -> Losses:
         examples = batch.examples
-        heads = self._student.heads(are_settled=batch.progress > CLOSING[1])
+        heads = self._model.heads(hard_gates=batch.progress > CLOSING[1])
         pools, regions = self._pools(examples, heads)
-        gold = [
-            [_region(example, place) for place in example.evidence] or [0] for example in examples
-        ]
+        gold = [[_region(it, place) for place in it.evidence] or [0] for it in examples]
         rows = [_Row([*example.prompt]) for example in examples]
         if batch.quotations > 1:
             with torch.no_grad():
-                guesses = self._read(examples, rows, heads, pools, regions)[1].cpu().numpy()
+                guesses = self._forward(examples, rows, heads, pools, regions)[1].cpu().numpy()
             rng = np.random.default_rng(batch.seed)
             for example, row, guess in zip(examples, rows, guesses, strict=True):
                 self._add_checks(example, row, guess, batch.quotations, rng)
@@ -97,15 +93,11 @@ class Objective:
                 row.add(self._quotation(example, example.evidence[0]), *quoted)
             row.add([], *self._answer(example, is_quoted=False))
 
-        residuals, logits = self._read(examples, rows, heads, pools, regions)
+        residuals, logits = self._forward(examples, rows, heads, pools, regions)
         logprobs = logits.log_softmax(-1)
         # Any sentence of the evidence will do, but that with the key is best.
-        pointer = -torch.stack(
-            [
-                (own[at].logsumexp(0) + own[at[0]]) / 2
-                for own, at in zip(logprobs, gold, strict=True)
-            ]
-        )
+        by_example = zip(logprobs, gold, strict=True)
+        pointer = -torch.stack([(own[at].logsumexp(0) + own[at[0]]) / 2 for own, at in by_example])
         total = (pointer.sum() + self._other_losses(examples, rows, residuals, heads)) / len(rows)
         if heads.gates is not None and batch.progress > CLOSING[0]:
             total = total + GATE_COST * heads.gates.sum()
@@ -118,18 +110,25 @@ class Objective:
         assert end is not None
         if row.form == "yes-no":
             said = self._prompts.answer(str(row.answer).capitalize())[:1]
-            return (said, POLARITY_WEIGHT) if is_quoted else ([*said, end], ASIDE_WEIGHT)
+            return (said, POLARITY_WEIGHT) if is_quoted else ([*said, end], AUXILIARY_WEIGHT)
         has_key = key and example.evidence[0] == example.question.evidence[0]
         if not has_key or (is_quoted and row.form != "span"):
             return [], 0
-        return [*key, end][:MOST_SPAN_TOKENS], SPAN_WEIGHT if row.form == "span" else ASIDE_WEIGHT
+        return [*key, end][
+            :MAX_SPAN_TOKENS
+        ], SPAN_WEIGHT if row.form == "span" else AUXILIARY_WEIGHT
 
     def _quotation(self, example: Example, place: Place) -> list[int]:
         chunk, sentences = example.corpus.chunks[place[0]], example.corpus.sentences[place[0]]
         return quotation(chunk, sentences.spans, place[1], self._prompts)
 
     def _add_checks(
-        self, example: Example, row: _Row, logits: np.ndarray, count: int, rng: np.random.Generator
+        self,
+        example: Example,
+        row: _Row,
+        logits: np.ndarray,
+        count: int,
+        rng: np.random.Generator,
     ) -> None:
         corpus, must = example.corpus, example.question.row.must
 
@@ -143,9 +142,8 @@ class Objective:
 
         if example.evidence:
             answer = self._answer(example, is_quoted=True)
-            row.checks.append(
-                (row.add(self._quotation(example, example.evidence[0]), *answer), True)
-            )
+            at = row.add(self._quotation(example, example.evidence[0]), *answer)
+            row.checks.append((at, True))
         places = [
             (chunk, number)
             for chunk in example.chunks
@@ -153,16 +151,19 @@ class Objective:
         ]
         drawn = logits[[_region(example, place) for place in places]] + rng.gumbel(size=len(places))
         wrong = (places[at] for at in np.argsort(-drawn) if not may_answer(places[at]))
-        for place, _ in zip(wrong, range(count - 1), strict=False):
+        for place in islice(wrong, count - 1):
             row.checks.append((row.add(self._quotation(example, place), [], 0), False))
 
     def _other_losses(
-        self, examples: Sequence[Example], rows: Sequence[_Row], residuals: Tensor, heads: Heads
+        self,
+        examples: Sequence[Example],
+        rows: Sequence[_Row],
+        residuals: Tensor,
+        heads: Heads,
     ) -> Tensor:
-        pointer, total = self._student.pointer(heads), residuals.new_zeros(())
-        placed = [
-            *zip(examples, rows, np.cumsum([0, *(len(r.tokens) for r in rows)]), strict=False)
-        ]
+        pointer, total = self._model.pointer(heads), residuals.new_zeros(())
+        firsts = np.cumsum([0, *(len(row.tokens) for row in rows)])
+        placed = [*zip(examples, rows, firsts, strict=False)]
         if forms := [
             (first + len(example.prompt) - 1, FORMS.index(example.question.row.form))
             for example, _, first in placed
@@ -183,7 +184,7 @@ class Objective:
             total = total + losses @ weights.float()
         return total
 
-    def _read(
+    def _forward(
         self,
         examples: Sequence[Example],
         rows: Sequence[_Row],
@@ -194,7 +195,10 @@ class Objective:
         """The residuals of the rows' tokens, one row after another; and the pointer's logits."""
         asked = np.array([len(example.prompt) for example in examples])
         lengths = np.array([len(row.tokens) for row in rows])
-        firsts, steps = np.cumsum(lengths) - lengths, np.arange(_up(lengths.max(), ROUND_OTHERS))
+        firsts, steps = (
+            np.cumsum(lengths) - lengths,
+            np.arange(_round_up(lengths.max(), ROUND_OTHERS)),
+        )
         branch, offsets = np.full((2, len(rows), len(steps)), -1)
         for at, (row, count) in enumerate(zip(rows, asked, strict=True)):
             sizes = [count, *row.branches]
@@ -203,7 +207,7 @@ class Objective:
             offsets[at, : lengths[at]] = np.concatenate([*own])
         is_token, spare = branch >= 0, (0, -lengths.sum() % ROUND_TOKENS)
         is_on_path = (branch[:, None] == 0) | (branch[:, None] == branch[:, :, None])
-        pointing = min(_up(asked.max(), 4), POINTING_TOKENS)
+        pointing = min(_round_up(asked.max(), 4), POINTING_TOKENS)
         in_prompt = asked[:, None] + np.arange(-pointing, 0)
         packed = Rows(
             tokens=self._tensor(np.pad(np.concatenate([row.tokens for row in rows]), spare)),
@@ -213,8 +217,8 @@ class Objective:
             visible=self._tensor(is_on_path & (steps[:, None] >= steps)),
             prompts=self._tensor(in_prompt.clip(0) + len(steps) * np.arange(len(rows))[:, None]),
         )
-        parameters, pointer = self._student.parameters, self._student.pointer(heads)
-        residuals, attention = self._network.answer(parameters, heads, self._prefix, pools, packed)
+        parameters, pointer = self._model.parameters, self._model.pointer(heads)
+        residuals, attention = self._network.forward(parameters, heads, self._prefix, pools, packed)
         shares = self._tensor((in_prompt >= 0) / asked[:, None].clip(max=pointing)).float()
         no_answer = opinion(pointer, residuals[firsts + asked - 1]).no_answer
         return residuals, region_logits(pointer, attention, shares, regions, no_answer)
@@ -223,50 +227,45 @@ class Objective:
         network, prefix_tokens = self._network, len(self._prompts.prefix)
         prefix = self._prefix[:, [*heads.kv]]
         pools = [[each.corpus.sentences[chunk] for chunk in each.chunks] for each in examples]
-        laid = [
+        layouts = [
             regions_of(pool, [*example.relevance], prefix_tokens)
             for pool, example in zip(pools, examples, strict=True)
         ]
-        tokens = _up(max(len(owners) for _, owners in laid), ROUND_KEYS)
-        count = _up(max(len(regions.chunk) for regions, _ in laid), 2 * ROUND_OTHERS)
+        tokens = _round_up(max(len(owners) for _, owners in layouts), ROUND_KEYS)
+        count = _round_up(max(len(regions.chunk) for regions, _ in layouts), 2 * ROUND_OTHERS)
         memory = prefix.new_empty(2, len(heads.kv), len(examples), tokens, prefix.shape[-1])
         bias = np.full((len(examples), tokens), UNSEEN, np.float32)
         membership = prefix.new_zeros(len(examples), tokens, count)
         positions = []
-        for row, (example, (regions, owners)) in enumerate(zip(examples, laid, strict=True)):
-            chunks = map(example.corpus.memories.keys_and_values, example.chunks)
+        for row, (example, (regions, owners)) in enumerate(zip(examples, layouts, strict=True)):
+            chunks = map(example.corpus.stored.keys_and_values, example.chunks)
             end = 0
             for part in (prefix, *chunks):
                 memory[:, :, row, end : (end := end + part.shape[2])] = part
             memory[:, :, row, end:] = 0
-            bias[row, :end], membership[row, np.arange(end), owners] = (
-                regions.log_relevance[owners],
-                1,
-            )
+            bias[row, :end] = regions.log_relevance[owners]
+            membership[row, np.arange(end), owners] = 1
             lengths = [len(each.tokens) for each in pools[row]]
             positions.append(prefix_tokens + joined_length(lengths, example.relevance))
 
+        by_field = zip(*(regions for regions, _ in layouts), strict=True)
         padded = (
             np.stack([np.pad(part, (0, count - len(part)), constant_values=pad) for part in parts])
-            for parts, pad in zip(
-                zip(*(it for it, _ in laid), strict=True), (-2, 0, 1, 0), strict=True
-            )
+            for parts, pad in zip(by_field, (-2, 0, 1, 0), strict=True)
         )
         states = torch.empty(0, device=network.device)
         if heads.state:
             states = torch.stack([*map(self._composed, examples)])
-        keys, values = memory
-        together = Pools(
-            keys, values, self._tensor(bias), membership, states, self._tensor(positions)
-        )
-        return together, Regions(*map(self._tensor, padded))
+        (keys, values), tensor = memory, self._tensor
+        together = Pools(keys, values, tensor(bias), membership, states, tensor(positions))
+        return together, Regions(*map(tensor, padded))
 
     def _composed(self, example: Example) -> Tensor:
-        memories, student = example.corpus.memories, self._student
+        stored, model = example.corpus.stored, self._model
         own = [
-            memories.state(chunk)
-            if student.base.reader
-            else chunk_state(student.memory, *memories.keys_and_values(chunk))  # it still learns
+            stored.state(chunk)
+            if model.base.reader
+            else chunk_state(model.memory, *stored.keys_and_values(chunk))  # still trained
             for chunk in example.chunks
         ]
         states, log_decays = (torch.stack(part).float() for part in zip(*own, strict=True))
@@ -284,5 +283,5 @@ def _region(example: Example, place: Place) -> int:
     return 2 + place[1] + sum(1 + len(example.corpus.sentences[chunk].spans) for chunk in before)
 
 
-def _up(size: int, unit: int) -> int:
+def _round_up(size: int, unit: int) -> int:
     return int(size + -size % unit)

@@ -1,0 +1,141 @@
+"""A reader's batches: which questions are in each, and which hits each is answered from."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from statecache.compose.relevance import from_logits
+from statecache.model.tokenizer import Prompts
+from statecache.settings import Settings
+from statecache.train.reader.corpus import Corpus, Place, Question
+from statecache.train.recipe import ReaderRecipe, ReaderSource
+
+GOLD_ADDED = 0.7  # how often evidence that the retriever missed takes the last hit's place
+UNIFORM_SHARE = 0.06  # of pools, as with --chunk or --weighting uniform
+GAMMA_SPREAD = 0.3
+CASUAL_SHARE = 0.3  # of a data set's questions, which lose their capitals and question mark
+HISTORY_SHARE = 0.03  # of batches, whose questions are each put after an unrelated one
+SORTED_BATCHES = 8
+HISTORY_TOKENS = 24  # of an earlier answer
+
+Sample = tuple[Corpus, Question]
+
+
+class Example(NamedTuple):
+    corpus: Corpus
+    question: Question
+    prompt: list[int]
+    chunks: list[int]  # in composition order, the most relevant last
+    relevance: np.ndarray
+    evidence: list[Place]  # as much of the question's as they hold
+
+
+class Batch(NamedTuple):
+    examples: list[Example]
+    quotations: int  # for each
+    progress: float  # through the run, from 0 to 1
+    seed: int
+
+
+class ReaderDataset(Dataset[Batch]):
+    """The batches of a step are of one source, and so take equally long in their processes."""
+
+    def __init__(
+        self,
+        recipe: ReaderRecipe,
+        questions: Sequence[Sequence[Sample]],
+        prompts: Prompts,
+        settings: Settings,
+    ) -> None:
+        """`questions` are those of each of the recipe's sources."""
+        self._recipe, self._questions = recipe, questions
+        self._prompts, self._settings = prompts, settings
+        self._lengths = [
+            np.array([self._length(sample, source) for sample in own])
+            for own, source in zip(questions, recipe.sources, strict=True)
+        ]
+        weights = np.array([source.weight for source in recipe.sources])
+        rng = np.random.default_rng(recipe.seed)
+        by_step = rng.choice(len(weights), recipe.steps, p=weights / weights.sum())
+        self._sources = by_step.repeat(recipe.accumulate)
+
+    def __getitem__(self, number: int) -> Batch:
+        recipe, at = self._recipe, int(self._sources[number])
+        source, questions = recipe.sources[at], self._questions[at]
+        first = source.questions * np.count_nonzero(self._sources[:number] == at)
+        epochs, places = np.divmod(first + np.arange(source.questions), len(questions))
+        orders = {epoch: self._order(at, epoch) for epoch in {*epochs}}
+        step = number // recipe.accumulate
+        size = np.random.default_rng([recipe.seed, step]).choice(recipe.pool_sizes)
+        rng = np.random.default_rng([recipe.seed, at, number, 1])
+        chosen = (questions[orders[epoch][n]] for epoch, n in zip(epochs, places, strict=True))
+        others = questions if rng.random() < HISTORY_SHARE else []
+        examples = [self._augmented(sample, source, others, size, rng) for sample in chosen]
+        return Batch(examples, source.quotations, number / len(self._sources), number)
+
+    def as_queried(self, sample: Sample) -> Example:
+        """With no augmentation."""
+        question = sample[1]
+        prompt = self._prompt(question.row.question, question)
+        return _example(sample, prompt, question.hits[: self._settings.k], self._settings.gamma)
+
+    def _length(self, sample: Sample, source: ReaderSource) -> int:
+        """Of its row, as far as that is known beforehand."""
+        corpus, question = sample
+        length = len(self._prompt(question.row.question, question))
+        if question.evidence and source.quotations > (question.row.form == "passage"):
+            chunk, number = question.evidence[0]
+            length += int((corpus.sentences[chunk].owners == number + 1).sum())
+        return length
+
+    def _order(self, source: int, epoch: int) -> np.ndarray:
+        """Shuffled, but with a batch's questions of like length, to save padding."""
+        lengths = self._lengths[source]
+        order = np.random.default_rng([self._recipe.seed, source, epoch]).permutation(len(lengths))
+        together = SORTED_BATCHES * self._recipe.sources[source].questions
+        return order[np.lexsort((lengths[order], np.arange(len(order)) // together))]
+
+    def _augmented(
+        self,
+        sample: Sample,
+        source: ReaderSource,
+        others: Sequence[Sample],
+        size: int,
+        rng: np.random.Generator,
+    ) -> Example:
+        question = sample[1]
+        gold = {chunk for chunk, _ in question.evidence}
+        hits = question.hits[:size]
+        if rng.random() < self._recipe.without_gold:
+            hits = [hit for hit in question.hits if hit[0] not in gold][:size] or hits
+        elif gold and gold.isdisjoint(dict(hits)) and rng.random() < GOLD_ADDED:
+            hits = [*hits[:-1], (question.evidence[0][0], hits[-1][1])]
+        gamma = self._settings.gamma * rng.lognormal(0, GAMMA_SPREAD)
+
+        text = question.row.question
+        if source.files and rng.random() < CASUAL_SHARE:
+            text = text.lower().rstrip("? ") or text
+        prompt = self._prompt(text, question)
+        if others:
+            earlier = others[int(rng.integers(len(others)))][1].row
+            prompt = self._turn(earlier.question, earlier.answer or "") + prompt
+        return _example(sample, prompt, hits, gamma * (rng.random() > UNIFORM_SHARE))
+
+    def _prompt(self, text: str, question: Question) -> list[int]:
+        turns = (self._turn(turn.question, turn.answer) for turn in question.row.history)
+        return [token for turn in turns for token in turn] + self._prompts.question(text)
+
+    def _turn(self, question: str, answer: str) -> list[int]:
+        prompts = self._prompts
+        said = prompts.answer(answer)[:HISTORY_TOKENS]
+        return prompts.question(question) + said + prompts.separator
+
+
+def _example(
+    sample: Sample, prompt: list[int], hits: Sequence[tuple[int, float]], gamma: float
+) -> Example:
+    chunks, scores = zip(*reversed(hits), strict=True)
+    evidence = [place for place in sample[1].evidence if place[0] in chunks]
+    return Example(*sample, prompt, [*chunks], from_logits(gamma * np.array(scores)), evidence)

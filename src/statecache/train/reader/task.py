@@ -1,0 +1,109 @@
+"""The reader's task. A plain transformer is first converted into a reader, in a run of its own."""
+
+from itertools import chain
+from pathlib import Path
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from statecache.compose.methods import method_named
+from statecache.errors import InputError, UsageError
+from statecache.files import digest
+from statecache.model.folder import Model
+from statecache.model.tokenizer import Prompts
+from statecache.settings import Overrides
+from statecache.train.reader.calibrate import calibrate
+from statecache.train.reader.corpus import Corpus, load_corpora
+from statecache.train.reader.dataset import Batch, ReaderDataset, Sample
+from statecache.train.reader.model import TrainableReader
+from statecache.train.reader.network import Network
+from statecache.train.reader.objective import Objective
+from statecache.train.recipe import ReaderRecipe
+from statecache.train.task import Task, TrainingArguments
+
+SEED_CHUNKS = 24
+VALIDATION_BATCH = 24
+USUAL_ROW_TOKENS = 48  # of a question with its answer, and of a quotation
+
+
+def conversion_recipe(recipe: ReaderRecipe, model: Model) -> ReaderRecipe:
+    config, plan = model.config, recipe.conversion
+    if plan is None:
+        raise UsageError(f"{recipe.model} is not a reader yet: give the recipe a [conversion]")
+    if config.family != "llama" or not config.attention:
+        raise UsageError(f"a reader needs a llama model, and {recipe.model} is {config.family}")
+    if plan.kv_heads > (heads := config.layers * config.attention.kv_heads):
+        raise UsageError(f"{recipe.model} has {heads} key-value heads: lower conversion.kv_heads")
+    short = replace(recipe.optimiser, cooldown_share=0)  # the next stage goes on at full rate
+    return replace(
+        recipe, steps=plan.steps, sources=plan.sources, pool_sizes=plan.pool_sizes, optimiser=short
+    )
+
+
+class ReaderTask(Task[Batch]):
+    recipe: ReaderRecipe
+    model: TrainableReader
+
+    def __init__(self, recipe: ReaderRecipe, base: Model, args: TrainingArguments) -> None:
+        own = base.settings if base.reader else {}
+        here = {"threads": args.threads, "device": args.device}
+        settings = Overrides().resolve(recipe.settings, own, here)
+        prompts, self.recipe = Prompts(base.tokenizer, settings), recipe
+        if not (prompts.prefix and prompts.cue and prompts.end is not None):
+            raise UsageError("a reader needs a prefix, and a template with text after {question}")
+        if not method_named(settings.compose).weights:
+            raise UsageError(f"a reader cannot learn with {settings.compose}: use picaso-r")
+
+        trained: list[list[Sample]] = []
+        held_out: dict[str, Corpus] = {}
+        loaded: dict[object, list[Corpus]] = {}  # sources may differ only in how they are asked
+        for source in recipe.sources:
+            if (same := (source.manuals, source.files, source.form, source.limit)) not in loaded:
+                loaded[same] = load_corpora(source, args.data, base, settings, args.reporter)
+            corpora = loaded[same]
+            held_out |= {it.name: it for it in corpora if it.name in recipe.held_out}
+            kept = (corpus for corpus in corpora if corpus.name not in recipe.held_out)
+            trained.append([(corpus, question) for corpus in kept for question in corpus.questions])
+            if not trained[-1]:
+                raise InputError(f"{source.glob} gives no question: check --data")
+        if base.reader and (unknown := {*recipe.held_out} - {*held_out}):
+            raise InputError(f"held_out names {min(unknown)}, which is not in {args.data}: mend it")
+        self.data_digest = digest(*((it.row, it.hits) for _, it in chain(*trained)))
+        self.dataset = dataset = ReaderDataset(recipe, trained, prompts, settings)
+        examples = [dataset.as_queried((it, q)) for it in held_out.values() for q in it.questions]
+        self.validation_batches = [
+            Batch(examples[first : first + VALIDATION_BATCH], quotations=0, progress=1, seed=0)
+            for first in range(0, len(examples), VALIDATION_BATCH)
+        ]
+        self._held_out, self._settings, self._args = [*held_out.values()], settings, args
+
+        torch.manual_seed(recipe.seed)
+        network = Network(base.weights, args.device, args.weights_dtype("lora"))
+        self.model = TrainableReader(base, network, recipe.conversion)
+        if not base.reader:
+            samples = (
+                corpus.stored.keys_and_values(question.hits[0][0])
+                for questions in trained
+                for corpus, question in questions[:: 1 + len(questions) // SEED_CHUNKS]
+            )
+            self.model.initialise(*torch.cat([*samples], 2))
+        self.objective = Objective(self.model, corpora[0].stored.prefix, prompts, settings)
+
+    def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        losses = self.objective(batch)
+        return losses.total, losses.pointer.mean()
+
+    def evaluate(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        return self.objective(batch)[1:]
+
+    def activation_bytes(self) -> int:
+        config, dtype = self.model.network.config, self.model.network.dtype
+        rows = max(source.questions * (1 + source.quotations) for source in self.recipe.sources)
+        token = config.layers * (12 * config.d_model + 4 * config.d_mlp) * dtype.itemsize
+        return rows * USUAL_ROW_TOKENS * token
+
+    def save(self, folder: Path) -> None:
+        super().save(folder)
+        if self.model.base.reader and self._held_out:
+            calibrate(self._held_out, self._settings, self._args.reporter, folder)
