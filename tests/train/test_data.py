@@ -85,7 +85,8 @@ def test_a_store_and_its_documents_are_sources_and_bm25_scores_as_the_store_does
     question = "Which boats carry peat?"
     with Store.reading(cli.store, print) as store, store.transaction():
         best = bm25.Bm25(store.catalog, question).best(10, None)
-    scores = InMemoryBm25([*notes, "x = 1"]).scores(terms(question))
+    with_file_names = [f"{text} {name}" for name, text in enumerate([*notes, "x = 1"])]
+    scores = InMemoryBm25(with_file_names).scores(terms(question))
     assert sorted(scores[scores > 0]) == pytest.approx(sorted(best.values()), rel=1e-5)
 
 
