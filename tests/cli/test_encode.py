@@ -185,9 +185,8 @@ def test_a_source_inside_another_is_merged_into_it(cli):
 
 def test_a_store_inside_its_source_is_not_read(cli):
     write_files(cli.folder, {"docs/a.txt": FERRY})
-    result = cli.json(
-        "encode", "docs", "--store", "docs/store", "--model=builtin", "--embedder=none"
-    )
+    options = "--store=docs/store", "--model=builtin", "--embedder=none"
+    result = cli.json("encode", "docs", *options)
     assert nonzero(result["documents"]) == {"added": 1}
 
 
