@@ -14,10 +14,14 @@ from support import family, parts_of, random_state, tiny
 from statecache.cache import cache_folder
 from statecache.codec.packing import CODECS
 from statecache.compose.mixing import compose
+from statecache.decode.unmixing import Unmixer
 from statecache.engine.nn.engine import TorchEngine
+from statecache.model.folder import find_model
 from statecache.model.state import State, zero_state
 from statecache.model.synthetic import write_random_weights
+from statecache.model.tokenizer import Prompts
 from statecache.model.weights import SINGLE_FILE, Weights, serialise
+from statecache.settings import Overrides
 
 compiled = pytest.importorskip("statecache.kernels.compiled", reason="the extension is not built")
 
@@ -169,6 +173,19 @@ def test_batch_and_threads_do_not_change_a_bit(tmp_path, config, precision):
         np.testing.assert_equal(
             NativeEngine(weights, precision, threads).read(batch, starts), alone
         )
+
+
+def test_int8_hardly_moves_the_unmixed_scores_of_the_builtin_model():
+    model = find_model("builtin")
+    prompts = Prompts(model.tokenizer, settings := Overrides().resolve(model.settings))
+    chunk = prompts.chunk("Ada Lind founded the station in 1921, two years after the great storm.")
+    tokens = chunk + prompts.question("When was the station founded?")
+    unmix = Unmixer(model.weights.head, dict.fromkeys(chunk, 1.0), settings.unmix)
+    engines = (NativeEngine(model.weights, precision, 1) for precision in ("fp32", "int8"))
+    exact, rounded = (
+        unmix(engine.stream(zero_state(model.config)).feed(tokens))[0, chunk] for engine in engines
+    )
+    assert 0 < np.std(rounded - exact) < 0.05  # rounding as for other models gives 0.12
 
 
 def test_feeding_in_pieces_equals_feeding_at_once(weights):

@@ -19,6 +19,7 @@ from statecache.errors import ModelError
 from statecache.files import digest, file_digest
 from statecache.model.config import EMBEDDINGS, HEAD, Config, identity
 from statecache.model.families import stored_names
+from statecache.settings import own_settings
 
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
@@ -54,6 +55,11 @@ class Weights:
     def head(self) -> NDArray[Any]:
         """The output embeddings, left in their stored type for callers that want a few rows."""
         return self._read(self._homes[EMBEDDINGS if self.config.tied else HEAD][0])
+
+    @cached_property
+    def is_unmixed(self) -> bool:
+        """Whether the model was trained to have its logits unmixed (compose/unmixing.py)."""
+        return bool(own_settings(self.folder).get("unmix"))
 
     @cached_property
     def digest(self) -> str:

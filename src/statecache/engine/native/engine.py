@@ -166,7 +166,8 @@ class NativeStream:
 
 def packed_name(weights: Weights, precision: str) -> str:
     """In the user's cache folder."""
-    return f"packed/{weights.digest}-{precision}-v{LAYOUT_VERSION}"
+    scheme = "int8-embeddings" if precision == "int8" and weights.is_unmixed else precision
+    return f"packed/{weights.digest}-{scheme}-v{LAYOUT_VERSION}"
 
 
 def _in_layout(memory: Recurrent[Floats] | None, flags: str) -> Recurrent[Floats]:

@@ -24,17 +24,21 @@ def pack(weights: Weights, precision: str) -> NamedArrays:
     The scales of the residual and of the logits go into the weights.
     """
     config = weights.config
-    yield from _matrix("embedding", weights[EMBEDDINGS], precision)
+    # Unmixing magnifies rounding errors, and the seeded circuit of such a model (train/) has small
+    # weights beside large ones. So its blocks, a small part of it, are not quantised.
+    of_blocks = "fp32" if weights.is_unmixed else precision
+    column_sizes = _column_peaks if weights.is_unmixed else _column_rms
+    yield from _matrix("embedding", weights[EMBEDDINGS], precision, column_sizes)
     for layer in range(config.layers):
         for name, array in _block(weights, layer):
             if name.endswith("_proj"):
                 scale = np.float32(config.residual_scale if name.endswith("out_proj") else 1)
-                yield from _matrix(f"{layer}.{name}", scale * array, precision)
+                yield from _matrix(f"{layer}.{name}", scale * array, of_blocks, _column_rms)
             else:
                 yield f"{layer}.{name}", array
     yield "final_norm", weights[FINAL_NORM] * np.float32(config.logit_scale)
     if not config.tied:
-        yield from _matrix("head", weights[HEAD], precision)
+        yield from _matrix("head", weights[HEAD], precision, column_sizes)
     if config.attention:
         yield "frequencies", np.array(config.attention.frequencies, np.float32)
 
@@ -82,12 +86,15 @@ MIXERS: dict[type, Callable[[Any, Tensors], NamedArrays]] = {
 }
 
 
-def _matrix(name: str, matrix: Floats, precision: str) -> NamedArrays:
+def _matrix(
+    name: str, matrix: Floats, precision: str, column_sizes: Callable[[Floats], Floats]
+) -> NamedArrays:
     """`matrix` is (outputs, inputs)."""
     if precision == "fp32":
         yield name, _panels(matrix)
         return
-    ints, output_scales, input_scales = _round_to_int8(matrix)
+    input_scales = column_sizes(matrix)
+    ints, output_scales = _round_to_int8(matrix, input_scales)
     panels = _panels(_padded(ints, 4 * STRANDS, axis=1).reshape(len(ints), -1, 2))  # of pairs
     lines = panels.reshape(len(panels), -1, STRANDS, 2, PANEL_WIDTH, 2)
     yield name, np.ascontiguousarray(np.moveaxis(lines, 2, 0))
@@ -95,17 +102,28 @@ def _matrix(name: str, matrix: Floats, precision: str) -> NamedArrays:
     yield f"{name}.input_scales", input_scales
 
 
-def _round_to_int8(matrix: Floats) -> tuple[NDArray[np.int8], Floats, Floats]:
+def _round_to_int8(matrix: Floats, input_scales: Floats) -> tuple[NDArray[np.int8], Floats]:
     """Factor `matrix` as output_scales[i] * ints[i, k] * input_scales[k].
 
     A trained model meets its outlier channels with small columns, which one scale per output would
     round away. So the columns are first brought to one size, and the activations take up the rest.
     """
-    input_scales = np.sqrt(np.einsum("ik,ik->k", matrix, matrix) / len(matrix))
     even = matrix / np.where(input_scales > 0, input_scales, 1)
     output_scales = np.maximum(even.max(1), -even.min(1)) / 127
     even /= np.where(output_scales > 0, output_scales, 1)[:, None]
-    return np.rint(even, out=even).astype(np.int8), output_scales, input_scales
+    return np.rint(even, out=even).astype(np.int8), output_scales
+
+
+def _column_rms(matrix: Floats) -> Floats:
+    return np.sqrt(np.einsum("ik,ik->k", matrix, matrix) / len(matrix))
+
+
+def _column_peaks(matrix: Floats) -> Floats:
+    """For embeddings with columns that flag a few tokens, such as the question words.
+
+    Divided by its tiny RMS, a flag would dwarf the rest of its row, which would be rounded away.
+    """
+    return np.abs(matrix).max(0)
 
 
 def _panels(array: NDArray[Any]) -> NDArray[Any]:
