@@ -7,9 +7,7 @@ from support import TINY, edit_tensors, random_state, random_tokens, tiny, write
 
 from statecache.codec.packing import pack, unpack
 from statecache.compose import mixing
-from statecache.compose.methods import state_weights
-from statecache.compose.methods.picaso_r import picaso_r
-from statecache.compose.methods.picaso_s import picaso_s
+from statecache.compose.methods import picaso_r, picaso_s, state_weights
 from statecache.compose.relevance import from_logits
 from statecache.compose.weights import products_after as caso
 from statecache.engine.nn.engine import TorchEngine

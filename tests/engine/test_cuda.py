@@ -49,7 +49,7 @@ def test_a_graph_replays_other_tokens_and_lengths(weights):
     for seed, length in enumerate([30, 1, 7, 1, 32, 1, 2]):
         tokens = random_tokens(length, seed)
         np.testing.assert_allclose(*(s.feed(tokens, length) for s in streams), atol=0.02)
-    assert engine.replayer.graphs.keys() == {1, 32}
+    assert engine.graph_runner.graphs.keys() == {1, 32}
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -1,8 +1,6 @@
 """Both engines, in fp32, against transformers and against themselves."""
 
-import sys
 from copy import deepcopy
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,6 +19,7 @@ from support import (
     write_model,
 )
 
+from statecache.codec.fixed import PACKERS
 from statecache.codec.packing import pack, unpack
 from statecache.compose.mixing import compose
 from statecache.engine.plan import open_engine
@@ -156,7 +155,7 @@ def test_a_new_codec_needs_nothing_of_an_engine(tmp_path, backend, monkeypatch, 
     def logits_after(chunks):
         return engine.stream(compose("picaso-r", chunks, np.float32([1, 3]), None)).feed([5, 6])
 
-    monkeypatch.setitem(sys.modules, "statecache.codec.fixed.novel", SimpleNamespace(pack=novel))
+    monkeypatch.setitem(PACKERS, "novel", novel)
     config, chunks = family("granite"), [random_tokens(9), random_tokens(5, seed=1)]
     engine = engine_for(write_model(tmp_path, config), backend)
     packed = [reading.packed for reading in engine.encode(chunks, zero_state(config), "novel")]

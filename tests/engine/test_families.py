@@ -33,6 +33,8 @@ VARIANTS = {
     "llama, tied, wide heads": family("llama", tie_word_embeddings=True, head_dim=12),
     "llama 3": family("llama", rope_scaling=LLAMA_3),
     "llama, linear": family("llama", rope_parameters={"rope_type": "linear", "factor": 2.0}),
+    "mistral": family("llama", model_type="mistral", sliding_window=None, head_dim=12),
+    "mistral, windowed": family("llama", model_type="mistral", sliding_window=83),
     "granite": family("granite"),
     "granite, rotary, two groups": family(
         "granite",
@@ -178,6 +180,13 @@ def test_the_control_averages_each_position_over_the_chunks_that_reach_it():
     expected[:, :, :5] = 0.25 * short["keys"] + 0.75 * expected[:, :, :5]
     np.testing.assert_allclose(run.parts["keys"], expected, atol=1e-6)
     assert position == 8
+
+
+@on_each_engine("mistral, windowed")
+def test_a_stream_stops_before_it_would_slide_out_of_its_window(tmp_path, name, backend):
+    engine = engine_for(tmp_path, name, backend)
+    with pytest.raises(UsageError, match="84 tokens are past the model's 83 positions"):
+        engine.stream(zero_state(engine.config)).feed([5] * 84)
 
 
 @on_each_engine("llama")

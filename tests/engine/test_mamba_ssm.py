@@ -20,7 +20,7 @@ from statecache.model.synthetic import write_random_weights
 if not all(map(importlib.util.find_spec, TRITON_MODULES)):
     pytest.skip("Triton and mamba-ssm are not installed", allow_module_level=True)
 
-from statecache.engine.nn.fused import borrowed, replay, state_kernels
+from statecache.engine.nn.fused import borrowed, kernels
 from statecache.engine.nn.fused.engine import FusedEngine
 
 # The interpreter is slow, so the model is as small as it can be. No size is a power of two.
@@ -108,7 +108,7 @@ def test_decays_of_exactly_zero_and_one(engines):
 
 
 def test_streams_that_take_turns_keep_their_own_memory(engines, monkeypatch):
-    monkeypatch.setattr("statecache.engine.nn.fused.engine.WIDTHS", replay.WIDTHS[:1])
+    monkeypatch.setattr("statecache.engine.nn.fused.engine.WIDTHS", (1,))
     fused, reference = engines(layers=1)
     pairs = [[e.stream(random_state(fused.config, n)) for e in (fused, reference)] for n in (0, 1)]
     for turn, tokens in [(0, [5]), (1, [6]), (1, [7, 8]), (0, [9]), (1, [10])]:
@@ -143,12 +143,12 @@ def test_the_quantising_kernel_gives_the_bytes_of_the_codec(device):
     state.recurrent.ssm[1, 0, :4, 0] = (127, 0.5, 1.5, -2.5)  # ties
     expected, ssm = pack(state, "int8"), torch.tensor(state.recurrent.ssm, device=device)
     values, scales = map(torch.zeros_like, packing.quantize(ssm))
-    state_kernels.quantize(ssm, values, scales)
+    kernels.quantize(ssm, values, scales)
     np.testing.assert_array_equal(values.cpu(), expected["ssm"])
     np.testing.assert_array_equal(scales.cpu(), expected["ssm_scale"])
 
     ssm[0, 1, 3, 4] = torch.nan
-    state_kernels.quantize(ssm, values, scales)
+    kernels.quantize(ssm, values, scales)
     assert packing.are_finite({"ssm_scale": scales}).tolist() == [False, True]
 
 

@@ -8,9 +8,8 @@ from support import TINY, random_state, random_tokens
 from statecache.codec.packing import CODECS, pack
 from statecache.compose.mixing import add_up, compose
 from statecache.engine.nn import packing
-from statecache.engine.nn.batching import in_batches
-from statecache.engine.nn.engine import MIXED_AT_ONCE, TorchEngine
-from statecache.engine.nn.resident import ResidentStates
+from statecache.engine.nn.engine import MIXED_AT_ONCE, TorchEngine, in_batches
+from statecache.engine.nn.transfer import ResidentStates
 from statecache.errors import ModelError, StatecacheError
 from statecache.model.folder import find_model
 

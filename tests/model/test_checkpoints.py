@@ -1,16 +1,18 @@
 import json
 import math
 import shutil
+import sys
 import tracemalloc
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
 import torch
-from support import REPOSITORY, TINY, edit_config, edit_tensors, tiny, write_model
+from support import REPOSITORY, TINY, edit_config, edit_tensors, family, tiny, write_model
 
-from statecache.errors import ModelError, UnsupportedModelError
+from statecache.errors import ModelError, StatecacheError, UnsupportedModelError
 from statecache.model.families import parse_config
 from statecache.model.folder import ASSETS, find_model
 from statecache.model.state import recurrent_shapes
@@ -128,6 +130,14 @@ def test_converting_a_pickle_copies_no_tensor(tmp_path):
         tracemalloc.stop()
 
 
+def test_a_pickle_without_torch_names_the_extra(folder, tmp_path, monkeypatch):
+    to_state_spaces(folder)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(StatecacheError, match=r"statecache\[torch\]"):
+        _ = find_model(str(folder)).digest
+
+
 def test_a_pickle_is_converted_once_and_then_torch_is_not_imported(cli, folder):
     to_state_spaces(folder)
     cli.model = folder
@@ -220,6 +230,12 @@ def test_published_configs_give_the_published_sizes(name, d_model, layers, param
     config = parse_config(STATE_SPACES_TINY | raw)
     assert config == PUBLISHED_SHAPES[name]
     assert sum(map(math.prod, config.tensor_shapes().values())) == parameters
+
+
+@pytest.mark.parametrize("other", [tiny(d_state=8), family("mamba"), family("llama")])
+def test_layers_of_one_kind_must_be_alike(other):
+    with pytest.raises(UnsupportedModelError, match="different sizes"):
+        replace(TINY, blocks=TINY.blocks + other.blocks)
 
 
 @pytest.mark.parametrize("name", PUBLISHED_SHAPES)

@@ -5,19 +5,17 @@ A packed state has the parts `ssm`, `conv` and `log_decay` for recurrent layers,
 """
 
 from collections.abc import Sequence
-from typing import get_args
 
 import numpy as np
 
 from statecache import kernels
 from statecache.arrays import Floats
 from statecache.codec.calibration import Calibration, Coded
-from statecache.codec.fixed import packer
+from statecache.codec.fixed import PACKERS
 from statecache.errors import ModelError
 from statecache.model.state import KVCache, KVSegment, Packed, Recurrent, State, weighed
-from statecache.settings import CodecName
 
-CODECS = tuple(name for name in get_args(CodecName) if name != "auto")
+CODECS = tuple(PACKERS)
 Codec = str | Calibration  # one of those, or what `auto` has come to
 
 RUN_PARTS = ("keys", "values")
@@ -43,7 +41,8 @@ def pack(state: State, codec: Codec, threads: int = 1) -> Packed:
 
 def pack_parts(parts: Packed, codec: Codec, threads: int = 1) -> dict[str, np.ndarray]:
     """Decays stay exact. A calibration knows nothing of keys and values, which are then int8."""
-    pack_part, packed = packer(codec if isinstance(codec, str) else "int8"), dict[str, np.ndarray]()
+    pack_part = PACKERS[codec if isinstance(codec, str) else "int8"]
+    packed: dict[str, np.ndarray] = {}
     with np.errstate(invalid="ignore"):
         for part, values in parts.items():
             packed |= {part: values} if part == "log_decay" else pack_part(part, values, threads)
@@ -60,9 +59,12 @@ def unpack(packed: Packed) -> State:
 
 
 def unpacked(state: State) -> State:
-    """A copy, with its runs in float32."""
-    recurrent, (runs, position) = state
-    exact = (KVSegment({p: unpack_part(run.parts, p) for p in RUN_PARTS}, run.bias) for run in runs)
+    """A copy, with its KV segments in float32."""
+    recurrent, (segments, position) = state
+    exact = (
+        KVSegment({p: unpack_part(segment.parts, p) for p in RUN_PARTS}, segment.bias)
+        for segment in segments
+    )
     copies = recurrent and Recurrent(*(part.copy() for part in recurrent))
     return State(copies, KVCache(tuple(exact), position))
 
@@ -72,11 +74,11 @@ def viewed(exact: Packed) -> State:
     recurrent = Recurrent(*map(exact.__getitem__, Recurrent._fields)) if "ssm" in exact else None
     if "keys" not in exact:
         return State(recurrent)
-    run = run_in(exact)
-    return State(recurrent, KVCache((run,), run.tokens))
+    segment = segment_in(exact)
+    return State(recurrent, KVCache((segment,), segment.tokens))
 
 
-def run_in(packed: Packed, bias: float = 0.0) -> KVSegment:
+def segment_in(packed: Packed, bias: float = 0.0) -> KVSegment:
     return KVSegment(
         {name: part for name, part in packed.items() if name.startswith(RUN_PARTS)}, bias
     )
@@ -86,7 +88,7 @@ def decoded(packed: Packed) -> Packed:
     """With the parts `ssm` and `conv`, whatever its codec."""
     if not isinstance(packed, Coded):
         return packed
-    return {**packed.unpack()._asdict(), **run_in(packed).parts}
+    return {**packed.unpack()._asdict(), **segment_in(packed).parts}
 
 
 def calibration_of(packed: Packed) -> Calibration | None:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from statecache.arrays import Floats, Tokens
-from statecache.codec.packing import run_in
+from statecache.codec.packing import segment_in
 from statecache.model.state import KVCache, Packed
 from statecache.settings import Mask, Positions
 
@@ -73,9 +73,9 @@ def join(prefix: KVCache, chunks: Sequence[Packed], relevance: Floats) -> KVCach
     """
     presence = (relevance / relevance.max()).tolist()
     present = [(chunk, share) for chunk, share in zip(chunks, presence, strict=True) if share]
-    runs = (run_in(chunk, math.log(share)) for chunk, share in present)
-    length = joined_length([run_in(chunk).tokens for chunk in chunks], relevance)
-    return KVCache((*prefix.runs, *runs), prefix.position + length)
+    segments = (segment_in(chunk, math.log(share)) for chunk, share in present)
+    length = joined_length([segment_in(chunk).tokens for chunk in chunks], relevance)
+    return KVCache((*prefix.runs, *segments), prefix.position + length)
 
 
 def joined_length(lengths: Sequence[int], relevance: Floats) -> int:

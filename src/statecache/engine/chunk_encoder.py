@@ -1,4 +1,4 @@
-"""A model with its engine: it names the state of a chunk, and makes it."""
+"""A model with its engine: it computes a chunk's cache key, and prefills its state."""
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property

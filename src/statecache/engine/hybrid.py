@@ -75,12 +75,14 @@ class HybridEngine:
 
     def _after(self, start: State, exact: Packed) -> State:
         """`exact` has the keys and values, in all heads, of tokens that were read from `start`."""
-        run = KVSegment({part: self.kept(exact[part])[None] for part in RUN_PARTS})
-        attended = KVCache((*start.attended.runs, run), start.attended.position + run.tokens)
+        segment = KVSegment({part: self.kept(exact[part])[None] for part in RUN_PARTS})
+        attended = KVCache(
+            (*start.attended.runs, segment), start.attended.position + segment.tokens
+        )
         if not (heads := [*self.hybrid.state_heads]):
             return State(None, attended)
         keys, values = (
-            exact[p].reshape(-1, run.tokens, self.layer.head_dim)[heads] for p in RUN_PARTS
+            exact[p].reshape(-1, segment.tokens, self.layer.head_dim)[heads] for p in RUN_PARTS
         )
         ssm, log_decay = chunk_state(self._reader.memory, keys, values)
         if start.recurrent:
@@ -90,10 +92,12 @@ class HybridEngine:
 
     def _as_keys(self, state: State) -> State:
         """As a plain transformer takes it (compose/head_states.py)."""
-        heads, (runs, position) = self.hybrid.kv_heads, state.attended
+        heads, (segments, position) = self.hybrid.kv_heads, state.attended
         seen = [
-            run._replace(heads=heads) if run.parts["keys"].shape[:2] == (1, len(heads)) else run
-            for run in runs
+            segment._replace(heads=heads)
+            if segment.parts["keys"].shape[:2] == (1, len(heads))
+            else segment
+            for segment in segments
         ]
         if state.recurrent and state.recurrent.ssm.any():
             values, bias = as_tokens(state.recurrent.ssm, self._reader.memory.unit)
@@ -108,7 +112,7 @@ class HybridEngine:
 class HybridStream:
     def __init__(self, engine: HybridEngine, stream: TransformerStream, earlier: KVCache) -> None:
         self._engine, self._stream = engine, stream
-        self._runs, self._position = earlier
+        self._segments, self._position = earlier
 
     def feed(self, tokens: Tokens, last: int = 1) -> Floats:
         logits = self._stream.feed(tokens, last)
@@ -124,10 +128,10 @@ class HybridStream:
         return self._stream.summary()
 
     def feed_attending(self, tokens: Tokens) -> tuple[Floats, Floats]:
-        """The last token's logits, and how all attend to the runs that the stream began with.
+        """The last token's logits, and how all attend to the KV cache that it began with.
 
-        The attention is (query heads, tokens, tokens of the runs), in the heads that keep keys. It
-        leaves out the runs' biases, so that it says what the model finds and not what search did.
+        The attention is (query heads, tokens, cached tokens), in the heads that keep keys. It
+        leaves out the segments' biases, so it says what the model finds and not what search did.
         """
         layer, kept = self._engine.layer, self._engine.kept
         logits, queries = self._stream.feed_querying(tokens)
@@ -136,7 +140,9 @@ class HybridStream:
         grouped = queries.reshape(len(tokens), -1, layer.heads // layer.kv_heads, layer.head_dim)
         asking = np.moveaxis(grouped[:, [*self._engine.hybrid.kv_heads]], 0, 2)
         asking = rotated(asking, positions[:, None] * np.array(layer.frequencies, np.float32))
-        keys = np.concatenate([kept(unpack_part(run.parts, "keys")) for run in self._runs], 1)
+        keys = np.concatenate(
+            [kept(unpack_part(segment.parts, "keys")) for segment in self._segments], 1
+        )
         scores = asking @ keys.mT[:, None]
         attention = np.exp(scores - scores.max(-1, keepdims=True))
         attention /= attention.sum(-1, keepdims=True)

@@ -45,7 +45,7 @@ class Engine(Protocol):
         """
 
     def encode(self, chunks: Iterable[Tokens], start: State, codec: Codec) -> Iterator[Reading]:
-        """Read each chunk from `start`, in order and in bounded memory, batching as it likes."""
+        """Prefill each chunk from `start`, in order and in bounded memory, batching as it likes."""
 
     def stream(self, start: State | Composed) -> Stream:
         """Continue from `start`. The stream may overwrite a state's arrays, to save a copy."""

@@ -1,11 +1,12 @@
 """The one place that picks an engine."""
 
 import ctypes
-import importlib.metadata
 import importlib.util
 import os
+import re
 import shutil
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from statecache.engine.interface import Engine, Transformer
@@ -17,6 +18,7 @@ from statecache.model.weights import Weights
 from statecache.settings import Precision, Settings
 
 TRITON_MODULES = ("mamba_ssm", "triton", "einops")
+NEEDS_TORCH = "needs torch: run `pip install 'statecache[torch]'`"
 
 
 class Plan(NamedTuple):
@@ -38,6 +40,8 @@ def plan_engine(settings: Settings, config: Config | None = None) -> Plan:
     device = "cpu" if needs_native and settings.device == "auto" else torch_device(settings.device)
     torch_precision: Precision = precision or ("fp32" if device == "cpu" else "bf16")
     if backend == "reference":
+        if not _torch_folder():
+            raise UsageError(f"the reference back end {NEEDS_TORCH}")
         return Plan("reference", device, torch_precision)
 
     if needs_native or (backend == "auto" and device == "cpu"):
@@ -53,6 +57,8 @@ def plan_engine(settings: Settings, config: Config | None = None) -> Plan:
     reason = f"the {fast.backend} back end {obstacle}"
     if backend != "auto":
         raise UsageError(reason)
+    if not _torch_folder():
+        raise UsageError(f"{reason.partition(':')[0]}, and the reference back end {NEEDS_TORCH}")
     return Plan("reference", device, torch_precision, reason)
 
 
@@ -79,7 +85,7 @@ def open_engine(weights: Weights, settings: Settings) -> Transformer:
         except (ImportError, AttributeError) as error:
             raise StatecacheError(
                 f"mamba-ssm's kernels cannot be loaded ({error}): "
-                "install it again as docs/gpu.md says, or use --backend reference"
+                "install it again as docs/models.md says, or use --backend reference"
             ) from error
         return FusedEngine(weights, plan.device, plan.precision, settings.threads)
     from statecache.engine.nn.engine import TorchEngine
@@ -90,6 +96,8 @@ def open_engine(weights: Weights, settings: Settings) -> Transformer:
 def torch_device(requested: str) -> str:
     if requested == "cpu" or (requested == "auto" and not _cuda_is_likely()):
         return "cpu"
+    if not _torch_folder():
+        raise UsageError(f"--device {requested} {NEEDS_TORCH}")
     import torch
 
     if int(requested.partition(":")[2] or 0) < torch.cuda.device_count():
@@ -100,6 +108,7 @@ def torch_device(requested: str) -> str:
 
 
 def _against_native(device: str, precision: str | None, config: Config | None) -> str | None:
+    """What rules it out, as `reason: remedy`."""
     from statecache import kernels
 
     if device != "cpu":
@@ -114,12 +123,14 @@ def _against_native(device: str, precision: str | None, config: Config | None) -
 
 
 def _against_mamba_ssm(device: str, config: Config | None) -> str | None:
+    if not _torch_folder():
+        return NEEDS_TORCH
     if device == "cpu":
         return "runs on a CUDA device only: use --device cuda, or leave out --backend"
     if config and not config.is_plain_mamba2:
         return "runs a plain Mamba-2 only: use --backend reference"
     if missing := [name for name in TRITON_MODULES if importlib.util.find_spec(name) is None]:
-        return f"needs {', '.join(missing)}: docs/gpu.md gives two ways to install it"
+        return f"needs {', '.join(missing)}: docs/models.md says how to install it"
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return "needs a C compiler, as Triton builds its launchers with one: install gcc"
     import torch
@@ -129,10 +140,19 @@ def _against_mamba_ssm(device: str, config: Config | None) -> str | None:
     return None
 
 
+def _torch_folder() -> Path | None:
+    """None if the extra is not installed. Looking does not import it."""
+    spec = importlib.util.find_spec("torch")
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
 def _cuda_is_likely() -> bool:
-    """Ask the driver itself: importing torch to ask costs more than a whole query."""
+    """Ask torch's files and the driver itself: importing torch costs more than a whole query."""
+    if not (folder := _torch_folder()):
+        return False
     try:
         driver = ctypes.CDLL("libcuda.so.1")
+        is_cpu_build = re.search(r"^cuda\b.*= None", (folder / "version.py").read_text(), re.M)
     except OSError:
         return False
-    return not importlib.metadata.version("torch").endswith("+cpu") and driver.cuInit(0) == 0
+    return not is_cpu_build and driver.cuInit(0) == 0

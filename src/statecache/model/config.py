@@ -1,20 +1,24 @@
-"""A model's shape, whatever its family: pre-norm blocks of a mixer, and perhaps an MLP."""
+"""A model's architecture, whatever its family: embeddings, a list of blocks, a norm and a head."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeVar
 
 from statecache.errors import UnsupportedModelError
 from statecache.model.layers import (
     AttentionLayer,
+    BlockSpec,
     Hybrid,
     Mamba2Layer,
     RecurrentLayer,
     Shapes,
+    prefixed,
     require_sizes,
 )
 
 Described = Mapping[str, Any]  # a config.json
+Spec = TypeVar("Spec")
 
 EMBEDDINGS, FINAL_NORM = "backbone.embeddings.weight", "backbone.norm_f.weight"
 HEAD = "lm_head.weight"
@@ -24,12 +28,8 @@ HEAD = "lm_head.weight"
 class Config:
     described: Described = field(compare=False, repr=False)  # in the transformers format
     d_model: int
-    layers: int
     vocab_size: int  # rows of the embedding, which may pad the tokenizer's vocabulary
-    recurrent: RecurrentLayer | None = None  # of every layer that does not attend
-    attention: AttentionLayer | None = None
-    attention_layers: tuple[int, ...] = ()
-    d_mlp: int = 0
+    blocks: tuple[BlockSpec, ...]
     norm_eps: float = 1e-5
     tied: bool = True
     embedding_scale: float = 1.0
@@ -38,15 +38,36 @@ class Config:
     hybrid: Hybrid | None = None  # in a reader, whose layers all attend
 
     def __post_init__(self) -> None:
-        require_sizes(self.d_model, self.layers, self.vocab_size, self.d_mlp or 1)
+        require_sizes(self.d_model, self.layers, self.vocab_size)
+        _ = self.recurrent, self.attention, self.d_mlp  # each raises if its layers differ
 
     @property
     def family(self) -> str:
         return str(self.described["model_type"])
 
     @property
-    def recurrent_layers(self) -> int:
-        return self.layers - len(self.attention_layers)
+    def layers(self) -> int:
+        return len(self.blocks)
+
+    @cached_property
+    def attention_layers(self) -> tuple[int, ...]:
+        return tuple(index for index, block in enumerate(self.blocks) if block.attends)
+
+    @cached_property
+    def recurrent(self) -> RecurrentLayer | None:
+        """The specification that all recurrent layers share."""
+        return _shared(it.mixer for it in self.blocks if isinstance(it.mixer, RecurrentLayer))
+
+    @cached_property
+    def attention(self) -> AttentionLayer | None:
+        """The specification that all attention layers share."""
+        return _shared(it.mixer for it in self.blocks if isinstance(it.mixer, AttentionLayer))
+
+    @cached_property
+    def d_mlp(self) -> int:
+        """0 in a model without MLPs."""
+        mlp = _shared(block.mlp for block in self.blocks)
+        return mlp.d_mlp if mlp else 0
 
     @property
     def has_states(self) -> bool:
@@ -68,24 +89,18 @@ class Config:
         assert isinstance(self.recurrent, Mamba2Layer)
         return self.recurrent
 
-    def mixer(self, layer: int) -> RecurrentLayer | AttentionLayer:
-        mixer = self.attention if layer in self.attention_layers else self.recurrent
-        assert mixer
-        return mixer
+    @property
+    def identity(self) -> list[tuple[str, Any]]:
+        """What the model's digest hashes. Stores are keyed by it, so it must never change."""
+        summary = ("layers", "recurrent", "attention", "attention_layers", "d_mlp")
+        of_blocks = [(name, identity(value)) for name in summary if (value := getattr(self, name))]
+        return sorted([item for item in identity(self) if item[0] != "blocks"] + of_blocks)
 
     def tensor_shapes(self) -> Shapes:
         """Every weight. The names are transformers' for Mamba; other families map theirs."""
         shapes: Shapes = {EMBEDDINGS: (self.vocab_size, self.d_model)}
-        for layer in range(self.layers):
-            mixer = self.mixer(layer).tensor_shapes(self.d_model)
-            block: Shapes = {"norm.weight": (self.d_model,)}
-            block |= {f"mixer.{name}": shape for name, shape in mixer.items()}
-            if self.d_mlp:
-                block["mlp_norm.weight"] = (self.d_model,)
-                block["mlp.gate_proj.weight"] = (self.d_mlp, self.d_model)
-                block["mlp.up_proj.weight"] = (self.d_mlp, self.d_model)
-                block["mlp.down_proj.weight"] = (self.d_model, self.d_mlp)
-            shapes |= {f"backbone.layers.{layer}.{name}": shape for name, shape in block.items()}
+        for index, block in enumerate(self.blocks):
+            shapes |= prefixed(f"backbone.layers.{index}", block.tensor_shapes(self.d_model))
         shapes[FINAL_NORM] = (self.d_model,)
         return shapes if self.tied else shapes | {HEAD: shapes[EMBEDDINGS]}
 
@@ -103,3 +118,11 @@ def require(described: Described, **implemented: object) -> None:
     for key, value in implemented.items():
         if described.get(key) not in (None, value):
             raise UnsupportedModelError(f"{key} = {described[key]!r} is not implemented")
+
+
+def _shared(specs: Iterable[Spec]) -> Spec | None:
+    """Layers of a kind must be alike: their states are stacked, and the kernels size them once."""
+    distinct = set(specs)
+    if len(distinct) > 1:
+        raise UnsupportedModelError("layers of one kind but of different sizes are not implemented")
+    return next(iter(distinct), None)

@@ -14,7 +14,7 @@ from statecache.errors import ModelError, UnsupportedModelError
 from statecache.files import digest, write_files
 from statecache.model.chat import CHAT_FILES, CHAT_SETTINGS
 from statecache.model.config import Config
-from statecache.model.families import FAMILIES, parse_config
+from statecache.model.families import families, parse_config
 from statecache.model.reader import READER_FILES, ReaderParameters, read_reader
 from statecache.model.tokenizer import TOKENIZER_FILE, Tokenizer
 from statecache.model.weigher import WEIGHER_FILE
@@ -144,8 +144,9 @@ def _read_config(folder: Path) -> Config:
             f"{folder} has no {CONFIG_FILE}: give --model the folder of a checkpoint"
         ) from error
     except UnsupportedModelError as error:
+        known = ", ".join(dict.fromkeys(["mamba2", "mamba", "falcon_mamba", *families()]))
         raise UnsupportedModelError(
-            f"{path}: {error}; use a dense model whose model_type is one of {', '.join(FAMILIES)}"
+            f"{path}: {error}; use a dense model whose model_type is one of {known}"
         ) from error
     except (ValueError, KeyError, TypeError, ArithmeticError, AttributeError) as error:
         raise ModelError(

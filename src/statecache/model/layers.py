@@ -1,4 +1,7 @@
-"""The kinds of layer that mix tokens: the sizes of each, its weights, and its memory."""
+"""Layer specifications. Each owns its sizes, the shapes of its weights, and those of its memory.
+
+A kind of mixer also has a module in engine/nn/, and perhaps kernels (engine/native/packing.py).
+"""
 
 import math
 from dataclasses import dataclass
@@ -10,6 +13,10 @@ Shapes = dict[str, Shape]
 def require_sizes(*sizes: int) -> None:
     if not all(isinstance(size, int) and size > 0 for size in sizes):
         raise ValueError("every size must be a positive whole number")
+
+
+def prefixed(module: str, shapes: Shapes) -> Shapes:
+    return {f"{module}.{name}": shape for name, shape in shapes.items()}
 
 
 @dataclass(frozen=True)
@@ -108,6 +115,10 @@ class AttentionLayer:
         pairs = self.head_dim // 2
         return [self.rotary.frequency(i / pairs) if self.rotary else 0.0 for i in range(pairs)]
 
+    def kv_shape(self, tokens: int) -> Shape:
+        """Of its cached keys, and of its values."""
+        return self.kv_heads, tokens, self.head_dim
+
     def tensor_shapes(self, d_model: int) -> Shapes:
         return {
             "q_proj.weight": (self.heads * self.head_dim, d_model),
@@ -135,6 +146,47 @@ class Rotary:
 
 
 @dataclass(frozen=True)
+class MlpLayer:
+    """SwiGLU."""
+
+    d_mlp: int
+
+    def __post_init__(self) -> None:
+        require_sizes(self.d_mlp)
+
+    def tensor_shapes(self, d_model: int) -> Shapes:
+        return {
+            "gate_proj.weight": (self.d_mlp, d_model),
+            "up_proj.weight": (self.d_mlp, d_model),
+            "down_proj.weight": (d_model, self.d_mlp),
+        }
+
+
+RecurrentLayer = Mamba2Layer | Mamba1Layer
+
+
+@dataclass(frozen=True)
+class BlockSpec:
+    """A residual block: RMSNorm and a mixer, then perhaps RMSNorm and an MLP."""
+
+    mixer: RecurrentLayer | AttentionLayer
+    mlp: MlpLayer | None = None
+
+    @property
+    def attends(self) -> bool:
+        """Whether its memory is a KV cache, and not a recurrent state."""
+        return isinstance(self.mixer, AttentionLayer)
+
+    def tensor_shapes(self, d_model: int) -> Shapes:
+        shapes: Shapes = {"norm.weight": (d_model,)}
+        shapes |= prefixed("mixer", self.mixer.tensor_shapes(d_model))
+        if self.mlp:
+            shapes["mlp_norm.weight"] = (d_model,)
+            shapes |= prefixed("mlp", self.mlp.tensor_shapes(d_model))
+        return shapes
+
+
+@dataclass(frozen=True)
 class Hybrid:
     """What a reader keeps of a chunk: keys and values in a few heads, a Mamba-2 state in the rest.
 
@@ -144,6 +196,3 @@ class Hybrid:
     kv_heads: tuple[int, ...]
     state_heads: tuple[int, ...]
     d_state: int
-
-
-RecurrentLayer = Mamba2Layer | Mamba1Layer

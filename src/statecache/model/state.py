@@ -48,14 +48,14 @@ class KVSegment(NamedTuple):
 
 
 class KVCache(NamedTuple):
-    """The memory of attention layers. The order of its runs means nothing."""
+    """The memory of attention layers. The order of its segments means nothing."""
 
     runs: tuple[KVSegment, ...] = ()  # the last is that of the latest read
     position: int = 0  # of the next token
 
     @property
     def tokens(self) -> int:
-        return sum(run.tokens for run in self.runs)
+        return sum(segment.tokens for segment in self.runs)
 
 
 class State(NamedTuple):
@@ -70,17 +70,17 @@ def recurrent_shapes(config: Config) -> Recurrent[Shape]:
         heads, rows = len(hybrid.state_heads), config.attention.head_dim + 1
         return Recurrent((1, heads, rows, hybrid.d_state), (1, 0, 0), (1, heads))
     assert config.recurrent
-    layers = config.recurrent_layers
+    layers = config.layers - len(config.attention_layers)
     return Recurrent(*((layers, *shape) for shape in config.recurrent.memory_shapes))
 
 
 def run_shape(config: Config, tokens: int) -> Shape:
-    """Of the keys, and of the values."""
+    """Of the keys of a KV segment, and of its values."""
     attention = config.attention
     assert attention
     if config.hybrid:
         return 1, len(config.hybrid.kv_heads), tokens, attention.head_dim
-    return len(config.attention_layers), attention.kv_heads, tokens, attention.head_dim
+    return len(config.attention_layers), *attention.kv_shape(tokens)
 
 
 def zero_state(config: Config, tokens: int = 0) -> State:

@@ -15,9 +15,9 @@ from safetensors import SafetensorError, safe_open
 
 from statecache.arrays import Floats
 from statecache.cache import cached_digest, cached_file
-from statecache.errors import ModelError
+from statecache.errors import ModelError, needing_extra
 from statecache.files import digest, file_digest
-from statecache.model.config import EMBEDDINGS, HEAD, Config, identity
+from statecache.model.config import EMBEDDINGS, HEAD, Config
 from statecache.model.families import stored_names
 from statecache.settings import own_settings
 
@@ -65,7 +65,7 @@ class Weights:
     def digest(self) -> str:
         """Names the configuration and the values, whatever the folder, format or dtype."""
         paths = [self.folder / "config.json", *self._files]
-        return digest(identity(self.config), cached_digest(paths, self._hash_values))
+        return digest(self.config.identity, cached_digest(paths, self._hash_values))
 
     def _hash_values(self) -> str:
         unused = self._readers.keys() - stored_names(self.config) - {HEAD}
@@ -180,7 +180,9 @@ def _unpickle(path: Path) -> dict[str, NDArray[Any]]:
     import zipfile
 
     import ml_dtypes
-    import torch
+
+    with needing_extra("torch"):
+        import torch
 
     def as_array(tensor: torch.Tensor) -> NDArray[Any]:
         if tensor.dtype == torch.bfloat16:

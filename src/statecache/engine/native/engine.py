@@ -12,8 +12,7 @@ from statecache.arrays import Floats, Tokens
 from statecache.codec import packing as codecs
 from statecache.compose.mixing import Composed, add_up
 from statecache.engine.interface import Reading
-from statecache.engine.native.mapping import cached_arrays
-from statecache.engine.native.packing import LAYOUT_VERSION, pack
+from statecache.engine.native.packing import LAYOUT_VERSION, cached_arrays, pack
 from statecache.engine.native.passes import Passes, Piece, Stored, StoredSegment
 from statecache.kernels.compiled import PASS_TOKENS, LanguageModel
 from statecache.model.config import Config
@@ -87,7 +86,7 @@ class NativeStream:
         """It reads from `before` into `after`, which may be it, and has `room` for new keys."""
         self._engine, self._config = engine, engine.config
         self._before, self._after, self._earlier = before, after, earlier
-        self._runs = [_stored_run(run, self._config) for run in earlier.runs]
+        self._segments = [_stored_segment(segment, self._config) for segment in earlier.runs]
         self._own, self._fed = self._room_for(room), 0
 
     def feed(self, tokens: Tokens, last: int = 1) -> Floats:
@@ -110,8 +109,8 @@ class NativeStream:
         if not self._config.attention:
             return self._earlier
         keys, values = self._own[..., : self._fed, :]
-        runs = *self._earlier.runs, KVSegment({"keys": keys, "values": values})
-        return KVCache(runs, self._earlier.position + self._fed)
+        segments = *self._earlier.runs, KVSegment({"keys": keys, "values": values})
+        return KVCache(segments, self._earlier.position + self._fed)
 
     def _feed(self, tokens: Tokens, last: int, queries: Floats) -> Floats:
         ids = self._checked_ids(tokens)
@@ -134,7 +133,7 @@ class NativeStream:
     def _pass(self, ids: NDArray[np.int64], logits: Floats, queries: Floats) -> None:
         (ssm, conv, _), (keys, values) = self._before, self._own
         position = self._earlier.position + self._fed
-        recurrent, attended = (ssm, conv, *self._after), (self._runs, keys, values, self._fed)
+        recurrent, attended = (ssm, conv, *self._after), (self._segments, keys, values, self._fed)
         piece = Piece(ids, *recurrent, *attended, position, logits, self._summary, queries)
         self._engine.passes.read(piece, self._engine.pause)
         self._before, self._fed = self._after, self._fed + len(ids)
@@ -175,18 +174,20 @@ def _in_layout(memory: Recurrent[Floats] | None, flags: str) -> Recurrent[Floats
     return Recurrent(*(np.require(it, None, list(flags)) for it in memory or _NO_RECURRENT))  # type: ignore[arg-type]
 
 
-def _stored_run(run: KVSegment, config: Config) -> StoredSegment:
+def _stored_segment(segment: KVSegment, config: Config) -> StoredSegment:
     slots = np.arange(math.prod(run_shape(config, 0)[:2]))
-    if run.heads is not None:
+    if segment.heads is not None:
         slots[:] = -1
-        slots[[*run.heads]] = np.arange(len(run.heads))
-    bias, biases = (0.0, run.bias) if isinstance(run.bias, np.ndarray) else (run.bias, [])
+        slots[[*segment.heads]] = np.arange(len(segment.heads))
+    bias, biases = (
+        (0.0, segment.bias) if isinstance(segment.bias, np.ndarray) else (segment.bias, [])
+    )
     biases = np.ascontiguousarray(biases, np.float32)
-    return StoredSegment(_stored(run, "keys"), _stored(run, "values"), bias, biases, slots)
+    return StoredSegment(_stored(segment, "keys"), _stored(segment, "values"), bias, biases, slots)
 
 
-def _stored(run: KVSegment, part: str) -> Stored:
+def _stored(segment: KVSegment, part: str) -> Stored:
     """As the kernels take it: C++17 has no float16, and they want a scale for each channel."""
-    values = np.require(run.parts[part], None, ["C", "A"])
-    scales = np.ones_like(values[..., :1, :], np.float32) * run.parts.get(f"{part}_scale", 1)
+    values = np.require(segment.parts[part], None, ["C", "A"])
+    scales = np.ones_like(values[..., :1, :], np.float32) * segment.parts.get(f"{part}_scale", 1)
     return values.view(np.int16) if values.dtype == np.float16 else values, scales

@@ -1,18 +1,32 @@
-"""A checkpoint's tensors in the layout that the kernels read (kernels/cpp/model.h)."""
+"""A checkpoint's tensors in the layout that the kernels read (kernels/cpp/model.h), packed once.
 
+They are then mapped from the user's cache. The file holds the arrays, each starting a cache line,
+then a JSON index, the index's offset, and a checksum of all that. Damaged weights would give wrong
+states, which a store would keep as sound.
+"""
+
+import json
+import mmap
 from collections.abc import Callable, Iterator
-from typing import Any
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from statecache.arrays import Floats
+from statecache.cache import cached_file
 from statecache.kernels.compiled import PANEL_WIDTH, STRANDS
 from statecache.model.config import EMBEDDINGS, FINAL_NORM, HEAD
-from statecache.model.layers import AttentionLayer, Mamba2Layer
+from statecache.model.layers import AttentionLayer, BlockSpec, Mamba2Layer
 from statecache.model.weights import Weights
 
 LAYOUT_VERSION = 3  # raise it whenever `pack` would give other bytes
+ALIGNMENT = 64
+HUGE_PAGE = 2 << 20
+WORD = 8  # the bytes of the index's offset, and of the checksum
 
 NamedArrays = Iterator[tuple[str, NDArray[Any]]]
 Tensors = Callable[[str], Floats]  # those of one part of a block, by name
@@ -29,8 +43,8 @@ def pack(weights: Weights, precision: str) -> NamedArrays:
     of_blocks = "fp32" if weights.is_unmixed else precision
     column_sizes = _column_peaks if weights.is_unmixed else _column_rms
     yield from _matrix("embedding", weights[EMBEDDINGS], precision, column_sizes)
-    for layer in range(config.layers):
-        for name, array in _block(weights, layer):
+    for layer, block in enumerate(config.blocks):
+        for name, array in _block(block, weights, f"backbone.layers.{layer}"):
             if name.endswith("_proj"):
                 scale = np.float32(config.residual_scale if name.endswith("out_proj") else 1)
                 yield from _matrix(f"{layer}.{name}", scale * array, of_blocks, _column_rms)
@@ -43,13 +57,12 @@ def pack(weights: Weights, precision: str) -> NamedArrays:
         yield "frequencies", np.array(config.attention.frequencies, np.float32)
 
 
-def _block(weights: Weights, layer: int) -> NamedArrays:
+def _block(block: BlockSpec, weights: Weights, prefix: str) -> NamedArrays:
     """Its matrices are still plain."""
-    config, prefix = weights.config, f"backbone.layers.{layer}"
-    mixer = config.mixer(layer)
+    mixer = block.mixer
     yield "norm", weights[f"{prefix}.norm.weight"]
     yield from MIXERS[type(mixer)](mixer, lambda name: weights[f"{prefix}.mixer.{name}"])
-    if config.d_mlp:
+    if block.mlp:
         yield "mlp.norm", weights[f"{prefix}.mlp_norm.weight"]
         yield from _mlp(lambda name: weights[f"{prefix}.mlp.{name}"])
 
@@ -136,3 +149,48 @@ def _padded(array: NDArray[Any], multiple: int, axis: int = 0) -> NDArray[Any]:
     widths = [(0, 0)] * array.ndim
     widths[axis] = (0, -array.shape[axis] % multiple)
     return np.pad(array, widths) if widths[axis][1] else array
+
+
+def cached_arrays(name: str, make: Callable[[], NamedArrays]) -> dict[str, NDArray[Any]]:
+    """What `make` yields: mapped from the cache's file `name`, or in memory if that cannot be."""
+    for _ in range(2):  # a damaged file is removed, and made again
+        path = cached_file(name, lambda file: _write(file, make()))
+        if path is None:
+            break
+        with suppress(OSError, ValueError):
+            return _map(path)
+        with suppress(OSError):
+            path.unlink()
+    return dict(make())
+
+
+def _write(file: BinaryIO, arrays: NamedArrays) -> None:
+    index, pending, checksum = {}, bytearray(), xxhash.xxh3_64()
+    for name, array in arrays:
+        pending += bytes(-len(pending) % ALIGNMENT)
+        index[name] = array.shape, array.dtype.str, file.tell() + len(pending)
+        pending += array.data
+        # Written in whole huge pages, the file is cached and then mapped in them, which is faster.
+        whole_pages = len(pending) - len(pending) % HUGE_PAGE
+        file.write(memoryview(pending)[:whole_pages])
+        checksum.update(memoryview(pending)[:whole_pages])
+        del pending[:whole_pages]
+    index_offset = file.tell() + len(pending)
+    pending += json.dumps(index).encode() + index_offset.to_bytes(WORD)
+    checksum.update(pending)
+    file.write(pending + checksum.digest())
+
+
+def _map(path: Path) -> dict[str, NDArray[Any]]:
+    with path.open("rb") as file:
+        contents = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    with suppress(AttributeError, OSError):  # Linux alone takes this advice, for reads from disk
+        contents.madvise(mmap.MADV_HUGEPAGE)
+    if xxhash.xxh3_64(memoryview(contents)[:-WORD]).digest() != contents[-WORD:]:
+        raise ValueError(f"{path} is damaged")
+    index_offset = int.from_bytes(contents[-2 * WORD : -WORD])
+    index = json.loads(contents[index_offset : -2 * WORD])
+    return {
+        name: np.ndarray(shape, dtype, contents, offset)
+        for name, (shape, dtype, offset) in index.items()
+    }

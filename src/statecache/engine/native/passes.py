@@ -1,4 +1,4 @@
-"""Running the pieces that streams want read, together wherever several are waiting."""
+"""Continuous batching: the tokens that several streams are waiting to feed share a forward pass."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ class StoredSegment(NamedTuple):
     values: Stored
     bias: float
     biases: Floats  # (heads, tokens) if each has its own as well, and else empty
-    slots: NDArray[np.int64]  # for each head of the model, its place in the run or -1
+    slots: NDArray[np.int64]  # for each head of the model, its place in the segment or -1
 
 
 class Piece(NamedTuple):
@@ -32,7 +32,7 @@ class Piece(NamedTuple):
     new_ssm: Floats  # this and the next may be the two above
     new_conv: Floats
     log_decay: Floats  # added to
-    runs: Sequence[StoredSegment]
+    segments: Sequence[StoredSegment]
     keys: Floats  # of the stream's own tokens, with room for these
     values: Floats
     kept: int  # how many those hold so far
@@ -43,7 +43,7 @@ class Piece(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Ticket:
+class _Request:
     piece: Piece
     is_done: bool = False
     error: Exception | None = None
@@ -54,40 +54,40 @@ class Passes:
 
     def __init__(self, model: LanguageModel) -> None:
         self._model, self._lock = model, threading.Lock()
-        self._waiting: list[_Ticket] = []
+        self._waiting: list[_Request] = []
 
     def read(self, piece: Piece, pause: Callable[[], None]) -> None:
         """While `pause` lasts, other threads may add their pieces, or run this one with theirs."""
-        ticket = _Ticket(piece)
+        request = _Request(piece)
         with self._lock:
-            self._waiting.append(ticket)
+            self._waiting.append(request)
         try:
             pause()
             with self._lock:
-                if not ticket.is_done:
-                    self._run(self._company_for(ticket))
+                if not request.is_done:
+                    self._run(self._batch_with(request))
         finally:
             with self._lock:
-                self._waiting.remove(ticket)
-        if ticket.error:
-            raise ticket.error
+                self._waiting.remove(request)
+        if request.error:
+            raise request.error
 
-    def _company_for(self, first: _Ticket) -> list[_Ticket]:
-        company, room = [first], PASS_TOKENS - len(first.piece.tokens)
+    def _batch_with(self, first: _Request) -> list[_Request]:
+        batch, room = [first], PASS_TOKENS - len(first.piece.tokens)
         for other in self._waiting:
             if not (other.is_done or other is first) and len(other.piece.tokens) <= room:
-                company.append(other)
+                batch.append(other)
                 room -= len(other.piece.tokens)
-        return company
+        return batch
 
-    def _run(self, company: Sequence[_Ticket]) -> None:
+    def _run(self, batch: Sequence[_Request]) -> None:
         try:
-            self._model.forward([ticket.piece for ticket in company])
+            self._model.forward([request.piece for request in batch])
         except (TypeError, ValueError) as error:  # raised before anything is read
-            if len(company) == 1:
-                company[0].error = error
+            if len(batch) == 1:
+                batch[0].error = error
             else:
-                for ticket in company:
-                    self._run([ticket])
-        for ticket in company:
-            ticket.is_done = True
+                for request in batch:
+                    self._run([request])
+        for request in batch:
+            request.is_done = True

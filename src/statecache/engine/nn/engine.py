@@ -1,11 +1,12 @@
-"""The torch model behind the engine interface."""
+"""The torch model behind the engine interface, in batches that fit the device."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import cache, lru_cache, partial
-from itertools import chain, pairwise
+from itertools import accumulate, chain, islice, pairwise
 from threading import get_ident
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -17,16 +18,21 @@ from statecache.codec.packing import NOT_FINITE, Codec, calibration_of, pack_par
 from statecache.compose.mixing import Composed, Mixture
 from statecache.compose.sets import Arranged
 from statecache.engine.interface import Reading
-from statecache.engine.nn import packing, runs
-from statecache.engine.nn.attention import Attention
-from statecache.engine.nn.batching import in_batches, needing_room_for
-from statecache.engine.nn.coding import CODING_BYTES, Coder
+from statecache.engine.nn import packing
+from statecache.engine.nn.layers import Attention
 from statecache.engine.nn.memory import Keys, Memory
 from statecache.engine.nn.model import LanguageModel
-from statecache.engine.nn.resident import ResidentStates
 from statecache.engine.nn.scoring import score
-from statecache.engine.nn.transfer import Download, Tensors, upload
-from statecache.errors import ModelError
+from statecache.engine.nn.transfer import (
+    Download,
+    ResidentStates,
+    Tensors,
+    kv_added,
+    take_kv,
+    upload,
+    upload_kv,
+)
+from statecache.errors import ModelError, StatecacheError
 from statecache.model.state import (
     KVCache,
     KVSegment,
@@ -44,6 +50,58 @@ BATCH_LIMITS = {"cpu": (2048, 32 * 2**20), "cuda": (8192, 1280 * 2**20)}
 MOST_BATCH_CHUNKS = 256
 RESIDENT_SHARE = 0.25  # of the GPU memory that the weights leave free
 MIXED_AT_ONCE = 16  # states, which bounds the memory that a mixture needs
+
+Result = TypeVar("Result")
+
+
+def in_batches(
+    read: Callable[[list[Tokens]], Result],
+    chunks: Iterable[Tokens],
+    most_chunks: int,
+    most_tokens: int,
+    release_memory: Callable[[], bool],
+) -> Iterator[Result]:
+    """`read` of each batch, in order. `most_tokens` counts padding; one chunk may exceed it.
+
+    When memory runs out and `release_memory` says that it had none, batches are halved for good.
+    """
+    source, waiting = iter(chunks), list[Tokens]()
+    while True:
+        waiting += islice(source, max(0, most_chunks - len(waiting)))
+        if not waiting:
+            return
+        batch = _longest_batch(waiting[:most_chunks], most_tokens)
+        try:
+            result = read(batch)
+        except torch.OutOfMemoryError as error:
+            if release_memory():
+                continue
+            if len(batch) == 1:
+                raise _no_room(f"even one chunk of {len(batch[0])} tokens") from error
+            most_chunks = len(batch) // 2
+        else:
+            del waiting[: len(batch)]
+            yield result
+
+
+def _longest_batch(chunks: list[Tokens], most_tokens: int) -> list[Tokens]:
+    widths = accumulate(map(len, chunks), max)
+    fitting = sum(count * width <= most_tokens for count, width in enumerate(widths, 1))
+    return chunks[: max(1, fitting)]
+
+
+@contextmanager
+def needing_room_for(what: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise _no_room(what) from error
+
+
+def _no_room(what: str) -> StatecacheError:
+    return StatecacheError(
+        f"the GPU has no room for {what}: stop what else is using it, or use --device cpu"
+    )
 
 
 class TorchEngine:
@@ -64,7 +122,7 @@ class TorchEngine:
             self._copy_stream = torch.cuda.Stream()
             capacity_bytes = int(RESIDENT_SHARE * torch.cuda.mem_get_info()[0])
         self.residents = ResidentStates(self.device, capacity_bytes, threads)
-        self._coder = lru_cache(1)(partial(Coder, device=self.device))
+        self._coder = lru_cache(1)(partial(packing.Coder, device=self.device))
 
     def read(self, batch: Sequence[Tokens], starts: Sequence[State]) -> list[State]:
         states: list[State] = []
@@ -73,14 +131,16 @@ class TorchEngine:
             start = self._upload(starts[len(states) :][: len(rows)])
             _, end = self.advance(rows, start)
             parts = end.recurrent._asdict() if end.recurrent else {}
-            return Download(parts | runs.added(start, end), self._copy_stream)
+            return Download(parts | kv_added(start, end), self._copy_stream)
 
         for download in self._in_batches(launch, batch, "fp32"):
             for row in download.rows():
                 attended = starts[len(states)].attended
-                if parts := runs.take(row):
-                    run = KVSegment(parts)
-                    attended = KVCache((*attended.runs, run), attended.position + run.tokens)
+                if parts := take_kv(row):
+                    segment = KVSegment(parts)
+                    attended = KVCache(
+                        (*attended.runs, segment), attended.position + segment.tokens
+                    )
                 states.append(State(Recurrent(**row) if row else None, attended))
         return states
 
@@ -102,7 +162,7 @@ class TorchEngine:
             if not row.pop("is_finite", True):
                 raise ModelError(NOT_FINITE)
             summary = row.pop("summary")
-            row |= pack_parts(runs.take(row), codec)
+            row |= pack_parts(take_kv(row), codec)
             yield Reading(row if isinstance(codec, str) else Coded(codec, row), summary)
 
     @needing_room_for("the states that are being composed")
@@ -157,7 +217,9 @@ class TorchEngine:
     ) -> Iterator[Download]:
         """Keys and values need no bound of their own: that on the tokens is one."""
         most_tokens, most_bytes = BATCH_LIMITS[self.device.type]
-        per_value = packing.BYTES_PER_VALUE[codec] if isinstance(codec, str) else CODING_BYTES
+        per_value = (
+            packing.BYTES_PER_VALUE[codec] if isinstance(codec, str) else packing.CODING_BYTES
+        )
         values = math.prod(recurrent_shapes(self.config).ssm) if self.config.recurrent else 1
         most_chunks = min(max(1, most_bytes // (per_value * values)), MOST_BATCH_CHUNKS)
         return in_batches(launch, chunks, most_chunks, most_tokens, self.residents.release)
@@ -185,7 +247,7 @@ class TorchEngine:
                 packed |= self._coder(codec).pack(end.recurrent)
             packed["is_finite"] = packing.are_finite(packed)
             packed.pop("peak", None)
-        return torch.cat(ends), packed | runs.added(start, end)
+        return torch.cat(ends), packed | kv_added(start, end)
 
     def _add_up(self, mixture: Mixture) -> Recurrent[Tensor]:
         """The twin of compose.mixing.add_up, but for `log_decay`, which no stream reads."""
@@ -219,7 +281,7 @@ class TorchEngine:
     def _upload_keys(self, batch: Sequence[KVCache]) -> Keys | None:
         if not self.config.attention:
             return None
-        return runs.joined(self.config, batch, self.residents)
+        return upload_kv(self.config, batch, self.residents)
 
 
 class TorchStream:

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from statecache.engine.nn.layers import Convolution, RMSNorm, is_token
 from statecache.engine.nn.memory import Frame
-from statecache.engine.nn.parts import Convolution, RMSNorm, is_token
 from statecache.engine.nn.scan import scan, step
 from statecache.model.config import Config
 from statecache.model.layers import Mamba2Layer

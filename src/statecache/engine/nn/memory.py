@@ -8,7 +8,7 @@ from statecache.model.state import Recurrent
 
 
 class Keys(NamedTuple):
-    """The memory of attention layers, as `KVCache` but in one piece."""
+    """A batch's `KVCache`s, each with its segments joined and padded."""
 
     keys: Tensor  # (batch, layers, kv_heads, tokens, head_dim)
     values: Tensor
@@ -56,5 +56,5 @@ class Frame(NamedTuple):
     """What every block is told of one read. The last two are None without attention layers."""
 
     lengths: Tensor  # (batch,): beyond them, rows are padding
-    turns: tuple[Tensor, Tensor] | None = None  # cosines and sines, (batch, 1, length, head_dim)
+    rotary: tuple[Tensor, Tensor] | None = None  # cosines and sines, (batch, 1, length, head_dim)
     bias: Tensor | None = None  # (batch, 1, length, earlier tokens + length)

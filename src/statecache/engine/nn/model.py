@@ -7,31 +7,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from statecache.engine.nn import attention
-from statecache.engine.nn.mamba1 import Mamba1
+from statecache.engine.nn.layers import Attention, Mamba1, Mlp, RMSNorm, extended, frame_for
 from statecache.engine.nn.mamba2 import Mamba2
 from statecache.engine.nn.memory import Arrangement, Frame, Keys, Memory
-from statecache.engine.nn.parts import Mlp, RMSNorm
 from statecache.model.config import Config
-from statecache.model.layers import AttentionLayer, Mamba1Layer, Mamba2Layer
+from statecache.model.layers import AttentionLayer, BlockSpec, Mamba1Layer, Mamba2Layer
 from statecache.model.state import Recurrent, recurrent_shapes, run_shape
 from statecache.model.weights import Weights
 
 MIXERS: dict[type, Callable[[Config, Any], nn.Module]] = {
     Mamba2Layer: Mamba2,
     Mamba1Layer: Mamba1,
-    AttentionLayer: attention.Attention,
+    AttentionLayer: Attention,
 }
 KEPT_IN_FLOAT32 = ("A_log", "dt_proj.weight")  # they set the decays, and weigh little
 
 
 class Block(nn.Module):
-    def __init__(self, config: Config, index: int) -> None:
+    def __init__(self, config: Config, spec: BlockSpec) -> None:
         super().__init__()
-        layer, self.scale = config.mixer(index), config.residual_scale
+        self.scale = config.residual_scale
         self.norm = RMSNorm(config.d_model, config.norm_eps)
-        self.mixer = MIXERS[type(layer)](config, layer)
-        self.mlp = Mlp(config.d_model, config.d_mlp) if config.d_mlp else None
+        self.mixer = MIXERS[type(spec.mixer)](config, spec.mixer)
+        self.mlp = Mlp(config.d_model, spec.mlp.d_mlp) if spec.mlp else None
         if self.mlp:
             self.mlp_norm = RMSNorm(config.d_model, config.norm_eps)
 
@@ -53,7 +51,7 @@ class Backbone(nn.Module):
         if not table.is_meta:  # drawing there would import torch's compiler, which takes seconds
             table.normal_()
         self.embeddings = nn.Embedding.from_pretrained(table, freeze=False)
-        self.layers = nn.ModuleList(Block(config, index) for index in range(config.layers))
+        self.layers = nn.ModuleList(Block(config, spec) for spec in config.blocks)
         self.norm_f = RMSNorm(config.d_model, config.norm_eps)
 
 
@@ -117,23 +115,22 @@ class LanguageModel(nn.Module):
         residual = self.backbone.embeddings(tokens).float() * config.embedding_scale
         # Both are by kind of memory: the recurrent layers', then the attention layers'.
         before, after = [*map(by_layer, start)], list[list[Sequence[Tensor]]](([], []))
-        for index, block in enumerate(self.backbone.layers):
-            kind = index in config.attention_layers
-            residual, memory = block(residual, frame, next(before[kind]), remember)
-            after[kind].append(memory)
+        for spec, block in zip(config.blocks, self.backbone.layers, strict=True):
+            residual, memory = block(residual, frame, next(before[spec.attends]), remember)
+            after[spec.attends].append(memory)
         if not remember:
             return residual, start
         states, keys = ([torch.stack(t, 1) for t in zip(*kind, strict=True)] for kind in after)
         return residual, Memory(
             start.recurrent and Recurrent(*states),
-            start.attended and attention.extended(start.attended, keys[0], keys[1], lengths),
+            start.attended and extended(start.attended, keys[0], keys[1], lengths),
         )
 
     def frame(
         self, lengths: Tensor, length: int, start: Memory, arrangement: Arrangement | None = None
     ) -> Frame:
         if (layer := self.config.attention) and start.attended:
-            return attention.frame_for(layer, start.attended, lengths, length, arrangement)
+            return frame_for(layer, start.attended, lengths, length, arrangement)
         return Frame(lengths)
 
     def logits(self, residual: Tensor, tokens: Tensor | None = None) -> Tensor:

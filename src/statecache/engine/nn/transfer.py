@@ -1,6 +1,11 @@
-"""Copies between numpy and the device. On a GPU they go through pinned memory and do not block."""
+"""States and KV caches between numpy and the device.
 
-from collections.abc import Iterator, Mapping
+On a GPU, copies go through pinned memory and do not block.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -8,7 +13,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from statecache.codec.calibration import Coded
+from statecache.codec.packing import RUN_PARTS
+from statecache.engine.nn.memory import Keys, Memory
+from statecache.model.config import Config
+from statecache.model.state import KVCache, Packed, require_room, run_shape
+
 Tensors = Mapping[str, Tensor]
+# A packed state whose parts are tensors, except those that only the host needs.
+Resident = Mapping[str, Any]
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
@@ -42,3 +55,93 @@ class Download:
         self._source = {}
         while self._rows:
             yield {name: t.contiguous().numpy() for name, t in self._rows.pop(0).items()}
+
+
+class ResidentStates:
+    """An LRU cache of packed states on the device: sending one takes far longer than mixing it."""
+
+    def __init__(self, device: torch.device, capacity_bytes: int, threads: int) -> None:
+        self.device, self._capacity_bytes = device, capacity_bytes
+        self._uploaders = ThreadPoolExecutor(threads)  # one core cannot fill the bus
+        self._by_key: OrderedDict[str, Resident] = OrderedDict()
+        self._bytes = 0
+
+    def get(self, key: str) -> Resident | None:
+        return self._by_key.get(key)
+
+    def fetch(self, states: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> list[Resident]:
+        """`states` on the device, where some may be already. Those that have a key are kept."""
+        are_here = all(map(_is_here, states))
+        fetched = list(states if are_here else self._uploaders.map(self._on_device, states))
+        for key, state in zip(keys, fetched, strict=False):
+            self._bytes += _size(state) - _size(self._by_key.pop(key, {}))
+            self._by_key[key] = state
+        while self._bytes > self._capacity_bytes:
+            self._bytes -= _size(self._by_key.popitem(last=False)[1])
+        return fetched
+
+    def release(self) -> bool:
+        """Forget them all. Returns whether there were any."""
+        had_some, self._by_key, self._bytes = bool(self._by_key), OrderedDict(), 0
+        return had_some
+
+    def _on_device(self, state: Mapping[str, Any]) -> Resident:
+        if _is_here(state):
+            return state
+        parts: dict[str, Any] = {
+            # A view would keep its file mapped.
+            name: part.copy() if name in ("log_decay", "steps") else upload(part, self.device)
+            for name, part in state.items()
+        }
+        return Coded(state.calibration, parts) if isinstance(state, Coded) else parts
+
+
+def _is_here(state: Mapping[str, Any]) -> bool:
+    return any(isinstance(part, Tensor) for part in state.values())
+
+
+def _size(state: Resident) -> int:
+    return sum(part.nbytes for part in state.values())
+
+
+def upload_kv(config: Config, batch: Sequence[KVCache], residents: ResidentStates) -> Keys:
+    """Each cache's segments, joined and padded."""
+    longest, device = max(attended.tokens for attended in batch), residents.device
+    require_room(config, longest)
+    keys, values = torch.zeros(2, len(batch), *run_shape(config, longest), device=device)
+    bias = torch.full((len(batch), longest), -torch.inf, device=device)
+    is_by_head = any(segment.heads is not None for attended in batch for segment in attended.runs)
+    head_bias = keys.new_zeros(*keys.shape[:3], longest if is_by_head else 0)
+    for row, attended in enumerate(batch):
+        end = 0
+        for segment in attended.runs:
+            own, end = slice(end, end + segment.tokens), end + segment.tokens
+            [parts] = residents.fetch([segment.parts], keys=())
+            heads = slice(None) if segment.heads is None else [*segment.heads]
+            for name, whole in zip(RUN_PARTS, (keys, values), strict=True):
+                exact = parts[name] * parts.get(f"{name}_scale", 1)
+                whole[row].flatten(0, 1)[heads, own] = exact.flatten(0, 1).float()
+            if segment.heads is None:
+                bias[row, own] = float(segment.bias)
+            else:
+                bias[row, own] = 0
+                by_head = head_bias[row].flatten(0, 1)
+                by_head[:, own] = -torch.inf
+                by_head[heads, own] = torch.tensor(segment.bias, dtype=torch.float32, device=device)
+    positions = torch.tensor([attended.position for attended in batch], device=device)
+    return Keys(keys, values, head_bias, bias, positions)
+
+
+def kv_added(start: Memory, end: Memory) -> dict[str, Tensor]:
+    """What a read has added, to be downloaded for `take_kv`."""
+    if not (start.attended and end.attended):
+        return {}
+    new = slice(start.attended.bias.shape[1], None)
+    keys, values, _, bias, _ = end.attended
+    return {"keys": keys[..., new, :], "values": values[..., new, :], "is_token": bias[:, new] == 0}
+
+
+def take_kv(row: dict[str, NDArray[Any]]) -> Packed:
+    """Move the parts of its KV segment out of a downloaded row, without their padding."""
+    is_token = row.pop("is_token", None)
+    return {} if is_token is None else {p: np.compress(is_token, row.pop(p), -2) for p in RUN_PARTS}

@@ -1,14 +1,18 @@
-"""The families of checkpoint. Each module reads its config.json, and names its tensors."""
+"""The families of checkpoint. To add one, add a module here that is a `Family`."""
 
+import importlib
+import pkgutil
 import re
+from functools import cache
 from typing import Protocol
 
 from statecache.errors import UnsupportedModelError
 from statecache.model.config import Config, Described, require
-from statecache.model.families import granite, llama, mamba1, mamba2, state_spaces
+from statecache.model.families import state_spaces
 
 
 class Family(Protocol):
+    MODEL_TYPES: tuple[str, ...]  # as in config.json, which does not always have `architectures`
     # How our names of tensors become the checkpoint's: patterns, replaced in this order. Tensors
     # that come to one name lie in it one above the other.
     RENAMES: dict[str, str]
@@ -16,14 +20,12 @@ class Family(Protocol):
     def parse(self, described: Described) -> Config: ...
 
 
-# By `model_type`. Some configurations have no `architectures`.
-FAMILIES: dict[str, Family] = {
-    "mamba2": mamba2,
-    "mamba": mamba1,
-    "falcon_mamba": mamba1,
-    "granitemoehybrid": granite,
-    "llama": llama,
-}
+@cache
+def families() -> dict[str, Family]:
+    """By `model_type`."""
+    names = (f"{__name__}.{module.name}" for module in pkgutil.iter_modules(__path__))
+    modules = map(importlib.import_module, names)
+    return {name: module for module in modules for name in getattr(module, "MODEL_TYPES", ())}
 
 
 def parse_config(described: Described) -> Config:
@@ -31,7 +33,7 @@ def parse_config(described: Described) -> Config:
         if "d_model" not in described:
             raise ValueError("it has neither model_type nor d_model")
         described = state_spaces.to_transformers(described)
-    if (family := FAMILIES.get(described["model_type"])) is None:
+    if (family := families().get(described["model_type"])) is None:
         raise UnsupportedModelError(f"the architecture {described['model_type']} is not supported")
     require(described, hidden_act="silu", quantization_config=None)
     return family.parse(described)
@@ -42,7 +44,7 @@ def stored_names(config: Config) -> dict[str, list[str]]:
     held: dict[str, list[str]] = {}
     for name in config.tensor_shapes():
         stored = name
-        for ours, theirs in FAMILIES[config.family].RENAMES.items():
+        for ours, theirs in families()[config.family].RENAMES.items():
             stored = re.sub(ours, theirs, stored)
         held.setdefault(stored, []).append(name)
     return held

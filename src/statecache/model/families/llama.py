@@ -4,8 +4,9 @@ import math
 
 from statecache.errors import UnsupportedModelError
 from statecache.model.config import Config, Described, require
-from statecache.model.layers import AttentionLayer, Rotary
+from statecache.model.layers import AttentionLayer, BlockSpec, MlpLayer, Rotary
 
+MODEL_TYPES = ("llama",)
 RENAMES = {
     "backbone": "model",
     "embeddings": "embed_tokens",
@@ -19,15 +20,13 @@ RENAMES = {
 def parse(described: Described) -> Config:
     require(described, mlp_bias=False, rope_interleaved=False)
     get = described.get
-    layers = get("num_hidden_layers", 32)
+    attention = attention_layer(described, rotary_positions(described))
+    block = BlockSpec(attention, MlpLayer(get("intermediate_size", 11008)))
     return Config(
         described=described,
         d_model=get("hidden_size", 4096),
-        layers=layers,
         vocab_size=get("vocab_size", 32000),
-        attention=attention_layer(described, rotary_positions(described)),
-        attention_layers=tuple(range(layers)),
-        d_mlp=get("intermediate_size", 11008),
+        blocks=(block,) * get("num_hidden_layers", 32),
         norm_eps=float(get("rms_norm_eps", 1e-6)),
         tied=get("tie_word_embeddings", False),
     )

@@ -3,8 +3,9 @@
 import math
 
 from statecache.model.config import Config, Described, require
-from statecache.model.layers import Mamba1Layer
+from statecache.model.layers import BlockSpec, Mamba1Layer
 
+MODEL_TYPES = ("mamba", "falcon_mamba")
 RENAMES: dict[str, str] = {}
 
 
@@ -25,9 +26,8 @@ def parse(described: Described) -> Config:
     return Config(
         described=described,
         d_model=d_model,
-        layers=get("num_hidden_layers", 32),
         vocab_size=get("vocab_size", 50280),
-        recurrent=layer,
+        blocks=(BlockSpec(layer),) * get("num_hidden_layers", 32),
         norm_eps=float(get("layer_norm_epsilon", 1e-5)),
         tied=get("tie_word_embeddings", True),
     )

@@ -4,8 +4,9 @@ import math
 from typing import Any
 
 from statecache.model.config import Config, Described, require
-from statecache.model.layers import Mamba2Layer
+from statecache.model.layers import BlockSpec, Mamba2Layer
 
+MODEL_TYPES = ("mamba2",)
 RENAMES: dict[str, str] = {}
 
 
@@ -25,9 +26,8 @@ def parse(described: Described) -> Config:
     return Config(
         described=described,
         d_model=get("hidden_size", 4096),
-        layers=get("num_hidden_layers", 64),
         vocab_size=get("vocab_size", 32768),
-        recurrent=layer,
+        blocks=(BlockSpec(layer),) * get("num_hidden_layers", 64),
         norm_eps=float(get("layer_norm_epsilon", 1e-5)),
         tied=get("tie_word_embeddings", False),
     )
