@@ -25,7 +25,7 @@ from statecache.model.families import parse_config
 from statecache.model.families.mamba2 import mamba2_config
 from statecache.model.folder import find_model
 from statecache.model.reader import Description, adapted_weights, write_reader
-from statecache.model.state import KVCache, KVSegment, Recurrent, State, recurrent_shapes, run_shape
+from statecache.model.state import KVCache, KVSegment, Recurrent, State, kv_shape, recurrent_shapes
 from statecache.model.synthetic import write_random_weights
 from statecache.sample import SAMPLE_CORPUS
 
@@ -174,7 +174,7 @@ def random_state(config, seed=0):
     state = State(config.recurrent and random_recurrent(config, seed))
     if not config.attention:
         return state
-    shape = run_shape(config, tokens=5 + seed)
+    shape = kv_shape(config, tokens=5 + seed)
     keys, values = np.random.default_rng(seed).standard_normal((2, *shape), np.float32)
     return state._replace(
         attended=KVCache((KVSegment({"keys": keys, "values": values}),), 5 + seed)

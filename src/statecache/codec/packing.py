@@ -18,7 +18,7 @@ from statecache.model.state import KVCache, KVSegment, Packed, Recurrent, State,
 CODECS = tuple(PACKERS)
 Codec = str | Calibration  # one of those, or what `auto` has come to
 
-RUN_PARTS = ("keys", "values")
+KV_PARTS = ("keys", "values")
 NOT_FINITE = (
     "the model produced a state that is not finite, and it was not stored: "
     "try --precision fp32, or check the model's weights"
@@ -54,7 +54,7 @@ def pack_parts(parts: Packed, codec: Codec, threads: int = 1) -> dict[str, np.nd
 
 def unpack(packed: Packed) -> State:
     packed = decoded(packed)
-    parts = (part for part in (*Recurrent._fields, *RUN_PARTS) if part in packed)
+    parts = (part for part in (*Recurrent._fields, *KV_PARTS) if part in packed)
     return viewed({part: unpack_part(packed, part) for part in parts})
 
 
@@ -62,7 +62,7 @@ def unpacked(state: State) -> State:
     """A copy, with its KV segments in float32."""
     recurrent, (segments, position) = state
     exact = (
-        KVSegment({p: unpack_part(segment.parts, p) for p in RUN_PARTS}, segment.bias)
+        KVSegment({p: unpack_part(segment.parts, p) for p in KV_PARTS}, segment.bias)
         for segment in segments
     )
     copies = recurrent and Recurrent(*(part.copy() for part in recurrent))
@@ -80,7 +80,7 @@ def viewed(exact: Packed) -> State:
 
 def segment_in(packed: Packed, bias: float = 0.0) -> KVSegment:
     return KVSegment(
-        {name: part for name, part in packed.items() if name.startswith(RUN_PARTS)}, bias
+        {name: part for name, part in packed.items() if name.startswith(KV_PARTS)}, bias
     )
 
 

@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from statecache.arrays import Floats, Tokens
-from statecache.codec.packing import RUN_PARTS, Codec, pack, unpack_part
+from statecache.codec.packing import KV_PARTS, Codec, pack, unpack_part
 from statecache.compose.head_states import as_tokens, chunk_state, rotated
 from statecache.compose.mixing import Composed, add_up
 from statecache.engine.interface import Reading, Transformer, TransformerStream
@@ -75,14 +75,14 @@ class HybridEngine:
 
     def _after(self, start: State, exact: Packed) -> State:
         """`exact` has the keys and values, in all heads, of tokens that were read from `start`."""
-        segment = KVSegment({part: self.kept(exact[part])[None] for part in RUN_PARTS})
+        segment = KVSegment({part: self.kept(exact[part])[None] for part in KV_PARTS})
         attended = KVCache(
             (*start.attended.runs, segment), start.attended.position + segment.tokens
         )
         if not (heads := [*self.hybrid.state_heads]):
             return State(None, attended)
         keys, values = (
-            exact[p].reshape(-1, segment.tokens, self.layer.head_dim)[heads] for p in RUN_PARTS
+            exact[p].reshape(-1, segment.tokens, self.layer.head_dim)[heads] for p in KV_PARTS
         )
         ssm, log_decay = chunk_state(self._reader.memory, keys, values)
         if start.recurrent:

@@ -74,7 +74,7 @@ def recurrent_shapes(config: Config) -> Recurrent[Shape]:
     return Recurrent(*((layers, *shape) for shape in config.recurrent.memory_shapes))
 
 
-def run_shape(config: Config, tokens: int) -> Shape:
+def kv_shape(config: Config, tokens: int) -> Shape:
     """Of the keys of a KV segment, and of its values."""
     attention = config.attention
     assert attention
@@ -89,7 +89,7 @@ def zero_state(config: Config, tokens: int = 0) -> State:
     if config.has_states:
         state = State(Recurrent(*(np.zeros(it, np.float32) for it in recurrent_shapes(config))))
     if config.attention and tokens:
-        zeros = np.zeros(run_shape(config, tokens), np.float32)
+        zeros = np.zeros(kv_shape(config, tokens), np.float32)
         return state._replace(
             attended=KVCache((KVSegment({"keys": zeros, "values": zeros}),), tokens)
         )

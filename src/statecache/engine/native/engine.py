@@ -21,9 +21,9 @@ from statecache.model.state import (
     KVSegment,
     Recurrent,
     State,
+    kv_shape,
     recurrent_shapes,
     require_room,
-    run_shape,
 )
 from statecache.model.weights import Weights
 
@@ -140,7 +140,7 @@ class NativeStream:
 
     def _room_for(self, tokens: int) -> Floats:
         """For keys and values, one after the other."""
-        shape = run_shape(self._config, tokens) if self._config.attention else (0, 0, tokens, 0)
+        shape = kv_shape(self._config, tokens) if self._config.attention else (0, 0, tokens, 0)
         return np.empty((2, *shape), np.float32)
 
     def _room_for_queries(self, tokens: int) -> Floats:
@@ -175,7 +175,7 @@ def _in_layout(memory: Recurrent[Floats] | None, flags: str) -> Recurrent[Floats
 
 
 def _stored_segment(segment: KVSegment, config: Config) -> StoredSegment:
-    slots = np.arange(math.prod(run_shape(config, 0)[:2]))
+    slots = np.arange(math.prod(kv_shape(config, 0)[:2]))
     if segment.heads is not None:
         slots[:] = -1
         slots[[*segment.heads]] = np.arange(len(segment.heads))

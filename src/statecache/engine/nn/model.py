@@ -12,7 +12,7 @@ from statecache.engine.nn.mamba2 import Mamba2
 from statecache.engine.nn.memory import Arrangement, Frame, Keys, Memory
 from statecache.model.config import Config
 from statecache.model.layers import AttentionLayer, BlockSpec, Mamba1Layer, Mamba2Layer
-from statecache.model.state import Recurrent, recurrent_shapes, run_shape
+from statecache.model.state import Recurrent, kv_shape, recurrent_shapes
 from statecache.model.weights import Weights
 
 MIXERS: dict[type, Callable[[Config, Any], nn.Module]] = {
@@ -95,7 +95,7 @@ class LanguageModel(nn.Module):
         if config.recurrent:
             recurrent = Recurrent(*(zeros(*shape) for shape in recurrent_shapes(config)))
         if config.attention:
-            none = zeros(*run_shape(config, 0))
+            none = zeros(*kv_shape(config, 0))
             attended = Keys(none, none, none[..., 0], zeros(0), zeros().long())
         return Memory(recurrent, attended).repeated(batch)
 

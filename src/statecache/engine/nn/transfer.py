@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from statecache.codec.calibration import Coded
-from statecache.codec.packing import RUN_PARTS
+from statecache.codec.packing import KV_PARTS
 from statecache.engine.nn.memory import Keys, Memory
 from statecache.model.config import Config
-from statecache.model.state import KVCache, Packed, require_room, run_shape
+from statecache.model.state import KVCache, Packed, kv_shape, require_room
 
 Tensors = Mapping[str, Tensor]
 # A packed state whose parts are tensors, except those that only the host needs.
@@ -108,7 +108,7 @@ def upload_kv(config: Config, batch: Sequence[KVCache], residents: ResidentState
     """Each cache's segments, joined and padded."""
     longest, device = max(attended.tokens for attended in batch), residents.device
     require_room(config, longest)
-    keys, values = torch.zeros(2, len(batch), *run_shape(config, longest), device=device)
+    keys, values = torch.zeros(2, len(batch), *kv_shape(config, longest), device=device)
     bias = torch.full((len(batch), longest), -torch.inf, device=device)
     is_by_head = any(segment.heads is not None for attended in batch for segment in attended.runs)
     head_bias = keys.new_zeros(*keys.shape[:3], longest if is_by_head else 0)
@@ -118,7 +118,7 @@ def upload_kv(config: Config, batch: Sequence[KVCache], residents: ResidentState
             own, end = slice(end, end + segment.tokens), end + segment.tokens
             [parts] = residents.fetch([segment.parts], keys=())
             heads = slice(None) if segment.heads is None else [*segment.heads]
-            for name, whole in zip(RUN_PARTS, (keys, values), strict=True):
+            for name, whole in zip(KV_PARTS, (keys, values), strict=True):
                 exact = parts[name] * parts.get(f"{name}_scale", 1)
                 whole[row].flatten(0, 1)[heads, own] = exact.flatten(0, 1).float()
             if segment.heads is None:
@@ -144,4 +144,4 @@ def kv_added(start: Memory, end: Memory) -> dict[str, Tensor]:
 def take_kv(row: dict[str, NDArray[Any]]) -> Packed:
     """Move the parts of its KV segment out of a downloaded row, without their padding."""
     is_token = row.pop("is_token", None)
-    return {} if is_token is None else {p: np.compress(is_token, row.pop(p), -2) for p in RUN_PARTS}
+    return {} if is_token is None else {p: np.compress(is_token, row.pop(p), -2) for p in KV_PARTS}

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from statecache.cache import cache_folder, cached_file
-from statecache.codec.packing import RUN_PARTS, unpack_part
+from statecache.codec.packing import KV_PARTS, unpack_part
 from statecache.decode.sentences import Sentences, sentences_of
 from statecache.engine.plan import torch_device
 from statecache.errors import InputError
@@ -308,4 +308,4 @@ class StoredStates:
 
 
 def _stacked(packed: Packed, suffix: str = "") -> Tensor:
-    return torch.from_numpy(np.stack([packed[part + suffix] for part in RUN_PARTS])).flatten(1, 2)
+    return torch.from_numpy(np.stack([packed[part + suffix] for part in KV_PARTS])).flatten(1, 2)
