@@ -167,7 +167,8 @@ def test_another_architecture_is_refused_by_name_without_its_weights(cli, change
     edit_config(cli.folder / "model", **changes)
     message = cli.fails("demo", "--model", "model", exit=1)
     assert named in message
-    assert "mamba2, mamba, falcon_mamba, granitemoehybrid, llama" in message
+    named = {*message.partition("one of ")[2].split(", ")}
+    assert named >= {"mamba2", "mamba", "falcon_mamba", "granitemoehybrid", "llama"}
 
 
 @needs_kernels

@@ -144,7 +144,7 @@ def _read_config(folder: Path) -> Config:
             f"{folder} has no {CONFIG_FILE}: give --model the folder of a checkpoint"
         ) from error
     except UnsupportedModelError as error:
-        known = ", ".join(dict.fromkeys(["mamba2", "mamba", "falcon_mamba", *families()]))
+        known = ", ".join(families())
         raise UnsupportedModelError(
             f"{path}: {error}; use a dense model whose model_type is one of {known}"
         ) from error
