@@ -97,7 +97,7 @@ def start_server(user, command, cleanup):
     "page", [it for it in PAGES if runnable_on(it) or blocks(it, "python")], ids=lambda it: it.name
 )
 def test_the_examples_on_a_page_run(user, page):
-    if not any(command.startswith("statecache encode") for command in commands_on(page)[:1]):
+    if not re.match(r"statecache encode [~\w]", "".join(runnable_on(page))):  # it assumes a store
         user("encode", "notes")
     with ExitStack() as cleanup:
         url = None
