@@ -18,7 +18,8 @@ def _tile(m: int, n: int, k: int, **launch: int) -> triton.Config:
     return triton.Config({"BLOCK_SIZE_M": m, "BLOCK_SIZE_N": n, "BLOCK_SIZE_K": k}, **launch)
 
 
-# Left alone, these kernels compile and time 42 configurations in every new process.
+# Left alone, these kernels compile and time 42 configurations in every new process. These were not
+# chosen by measurement. The scan multiplies in TF32, even with float32 weights.
 CONFIGURATIONS = {
     ("ssd_chunk_state", "_chunk_cumsum_fwd_kernel"): triton.Config({"BLOCK_SIZE_H": 8}),
     ("ssd_chunk_state", "_chunk_state_fwd_kernel"): _tile(64, 128, 32, num_stages=4, num_warps=4),
