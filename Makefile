@@ -1,41 +1,54 @@
-# Every target sets up what it needs, in .venv.
+# Every target installs what it needs, and no more, in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
-READY := .venv/ready
+INSTALLER ?= $(BIN)/pip
 # The folder of public data sets, for `builtin`, `reader` and `test-slow`: see docs/evaluation.md.
 DATA ?= data
 
-.PHONY: bench bench-gpu demo test test-slow lint install builtin reader clean
+INSTALL := $(INSTALLER) install --quiet
+# Without isolation, every install and the wheel can share one build of the kernels.
+SHARED_BUILD := --no-build-isolation --config-settings=build-dir=build/cmake \
+	--config-settings=cmake.define.REQUIRE_KERNELS=ON
+PLAIN := .venv/plain
+DEV := .venv/dev
 
-demo: $(READY)
+.PHONY: demo install test test-slow lint wheel bench bench-gpu builtin reader clean
+
+demo: $(PLAIN)
 	$(BIN)/statecache demo
 
-test: $(READY) .venv/triton
+install: .venv/servers
+
+test: $(DEV) .venv/triton
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
 
-test-slow: $(READY)
-	$(BIN)/pip install --quiet sentence-transformers
+test-slow: $(DEV) wheel
+	$(INSTALL) sentence-transformers
 	DATA=$(DATA) $(BIN)/pytest -m slow
-	scripts/try-install.sh git
+	scripts/try-install.sh all
 
-bench: $(READY)
-	$(BIN)/python scripts/bench $(OPTIONS)
-
-bench-gpu: $(READY) .venv/triton
-	$(BIN)/python scripts/bench_gpu.py
-
-lint: $(READY)
+lint: $(DEV)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-install: $(READY)
+# auditwheel tags it with the oldest glibc that it runs on, which depends on the building machine.
+wheel: .venv/build-tools .venv/wheel-tools
+	rm -rf build/wheel dist
+	$(BIN)/pip wheel --quiet --no-deps $(SHARED_BUILD) --wheel-dir build/wheel .
+	PATH="$(CURDIR)/$(BIN):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
+
+bench: $(DEV)
+	$(BIN)/python scripts/bench $(OPTIONS)
+
+bench-gpu: $(DEV) .venv/triton
+	$(BIN)/python scripts/bench_gpu.py
 
 # A step allocates the same large tensors again and again, which glibc would give back each time.
 builtin reader: export MALLOC_MMAP_MAX_ = 0
 builtin reader: export MALLOC_TRIM_THRESHOLD_ = 8000000000
-builtin: $(READY)
+builtin: $(DEV)
 	$(BIN)/statecache train configs/builtin.toml --data $(DATA) -o runs/builtin --threads 2
 	$(BIN)/statecache train configs/train/weighers.toml --data $(DATA) -o runs/weighed \
 		--model runs/builtin --set steps=20
@@ -45,7 +58,7 @@ builtin: $(READY)
 	cd runs/weighed && cp config.json model.safetensors weigher.safetensors statecache.toml \
 		calibration.safetensors tokenizer.json $(CURDIR)/src/statecache/assets/builtin
 
-reader: $(READY)
+reader: $(DEV)
 	$(BIN)/python scripts/fetch_manuals.py $(DATA)
 	$(BIN)/statecache train configs/reader/recipe.toml --data $(DATA) -o runs/reader --threads 2
 	cd runs/reader && cp reader.json reader.safetensors statecache.toml \
@@ -54,21 +67,46 @@ reader: $(READY)
 clean:
 	rm -rf .venv build dist
 
-# Without a GPU, torch is pinned before anything can ask for a newer one.
+# The steps of the set-up. Each leaves an empty file, so that it runs once.
+
 .venv/created:
 	$(PYTHON) -m venv .venv
-	nvidia-smi >/dev/null 2>&1 || $(BIN)/pip install --quiet torch==2.13.0
+	touch $@
+
+# As in [build-system] of pyproject.toml.
+.venv/build-tools: | .venv/created
+	$(INSTALL) 'scikit-build-core>=0.11' 'nanobind>=3.1,<4' ninja \
+		$$(command -v cmake >/dev/null || echo cmake)
+	touch $@
+
+.venv/wheel-tools: | .venv/build-tools
+	$(INSTALL) auditwheel patchelf pipx uv
+	touch $@
+
+$(PLAIN): pyproject.toml CMakeLists.txt $(shell find src -name '*.cpp' -o -name '*.h') \
+		| .venv/build-tools
+	$(INSTALL) $(SHARED_BUILD) --editable .
+	touch $@
+
+.venv/servers: $(PLAIN)
+	$(INSTALL) $(SHARED_BUILD) --editable '.[mcp,serve]'
+	touch $@
+
+$(DEV): $(PLAIN) | .venv/torch
+	$(INSTALL) $(SHARED_BUILD) --editable '.[dev]'
+	touch $@
+
+# Without a GPU, torch is pinned before anything can ask for a newer one. Always by pip, whose
+# configuration may name a source of the far smaller CPU build.
+.venv/torch: | .venv/created
+	nvidia-smi >/dev/null 2>&1 || $(BIN)/pip install --quiet --no-deps torch==2.13.0
 	touch $@
 
 # mamba-ssm's Triton kernels alone, which the tests interpret without a GPU. Triton is for Linux.
-.venv/triton: | $(READY)
+.venv/triton: | $(DEV)
 ifeq ($(shell uname),Linux)
-	$(BIN)/pip install --quiet --no-compile triton einops
+	$(INSTALL) --no-compile triton einops
 	MAMBA_FORCE_BUILD=TRUE MAMBA_SKIP_CUDA_BUILD=TRUE \
-		$(BIN)/pip install --quiet --no-compile --no-deps --no-build-isolation mamba-ssm==2.3.2.post1
+		$(INSTALL) --no-compile --no-deps --no-build-isolation mamba-ssm==2.3.2.post1
 endif
-	touch $@
-
-$(READY): pyproject.toml CMakeLists.txt $(shell find src -name '*.cpp' -o -name '*.h') | .venv/created
-	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@

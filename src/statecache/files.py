@@ -1,12 +1,14 @@
 """Writing a file so that a crash cannot tear it, and telling whether one has changed."""
 
+import fcntl
 import hashlib
 import os
 import secrets
 import shutil
+import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -25,7 +27,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         with draft.open("xb") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            _fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -50,9 +52,16 @@ def sync_to_disk(path: Path) -> None:
     """Make a file's contents, or a folder's names, survive a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        _fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _fsync(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if sys.platform == "darwin":  # where fsync leaves the data in the drive's own cache
+        with suppress(OSError):  # not every file system can do more
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
 
 
 def signature(stat: os.stat_result) -> str:
@@ -98,8 +107,6 @@ def as_paths(names: Iterable[str | os.PathLike[str]] | None) -> list[Path]:
 
 
 def sha256(path: Path) -> str:
-    import hashlib  # which loads OpenSSL, and few commands need it
-
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
