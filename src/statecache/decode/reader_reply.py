@@ -21,7 +21,7 @@ from statecache.settings import Settings
 SPAN_TOKENS = 20
 LEAST_SPAN_LOGPROB = -10.0
 # A short span is given only with this many times the least confidence; else its passage is.
-SPAN_CAUTION = 1.5
+SPAN_CAUTION = 1.2
 
 
 class Proposal(NamedTuple):

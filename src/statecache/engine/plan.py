@@ -18,6 +18,7 @@ from statecache.model.weights import Weights
 from statecache.settings import Precision, Settings
 
 TRITON_MODULES = ("mamba_ssm", "triton", "einops")
+NOT_BUILT = "was not built: install statecache's wheel, or install again with a C++ compiler"
 NEEDS_TORCH = "needs torch: run `pip install 'statecache[torch]'`"
 
 
@@ -58,7 +59,8 @@ def plan_engine(settings: Settings, config: Config | None = None) -> Plan:
     if backend != "auto":
         raise UsageError(reason)
     if not _torch_folder():
-        raise UsageError(f"{reason.partition(':')[0]}, and the reference back end {NEEDS_TORCH}")
+        cause = reason if obstacle == NOT_BUILT else reason.partition(":")[0]
+        raise UsageError(f"{cause}. The slower reference back end {NEEDS_TORCH}")
     return Plan("reference", device, torch_precision, reason)
 
 
@@ -118,7 +120,7 @@ def _against_native(device: str, precision: str | None, config: Config | None) -
     if config and isinstance(config.recurrent, Mamba1Layer):
         return "has no Mamba-1 layers: use --backend reference"
     if kernels.instruction_set() is None:
-        return "was not built: install statecache again with a C++ compiler present"
+        return NOT_BUILT
     return None
 
 

@@ -73,6 +73,7 @@ class Catalog:
             if not is_private:
                 self.execute("PRAGMA cache_spill = OFF")  # a spill would shut readers out
                 self.execute("PRAGMA synchronous = EXTRA")  # the journal's removal is the commit
+                self.execute("PRAGMA fullfsync = ON")  # macOS's fsync stops at the drive's cache
             self._connection.create_function("checksum", 1, bytes_digest, deterministic=True)
             self._connection.create_function("fnmatch", 2, _path_matches, deterministic=True)
         if self.format > FORMAT:
