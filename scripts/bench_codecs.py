@@ -14,11 +14,10 @@ from statecache.eval.paragraphs import read_paragraphs
 from statecache.eval.records import write_texts
 from statecache.eval.tasks.squad import find_squad
 from statecache.eval.timing import spread
-from statecache.ingest.encode import encode
-from statecache.ingest.options import Options
+from statecache.ingest.encode import Options, encode
 from statecache.maintain.status import status
 from statecache.progress import SILENT
-from statecache.settings import Overrides
+from statecache.settings.overrides import Overrides
 
 CODECS = ("fp16", "int8", "auto")
 TIMED_STATES = 200

@@ -16,11 +16,10 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"  # as the command line sets it, before 
 from statecache.eval.paragraphs import read_paragraphs
 from statecache.eval.synthetic import SyntheticCorpus
 from statecache.eval.tasks.squad import find_squad
-from statecache.ingest.encode import encode
-from statecache.ingest.options import Options
+from statecache.ingest.encode import Options, encode
 from statecache.maintain.status import status
 from statecache.progress import SILENT, Reporter
-from statecache.settings import Overrides
+from statecache.settings.overrides import Overrides
 
 WORKER_CHUNKS, DRIVER_CHUNKS = 1000, 30_000
 STAGES = ("reading", "embedding", "encoding")

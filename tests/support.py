@@ -19,6 +19,7 @@ from forking import Forker
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from statecache import kernels
+from statecache.codec.packing import KV_PARTS, PACKERS, decoded, unpack_part, viewed
 from statecache.compose import pointer
 from statecache.files import sha256
 from statecache.model.families import parse_config
@@ -69,6 +70,7 @@ CHAT_TEMPLATE = (
     "<s>{{ message.role }}\n{{ message.content }}<|endoftext|>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
 )
+CODECS = tuple(PACKERS)
 READER_SETTINGS = {"prefix": "<s>Notes:", "stop": "", "chunk_tokens": 96, "max_tokens": 96}
 
 needs_kernels = pytest.mark.skipif(not kernels.instruction_set(), reason="C++ kernels not built")
@@ -179,6 +181,12 @@ def random_state(config, seed=0):
     return state._replace(
         attended=KVCache((KVSegment({"keys": keys, "values": values}),), 5 + seed)
     )
+
+
+def unpack(packed):
+    packed = decoded(packed)
+    parts = (part for part in (*Recurrent._fields, *KV_PARTS) if part in packed)
+    return viewed({part: unpack_part(packed, part) for part in parts})
 
 
 def parts_of(state):

@@ -13,7 +13,7 @@ from support import REPOSITORY, json_lines, write_files
 
 import statecache
 from statecache.cli import build_app
-from statecache.cli.examples import EXAMPLES
+from statecache.cli.help import EXAMPLES
 
 REFERENCE = REPOSITORY / "docs/reference.md"
 PAGES = [REPOSITORY / "README.md", *sorted({*REPOSITORY.glob("docs/*.md")} - {REFERENCE})]

@@ -30,8 +30,13 @@ def cached_file(name: str, write: Callable[[BinaryIO], object]) -> Path | None:
     return path
 
 
+def cached_bytes(name: str, make: Callable[[], bytes]) -> bytes:
+    path = cached_file(name, lambda file: file.write(make()))
+    return path.read_bytes() if path else make()
+
+
 def cached_folder(name: str, fill: Callable[[Path], object]) -> Path | None:
-    """The same for a folder of files, which appear together."""
+    """As `cached_file`, for a folder of files, which appear together."""
     path = cache_folder() / name
     try:
         if not path.exists():
@@ -55,5 +60,4 @@ def forget(content_digest: str) -> None:
 def cached_digest(paths: Sequence[Path], compute: Callable[[], str]) -> str:
     """`compute()`, remembered for as long as none of `paths` changes."""
     name = digest(*((str(path), signature(path.stat())) for path in paths))
-    memo = cached_file(f"digests/{name}", lambda file: file.write(compute().encode()))
-    return memo.read_text() if memo else compute()
+    return cached_bytes(f"digests/{name}", lambda: compute().encode()).decode()

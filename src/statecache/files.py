@@ -34,6 +34,11 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     sync_to_disk(path.parent)
 
 
+def write_file(path: Path, content: bytes | memoryview) -> None:
+    with atomic_write(path) as file:
+        file.write(content)
+
+
 def copy_file(original: Path, path: Path) -> None:
     make_folder(path.parent)
     with original.open("rb") as source, atomic_write(path) as copy:
@@ -115,5 +120,4 @@ def write_files(folder: Path, contents: Mapping[str, bytes]) -> None:
     """Each whole or not at all, in their order."""
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in contents.items():
-        with atomic_write(folder / name) as file:
-            file.write(content)
+        write_file(folder / name, content)

@@ -17,7 +17,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from statecache.errors import DownloadError, ModelError, StatecacheError
-from statecache.files import atomic_write, sync_to_disk
+from statecache.files import sync_to_disk, write_file
 from statecache.progress import SILENT, Advance
 
 if TYPE_CHECKING:
@@ -117,8 +117,7 @@ class _Repository:
         ref = self._path("refs", name)
         with suppress(OSError):  # a cache may be read-only
             ref.parent.mkdir(parents=True, exist_ok=True)
-            with atomic_write(ref) as file:
-                file.write(commit.encode())
+            write_file(ref, commit.encode())
 
     def _resolve(self, revision: str, files: Sequence[str]) -> str:
         for name in files:

@@ -15,14 +15,8 @@ import msgspec
 
 from statecache.errors import DamagedStoreError, DownloadError, IncompatibleError, ModelError
 from statecache.files import folder_signature
-from statecache.settings import (
-    NO_EMBEDDER,
-    PACKAGED_MODELS,
-    Overrides,
-    Values,
-    flag_name,
-    own_settings,
-)
+from statecache.settings import NO_EMBEDDER, PACKAGED_MODELS, Values, flag_name
+from statecache.settings.overrides import Overrides, own_settings
 from statecache.store.config import OF_CODEC, OF_READING, Pinned
 from statecache.store.store import Store, Warn
 

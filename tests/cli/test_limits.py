@@ -12,7 +12,7 @@ from corpus.samples import word
 from support import json_lines, sentences, substance, write_files
 
 import statecache
-from statecache.corpus import parts, sandbox, unpack
+from statecache.corpus import chunker, sandbox, unpack
 from statecache.corpus.readers import read_file
 from statecache.errors import StatecacheError
 from statecache.ingest import load
@@ -111,8 +111,8 @@ def test_a_small_file_that_swells_is_named_and_the_rest_kept(cli):
 
 
 def test_a_long_document_is_taken_in_over_several_runs(cli, encode, monkeypatch):
-    monkeypatch.setattr(parts, "WHOLE_CHARS", 2000)
-    monkeypatch.setattr(parts, "PART_CHARS", 1000)
+    monkeypatch.setattr(chunker, "WHOLE_CHARS", 2000)
+    monkeypatch.setattr(chunker, "PART_CHARS", 1000)
     text = ".\n\n".join(sentences(60, Random(0)))
     rows = json_lines({"text": FERRY}, {"oops": 1}, {"text": text[:2500]}, {"text": FERRY})
     write_files(cli.folder / "docs", {"long.md": text, "rows.jsonl": rows})

@@ -11,7 +11,7 @@ from statecache.corpus.readers import read_file
 from statecache.ingest.encode import encode
 from statecache.model import folder
 from statecache.progress import SILENT
-from statecache.settings import Overrides
+from statecache.settings.overrides import Overrides
 
 FERRY, PUFFINS = "The ferry leaves at dawn.", "The puffins eat sand eels."
 ROWS = {"r.jsonl": json_lines(*({"text": f"The boat {number}."} for number in range(3)))}

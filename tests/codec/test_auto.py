@@ -11,11 +11,12 @@ from support import (
     random_tokens,
     sentences,
     tiny,
+    unpack,
     write_model,
 )
 
 from statecache.codec.calibration import Calibration
-from statecache.codec.packing import pack, unpack
+from statecache.codec.packing import pack
 from statecache.codec.survey import Moments, allot, expected_loss, log_decay_bytes, state_bytes
 from statecache.compose.mixing import add_up, compose
 from statecache.engine.chunk_encoder import ChunkEncoder

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from support import TINY, random_recurrent, random_state
+from support import CODECS, TINY, random_recurrent, random_state, unpack
 
-from statecache.codec.packing import CODECS, pack, unpack, unpack_part, weighted_sum
+from statecache.codec.packing import pack, unpack_part, weighted_sum
 from statecache.errors import ModelError
 from statecache.model.state import State
 

@@ -3,13 +3,13 @@ from itertools import permutations
 import numpy as np
 import pytest
 import torch
-from support import TINY, edit_tensors, random_state, random_tokens, tiny, write_model
+from support import TINY, edit_tensors, random_state, random_tokens, tiny, unpack, write_model
 
-from statecache.codec.packing import pack, unpack
+from statecache.codec.packing import pack
 from statecache.compose import mixing
 from statecache.compose.methods import picaso_r, picaso_s, state_weights
+from statecache.compose.methods import products_after as caso
 from statecache.compose.relevance import from_logits
-from statecache.compose.weights import products_after as caso
 from statecache.engine.nn.engine import TorchEngine
 from statecache.model.folder import find_model
 from statecache.model.state import State

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from support import BACKENDS, TINY, random_state
 
-from statecache.compose.unmixing import scales, token_masses
+from statecache.arrays import log_softmax
 from statecache.decode.beam import Beam, Quotation, consensus
-from statecache.decode.generate import Place, log_softmax
+from statecache.decode.generate import Place
 from statecache.decode.span import Quotable
-from statecache.decode.unmixing import Unmixer
+from statecache.decode.unmixing import Unmixer, scales, token_masses
 from statecache.engine.plan import open_engine
 from statecache.model.folder import find_model
 from statecache.settings import Settings

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from support import TINY, random_state
 
-from statecache.decode.generate import FreeDecoder, generate, log_softmax, sampler
+from statecache.arrays import log_softmax
+from statecache.decode.generate import FreeDecoder, generate, sampler
 from statecache.decode.reply import quote
 from statecache.decode.span import Quotable, SpanDecoder, echo_penalties
 from statecache.engine.plan import open_engine

@@ -16,11 +16,11 @@ from support import (
     random_tokens,
     tiny,
     transformers_logprobs,
+    unpack,
     write_model,
 )
 
-from statecache.codec.fixed import PACKERS
-from statecache.codec.packing import pack, unpack
+from statecache.codec.packing import PACKERS, pack
 from statecache.compose.mixing import compose
 from statecache.engine.plan import open_engine
 from statecache.model.folder import find_model

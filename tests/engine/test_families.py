@@ -5,6 +5,7 @@ from itertools import chain, permutations
 import numpy as np
 import pytest
 from support import (
+    CODECS,
     family,
     log_softmax,
     needs_kernels,
@@ -12,10 +13,11 @@ from support import (
     random_state,
     random_tokens,
     transformers_logprobs,
+    unpack,
     write_model,
 )
 
-from statecache.codec.packing import CODECS, pack, unpack
+from statecache.codec.packing import pack
 from statecache.compose.mixing import add_up, compose
 from statecache.engine.plan import open_engine
 from statecache.errors import ModelError, UsageError

@@ -7,9 +7,9 @@ import sys
 import numpy as np
 import pytest
 import torch
-from support import edit_tensors, random_state, random_tokens, tiny
+from support import edit_tensors, random_state, random_tokens, tiny, unpack
 
-from statecache.codec.packing import pack, unpack
+from statecache.codec.packing import pack
 from statecache.compose.mixing import add_up, compose
 from statecache.engine.nn import packing
 from statecache.engine.nn.engine import TorchEngine

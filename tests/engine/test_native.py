@@ -9,10 +9,9 @@ from functools import partial
 
 import numpy as np
 import pytest
-from support import family, parts_of, random_state, tiny
+from support import CODECS, family, parts_of, random_state, tiny
 
 from statecache.cache import cache_folder
-from statecache.codec.packing import CODECS
 from statecache.compose.mixing import compose
 from statecache.decode.unmixing import Unmixer
 from statecache.engine.nn.engine import TorchEngine
@@ -21,12 +20,12 @@ from statecache.model.state import State, zero_state
 from statecache.model.synthetic import write_random_weights
 from statecache.model.tokenizer import Prompts
 from statecache.model.weights import SINGLE_FILE, Weights, serialise
-from statecache.settings import Overrides
+from statecache.settings.overrides import Overrides
 
 compiled = pytest.importorskip("statecache.kernels.compiled", reason="the extension is not built")
 
 from statecache.engine.native.engine import NativeEngine  # noqa: E402
-from statecache.engine.native.packing import pack  # noqa: E402
+from statecache.engine.native.packing import pack_weights  # noqa: E402
 
 BLOCK, PASS = compiled.BLOCK_TOKENS, compiled.PASS_TOKENS
 usual = partial(tiny, d_model=64, head_dim=32, vocab_size=96)
@@ -272,7 +271,7 @@ def test_keys_of_another_model_or_type_raise(tmp_path):
 
 @both_precisions
 def test_a_missing_or_wrong_weight_raises(tmp_path, precision):
-    sound = dict(pack(write_random_weights(tmp_path, HYBRID), precision))
+    sound = dict(pack_weights(write_random_weights(tmp_path, HYBRID), precision))
     for name, array in sound.items():
         without = {other: sound[other] for other in sound if other != name}
         for arrays in (

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from support import TINY, random_state, random_tokens
+from support import CODECS, TINY, random_state, random_tokens
 
-from statecache.codec.packing import CODECS, pack
+from statecache.codec.packing import pack
 from statecache.compose.mixing import add_up, compose
 from statecache.engine.nn import packing
 from statecache.engine.nn.engine import MIXED_AT_ONCE, TorchEngine, in_batches

@@ -6,7 +6,8 @@ import torch
 from statecache.engine import plan as planning
 from statecache.errors import UsageError
 from statecache.maintain.doctor import examine
-from statecache.settings import Overrides, Settings
+from statecache.settings import Settings
+from statecache.settings.overrides import Overrides
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from statecache.engine.nn.scan import BLOCK_TOKENS, scan, step
+from statecache.engine.nn.mamba2 import BLOCK_TOKENS, scan, step
 
 NAMES = ("x", "dt", "A", "B", "C", "state")
 

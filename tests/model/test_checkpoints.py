@@ -17,7 +17,7 @@ from statecache.model.families import parse_config
 from statecache.model.folder import ASSETS, find_model
 from statecache.model.state import recurrent_shapes
 from statecache.model.synthetic import PUBLISHED_SHAPES
-from statecache.settings import read_settings
+from statecache.settings.overrides import read_settings
 
 STATE_SPACES_TINY = {
     "d_model": 32,

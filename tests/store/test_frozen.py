@@ -4,7 +4,7 @@ import pytest
 from support import contents, substance, write_files
 
 from statecache.session import Session
-from statecache.settings import Overrides
+from statecache.settings.overrides import Overrides
 from statecache.store.catalog import FORMAT
 from statecache.store.nearest import MappedIndex, windows_of
 from statecache.store.store import Store

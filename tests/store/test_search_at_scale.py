@@ -10,7 +10,6 @@ from support import flip_a_bit, sentences
 from statecache.ingest.budget import Budget
 from statecache.ingest.compact import write_indexes
 from statecache.store import bm25, indexes, nearest
-from statecache.store.ids import texts_under
 from statecache.store.store import Store
 
 DIMENSIONS = 16
@@ -171,6 +170,6 @@ def test_a_path_filter_matches_as_fnmatch_does(cli):
     globs = ["*", "*.md", "?.md", "[!a].md", "[^a]*", "[a].md", "[[]a].md", "x/[*", "x/[^].*", "a"]
     with Store.reading(cli.store, print) as store, store.transaction():
         for glob in globs:
-            ids = texts_under(store.catalog, glob).tolist()
+            ids = store.chunks.texts_under(glob).tolist()
             found = {store.chunks.by_text(id, None).origin.path for id in ids}
             assert found == {name for name in names if fnmatchcase(name, glob)}

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 import safetensors.numpy
-from support import random_state, tiny
+from support import CODECS, random_state, tiny
 
-from statecache.codec.packing import CODECS, pack
+from statecache.codec.packing import pack
 from statecache.store.shard_files import map_states, write_shard
 
 

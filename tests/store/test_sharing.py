@@ -15,7 +15,7 @@ from statecache.maintain.repair import check
 from statecache.progress import SILENT, Reporter
 from statecache.query.query import Answerer
 from statecache.session import Session
-from statecache.settings import Overrides
+from statecache.settings.overrides import Overrides
 from statecache.store.store import Store
 
 FILES = {"a.txt": "The ferry leaves at dawn.", "b.txt": "The puffins eat sand eels."}

@@ -9,7 +9,7 @@ from statecache.errors import InputError, UsageError
 from statecache.model.folder import find_model
 from statecache.progress import SILENT
 from statecache.query.choose import Chooser
-from statecache.settings import Overrides
+from statecache.settings.overrides import Overrides
 from statecache.train.choice import ChoiceTask
 from statecache.train.task import TrainingArguments
 

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from statecache.compose.unmixing import token_masses
-from statecache.decode.unmixing import Unmixer
+from statecache.decode.unmixing import Unmixer, token_masses
 from statecache.engine.nn.model import LanguageModel
 from statecache.errors import UsageError
 from statecache.model.folder import find_model

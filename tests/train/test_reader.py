@@ -13,7 +13,7 @@ from statecache.model.folder import find_model
 from statecache.progress import SILENT
 from statecache.query.query import Answerer
 from statecache.session import Session
-from statecache.settings import Overrides
+from statecache.settings.overrides import Overrides
 from statecache.store.store import Store
 from statecache.train.reader.calibrate import fit
 from statecache.train.reader.corpus import load_corpora

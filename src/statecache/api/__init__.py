@@ -19,7 +19,8 @@ from statecache.files import as_paths
 from statecache.progress import SILENT, Reporter
 from statecache.scheduler import Scheduler
 from statecache.session import Session
-from statecache.settings import Overrides, Settings, Values
+from statecache.settings import Settings, Values
+from statecache.settings.overrides import Overrides
 from statecache.store.location import locate, named_store, require_own
 
 if TYPE_CHECKING:
@@ -49,8 +50,7 @@ def encode(
 
     `settings` are those of docs/reference.md. Files that could not be read are in the result.
     """
-    from statecache.ingest import encode as ingest
-    from statecache.ingest.options import Options
+    from statecache.ingest.encode import Options, encode
 
     listed = [paths] if isinstance(paths, str | os.PathLike) else [*(paths or ())]
     with in_pythons_terms(reporter, settings, store, config, *listed) as reporter:
@@ -58,7 +58,7 @@ def encode(
         if not named_store(store):
             require_own(folder)
         options = Options.of(overrides, rebuild=rebuild, dry_run=dry_run)
-        return ingest.encode(folder, as_paths(listed), overrides, reporter, options)
+        return encode(folder, as_paths(listed), overrides, reporter, options)
 
 
 def open_store(

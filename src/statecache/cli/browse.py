@@ -31,9 +31,9 @@ HINT = " (run `statecache encode`)"
 @command("store")
 def status(call: Call) -> None:
     """Show what the store holds, and how it was made."""
-    from statecache.maintain import status as library
+    from statecache.maintain.status import status
 
-    call.show(library.status(call.store, call.reporter), _print_status)
+    call.show(status(call.store, call.reporter), _print_status)
 
 
 def _as_flags(rules: "Rules | None") -> str:

@@ -69,8 +69,7 @@ def encode(
     It reads text, code, PDF, office files, web pages, books, mail, tables and JSON. In a folder it
     skips keys, credentials, links that lead outside and what git ignores; --dry-run lists them.
     """
-    from statecache.ingest import encode as ingest
-    from statecache.ingest.options import Options
+    from statecache.ingest.encode import Options, encode
     from statecache.ingest.sources import spooled
 
     settings, is_piped = call.overrides.resolve(), STDIN in (paths or ())
@@ -90,7 +89,7 @@ def encode(
             dry_run=dry_run,
             stamp=stamp,
         )
-        result = ingest.encode(call.store, named, call.overrides, call.reporter, options)
+        result = encode(call.store, named, call.overrides, call.reporter, options)
     call.report(result, print_encoded)
     call.exit_unless(result.finished)
     if any(failure.new or settings.strict for failure in result.failed):

@@ -49,9 +49,9 @@ def check(
     deep: Annotated[bool, typer.Option("--deep", help="Verify every checksum.")] = False,
 ) -> None:
     """Check the store for damage. It changes nothing, and exits 5 on damage."""
-    from statecache.maintain import repair as library
+    from statecache.maintain.repair import check
 
-    result = library.check(call.store, call.reporter, deep=deep)
+    result = check(call.store, call.reporter, deep=deep)
     if result.ok:
         how = "match their checksums" if deep else "are present (--deep verifies their checksums)"
         files = f"{counted(result.files, 'file')} of {human_bytes(result.bytes)}"
@@ -70,11 +70,11 @@ def check(
 def repair(call: Call) -> None:
     """Find and repair damage, from the stored text."""
     from statecache.ingest.budget import Budget
-    from statecache.maintain import repair as library
+    from statecache.maintain.repair import repair
 
     settings = call.overrides.resolve()
     budget = Budget(settings.max_time)
-    result = library.repair(call.store, call.overrides, budget, call.reporter, settings.wait)
+    result = repair(call.store, call.overrides, budget, call.reporter, settings.wait)
     call.report(result, _print_repaired)
     call.exit_unless(result.finished)
 
@@ -102,11 +102,9 @@ def snapshot(
 
     The copy is a store of its own. It uses hard links where it can.
     """
-    from statecache.maintain import snapshot as library
+    from statecache.maintain.snapshot import snapshot
 
     [target] = as_paths([folder])
-    made = library.snapshot(
-        call.store, target, call.overrides, call.reporter, with_models=with_models
-    )
+    made = snapshot(call.store, target, call.overrides, call.reporter, with_models=with_models)
     contents = f"{counted(made.chunks, 'chunk')}, {human_bytes(made.bytes)}"
     call.report(made, lambda _: say(f"wrote {safe_name(made.store)}: {contents}"))

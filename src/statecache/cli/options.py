@@ -19,12 +19,12 @@ from statecache.settings import (
     QUESTION_SETTINGS,
     SETTING_NAMES,
     SPECS,
-    Overrides,
     Settings,
     choices_of,
     flag_name,
     type_of,
 )
+from statecache.settings.overrides import Overrides
 from statecache.store.location import locate, named_store
 
 if TYPE_CHECKING:

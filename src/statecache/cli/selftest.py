@@ -12,7 +12,8 @@ from statecache.cli.options import ENCODING, ENGINE, Call, command
 from statecache.cli.terminal import print_json, print_table, say, short_commits, styled
 from statecache.errors import DownloadError, Exit
 from statecache.progress import Reporter
-from statecache.settings import BUILTIN, NO_EMBEDDER, Overrides
+from statecache.settings import BUILTIN, NO_EMBEDDER
+from statecache.settings.overrides import Overrides
 
 DOCUMENTS = Path(__file__).parents[1] / "assets" / "demo"
 # A fact, a how-to, a "no", and one that the documents do not answer.

@@ -11,18 +11,17 @@ import numpy as np
 from statecache import kernels
 from statecache.arrays import Floats
 from statecache.codec.calibration import Calibration, Coded
-from statecache.codec.fixed import PACKERS
 from statecache.errors import ModelError
 from statecache.model.state import KVCache, KVSegment, Packed, Recurrent, State, weighed
 
-CODECS = tuple(PACKERS)
-Codec = str | Calibration  # one of those, or what `auto` has come to
+Codec = str | Calibration  # a name in PACKERS, or the calibration of `auto`
 
 KV_PARTS = ("keys", "values")
 NOT_FINITE = (
     "the model produced a state that is not finite, and it was not stored: "
     "try --precision fp32, or check the model's weights"
 )
+FP16_PEAK = 2.0**15  # a matrix's largest value is scaled to this, as fp16 ends at 65,504
 
 
 def pack(state: State, codec: Codec, threads: int = 1) -> Packed:
@@ -52,12 +51,6 @@ def pack_parts(parts: Packed, codec: Codec, threads: int = 1) -> dict[str, np.nd
     return {name: np.ascontiguousarray(part) for name, part in packed.items()}
 
 
-def unpack(packed: Packed) -> State:
-    packed = decoded(packed)
-    parts = (part for part in (*Recurrent._fields, *KV_PARTS) if part in packed)
-    return viewed({part: unpack_part(packed, part) for part in parts})
-
-
 def unpacked(state: State) -> State:
     """A copy, with its KV segments in float32."""
     recurrent, (segments, position) = state
@@ -70,7 +63,7 @@ def unpacked(state: State) -> State:
 
 
 def viewed(exact: Packed) -> State:
-    """The same for the codec fp32, with no copy."""
+    """A state that shares the arrays of one packed in fp32."""
     recurrent = Recurrent(*map(exact.__getitem__, Recurrent._fields)) if "ssm" in exact else None
     if "keys" not in exact:
         return State(recurrent)
@@ -117,3 +110,29 @@ def weighted_sum(part: str, weights: Floats, states: Sequence[Packed], threads: 
     for weight, state in zip(weights, states, strict=True):
         total += weighed(unpack_part(state, part), weight)
     return total
+
+
+def _fp32(part: str, values: Floats, threads: int) -> Packed:
+    return {part: values}
+
+
+def _fp16(part: str, values: Floats, threads: int) -> Packed:
+    """With a scale for each matrix, so that no value overflows."""
+    peak = np.abs(values).max(axis=(-2, -1), keepdims=True, initial=1e-30)
+    scale = peak / np.float32(FP16_PEAK)
+    return {part: (values / scale).astype(np.float16), f"{part}_scale": scale}
+
+
+def _int8(part: str, values: Floats, threads: int) -> Packed:
+    """With a scale for each layer, head and channel."""
+    if part == "conv":  # which is small
+        return _fp16(part, values, threads)
+    ints, scale = kernels.quantize(values, threads)
+    return {part: ints, f"{part}_scale": scale}
+
+
+# The codecs that need no calibration, each also named in `settings.CodecName`.
+# A packer takes matrices, (..., rows, columns), and gives an array like them, named `part`, in
+# float32, float16 or int8. It may add a float32 `<part>_scale` to multiply by, of (..., 1, columns)
+# or (..., 1, 1). A value that is not finite must spoil a float32 array.
+PACKERS = {"fp32": _fp32, "fp16": _fp16, "int8": _int8}

@@ -13,7 +13,7 @@ That is attention to d_state more tokens, with keys W_C, values unit·S/z and bi
 attention kernels serve. The array API lets training differentiate the functions that `query` runs.
 """
 
-from statecache.compose.weights import Array, namespace
+from statecache.arrays import Array, namespace, softmax
 from statecache.model.reader import HeadMemory
 
 LEAST_COUNT = 1e-6  # a column with less is empty
@@ -23,9 +23,7 @@ UNSEEN = -1e4  # the bias of such a column
 def chunk_state(memory: HeadMemory[Array], keys: Array, values: Array) -> tuple[Array, Array]:
     """From a zero state and (heads, tokens, head_dim), to the state and the log of its decay."""
     xp = namespace(keys)
-    scores = keys @ memory.W_B + memory.B_bias[:, None]
-    B = xp.exp(scores - xp.max(scores, axis=-1, keepdims=True))
-    B = B / xp.sum(B, axis=-1, keepdims=True)
+    B = softmax(keys @ memory.W_B + memory.B_bias[:, None])
     x = values / memory.unit[:, None, None]
     step = (x @ memory.w_dt[..., None])[..., 0] + memory.dt_bias[:, None]
     dt = xp.logaddexp(step, xp.zeros_like(step))

@@ -1,7 +1,10 @@
 """The ways to compose states: PICASO (arXiv 2502.17605) and souping (arXiv 2505.24033).
 
-To add one, give it an entry in `METHODS` and a name in `settings.MethodName`. Chunks lie along the
-first axis, and `a` holds their decays (compose/weights.py).
+To add one, give it an entry in `METHODS` and a name in `settings.MethodName`.
+
+Chunks lie along the first axis, the most relevant last, and `a` holds their decays. The weights use
+the array API, so training differentiates the same functions that `query` runs. No formula divides
+by a decay, which on a fast head is exactly 0.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,19 +13,38 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from statecache.arrays import Floats
+from statecache.arrays import Array, Floats, namespace
 from statecache.codec.packing import segment_in, unpack_part
 from statecache.compose.sets import join
-from statecache.compose.weights import (
-    Array,
-    Weigh,
-    namespace,
-    products_after,
-    products_before,
-    with_relevance,
-)
 from statecache.model.state import KVCache, KVSegment, Packed
 from statecache.settings import TEXT_METHODS
+
+# From log decays, (chunks, ..., layers, heads), and from relevance that sums to 1, (chunks, ...),
+# to w in S = P + Σ w_k·(F_k - P), shaped like the first.
+Weigh = Callable[[Array, Array], Array]
+
+
+def with_relevance(from_decays: Callable[[Array], Array]) -> Weigh:
+    """A chunk that is less relevant than the best both writes less and erases less.
+
+    Equal relevance gives the paper's weights, and one-hot relevance that chunk's own state.
+    """
+
+    def weigh(log_decay: Array, relevance: Array) -> Array:
+        xp, relevance = namespace(log_decay), relevance[..., None, None]
+        presence = relevance / xp.max(relevance, axis=0)
+        return presence * from_decays(1 - presence * (1 - xp.exp(log_decay)))
+
+    return weigh
+
+
+def products_before(a: Array) -> Array:
+    return namespace(a).cumulative_prod(a, axis=0, include_initial=True)[:-1]
+
+
+def products_after(a: Array) -> Array:
+    xp = namespace(a)
+    return xp.flip(products_before(xp.flip(a, axis=0)), axis=0)
 
 
 class Method(NamedTuple):

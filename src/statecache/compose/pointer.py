@@ -7,7 +7,7 @@ turns that into a logit for each. The array API lets training differentiate it.
 
 from typing import NamedTuple
 
-from statecache.compose.weights import Array, namespace
+from statecache.arrays import Array, namespace
 from statecache.model.reader import Pointer
 
 STATISTICS = 6  # three of a region's attention, and the same of its chunk's

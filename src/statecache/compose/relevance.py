@@ -4,7 +4,7 @@ The learned kinds are those of weighted state souping (Tong et al., 2026). Chunk
 first axis, and the array API lets training differentiate the very functions that `query` runs.
 """
 
-from statecache.compose.weights import Array, namespace
+from statecache.arrays import Array, namespace
 from statecache.model.weigher import Router
 
 LEAST_LOG_RELEVANCE = -40.0  # so that any subset can still be scaled to sum to 1

@@ -60,6 +60,14 @@ _SENTENCE_END = re.compile("|".join((_PARAGRAPH, _HARD_BREAK, _SENTENCE, r"^#{1,
 _OPENING = re.compile(r"(?::|(?<=\n\n)[*`_]{0,2}\w[^\n:]{0,60}(?<![.!?。])(?=\n\n))(\n\s*)")
 _SPACE = re.compile(r"\s*")
 
+WHOLE_CHARS = 1_000_000
+PART_CHARS = 250_000
+# The strongest first. Each ends where the next part would begin.
+_PART_BOUNDARIES = (
+    *(rf"\n\n(?={'#' * level} )" for level in (1, 2, 3)),
+    *(r"\n\n(?=\S)", r"\n", r"[.!?]\s|。", r"\s"),
+)
+
 
 class Piece(NamedTuple):
     """A chunk: a span of the text, and what it stands under."""
@@ -228,3 +236,26 @@ def _are_within(positions: NDArray[np.int64], spans: Sequence[Span]) -> NDArray[
     """Whether each is after the start of some span, and not after its end."""
     starts, ends = np.sort(np.array(spans, np.int64).reshape(-1, 2), axis=0).T
     return np.greater(np.searchsorted(starts, positions), np.searchsorted(ends, positions))
+
+
+def part_spans(text: str) -> Iterator[Span]:
+    """A very long text is chunked a part at a time, so that a run can stop between two.
+
+    As with chunks, hashes choose where the parts end, so that an edit moves few.
+    """
+    start = 0
+    while len(text) > WHOLE_CHARS and len(text) - start > PART_CHARS:
+        end = _part_end(text, start + PART_CHARS // 2, start + PART_CHARS)
+        yield start, end
+        start = end
+    yield start, len(text)
+
+
+def _part_end(text: str, first: int, last: int) -> int:
+    for pattern in _PART_BOUNDARIES:
+        if ends := [match.end() for match in re.compile(pattern).finditer(text, first, last)]:
+            return min(
+                ends,
+                key=lambda at: xxhash.xxh3_64_digest(text[at - HASHED_CHARS : at].encode()),
+            )
+    return last

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from statecache.arrays import Floats
-from statecache.decode.generate import Place, log_softmax
+from statecache.arrays import Floats, log_softmax
+from statecache.decode.generate import Place
 from statecache.decode.span import Quotable, Start
 from statecache.engine.interface import Stream
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from statecache.arrays import Floats
+from statecache.arrays import Floats, log_softmax
 from statecache.engine.interface import Stream
 from statecache.model.tokenizer import Tokenizer
 
@@ -40,12 +40,6 @@ class Decoder(Protocol):
 class Generated(NamedTuple):
     tokens: list[int]
     logprob: float  # of this very answer
-
-
-def log_softmax(logits: Floats) -> Floats:
-    shifted: Floats = logits - logits.max(-1, keepdims=True)
-    shifted -= np.log(np.exp(shifted).sum(-1, keepdims=True))
-    return shifted
 
 
 def sampler(temperature: float, seed: int | None) -> Callable[[Floats], Floats] | None:

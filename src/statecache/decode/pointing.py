@@ -10,11 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from statecache.arrays import Floats, Tokens
+from statecache.arrays import Floats, Tokens, log_softmax
 from statecache.compose.pointer import FORMS, POINTING_TOKENS, opinion, region_logits
 from statecache.corpus.chunker import Span
 from statecache.decode.confidence import Evidence
-from statecache.decode.generate import log_softmax
 from statecache.decode.sentences import list_around, quotation, regions_of, sentences_of
 from statecache.engine.hybrid import HybridStream
 from statecache.engine.interface import Stream

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from statecache.answer import Quote
+from statecache.arrays import log_softmax
 from statecache.decode.confidence import Evidence, sigmoid
-from statecache.decode.generate import log_softmax, sampler
+from statecache.decode.generate import sampler
 from statecache.decode.pointing import Candidate, Pointed, point
 from statecache.decode.reply import NOT_FINITE, Replier, Reply
 from statecache.engine.hybrid import HybridStream

@@ -9,14 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from statecache.answer import Quote
-from statecache.arrays import Floats, Tokens
-from statecache.compose.unmixing import token_masses
+from statecache.arrays import Floats, Tokens, log_softmax
 from statecache.corpus.chunker import sentence_spans
 from statecache.decode.beam import LOOKAHEAD, Beam, consensus
 from statecache.decode.confidence import calibrated
-from statecache.decode.generate import Decoder, FreeDecoder, Place, generate, log_softmax, sampler
+from statecache.decode.generate import Decoder, FreeDecoder, Place, generate, sampler
 from statecache.decode.span import Quotable, SpanDecoder, echo_penalties, penalised
-from statecache.decode.unmixing import UnmixedStream, Unmixer
+from statecache.decode.unmixing import UnmixedStream, Unmixer, token_masses
 from statecache.engine.interface import Stream
 from statecache.errors import ModelError
 from statecache.model.folder import Model

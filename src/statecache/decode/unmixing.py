@@ -1,15 +1,40 @@
-"""A stream whose logits are rid of their crosstalk (compose/unmixing.py)."""
+"""A stream whose logits are rid of their crosstalk (decode/unmixing.py)."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from statecache.arrays import Floats, Tokens
-from statecache.compose.unmixing import scales, spreads
+from statecache.arrays import Array, Floats, Tokens, namespace
 from statecache.engine.interface import Stream
+
+# A token's score is a sum over its places, and only one of those is the answer. So it is divided by
+# a power of their count, between the sum (0) and the mean (1).
+AVERAGING = 0.75
+GAIN = 3.0  # the final norm bounds the logits, which a sure choice must be able to exceed
+LEAST_MASS = 1e-6  # 0 pads
+
+
+def token_masses(chunks: Sequence[Sequence[int]], presence: Sequence[float]) -> dict[int, float]:
+    """Each token's places, a place counting as much as its chunk is present in the state."""
+    masses: dict[int, float] = {}
+    for tokens, share in zip(chunks, presence, strict=True):
+        for token in tokens:
+            masses[token] = masses.get(token, 0.0) + share
+    return masses
+
+
+def spreads(mass: Array) -> Array:
+    """R: a token of little mass is expected to add little."""
+    xp = namespace(mass)
+    return xp.sqrt(mass * xp.clip(mass, max=1))
+
+
+def scales(mass: Array) -> Array:
+    """From s to what decoding takes for logits."""
+    return GAIN / namespace(mass).clip(mass, min=LEAST_MASS) ** AVERAGING
 
 
 class Unmixer:

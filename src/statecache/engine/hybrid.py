@@ -11,7 +11,7 @@ from functools import cached_property
 
 import numpy as np
 
-from statecache.arrays import Floats, Tokens
+from statecache.arrays import Floats, Tokens, softmax
 from statecache.codec.packing import KV_PARTS, Codec, pack, unpack_part
 from statecache.compose.head_states import as_tokens, chunk_state, rotated
 from statecache.compose.mixing import Composed, add_up
@@ -143,7 +143,5 @@ class HybridStream:
         keys = np.concatenate(
             [kept(unpack_part(segment.parts, "keys")) for segment in self._segments], 1
         )
-        scores = asking @ keys.mT[:, None]
-        attention = np.exp(scores - scores.max(-1, keepdims=True))
-        attention /= attention.sum(-1, keepdims=True)
+        attention = softmax(asking @ keys.mT[:, None])
         return logits, attention.reshape(-1, *attention.shape[2:])

@@ -22,7 +22,7 @@ from statecache.progress import SILENT, Reporter
 from statecache.query.query import Answerer
 from statecache.sample import sample_questions
 from statecache.session import Session
-from statecache.settings import Overrides
+from statecache.settings.overrides import Overrides
 from statecache.store.store import Store
 
 MIN_CHUNKS = 8

@@ -10,6 +10,7 @@ from statistics import mode
 import numpy as np
 
 from statecache.arrays import Tokens
+from statecache.decode.reply import NOT_FINITE
 from statecache.engine.chunk_encoder import ChunkEncoder
 from statecache.engine.interface import Reading, Stream
 from statecache.errors import ModelError
@@ -87,7 +88,7 @@ class Evaluator:
         encoding_s = self._states.seconds - encoding_s
         outcome.latency_ms = 1000 * (time.perf_counter() - started - encoding_s)
         if not all(map(math.isfinite, outcome.scores.values())):
-            raise ModelError("the model's output is not finite: try --precision fp32")
+            raise ModelError(NOT_FINITE)
 
         chunks = [each.hit.chunk for each in ranked]
         outcome.chunks = len(chunks)

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from statecache.eval.results import Evaluation, Outcome
-from statecache.files import atomic_write
+from statecache.files import atomic_write, write_file
 from statecache.progress import Reporter
 from statecache.store.config import OF_CODEC
 
@@ -28,8 +28,7 @@ def export(
     outcomes: Sequence[Sequence[Outcome]],
     reporter: Reporter,
 ) -> None:
-    with atomic_write(folder / f"{name}.json") as file:
-        file.write(msgspec.json.format(msgspec.json.encode(table)) + b"\n")
+    write_file(folder / f"{name}.json", msgspec.json.format(msgspec.json.encode(table)) + b"\n")
     _write_csv(folder / f"{name}.csv", msgspec.to_builtins(table.rows))
     examples = [
         {"settings": {key: row.settings[key] for key in table.varied}}
@@ -50,8 +49,8 @@ def _write_csv(path: Path, records: Sequence[dict[str, Any]]) -> None:
     writer = csv.DictWriter(text, dict.fromkeys(name for row in rows for name in row))
     writer.writeheader()
     writer.writerows(rows)
-    with atomic_write(path) as file:  # without a BOM, Excel takes UTF-8 for its own code page
-        file.write(text.getvalue().encode("utf-8-sig", "backslashreplace"))
+    # Without a BOM, Excel takes UTF-8 for its own code page.
+    write_file(path, text.getvalue().encode("utf-8-sig", "backslashreplace"))
 
 
 def _cells(record: dict[str, Any]) -> Iterator[tuple[str, object]]:

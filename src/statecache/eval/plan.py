@@ -24,11 +24,9 @@ from statecache.settings import (
     RUN_SETTINGS,
     SETTING_NAMES,
     TEXT_METHODS,
-    Overrides,
     Values,
-    check_settings,
-    read_toml,
 )
+from statecache.settings.overrides import Overrides, check_settings, read_toml
 
 _TEMPORARY_STORE = {"path": None, "on_miss": "encode"}  # whatever the user's settings say
 _NO_CONTEXT = {"compose": "none", "decode": "free", "k": 0}

@@ -18,8 +18,7 @@ from statecache.eval.plan import RETRIEVAL_SETTINGS, Plan, Variant
 from statecache.eval.records import write_texts
 from statecache.eval.results import Evaluation, Outcome, Row, paired_difference
 from statecache.eval.tasks.task import Dataset, RetrievalTask, Sampler, Task
-from statecache.ingest.encode import encode
-from statecache.ingest.options import Options
+from statecache.ingest.encode import Options, encode
 from statecache.ingest.store_config import new_config
 from statecache.progress import Reporter
 from statecache.query.select import Selector

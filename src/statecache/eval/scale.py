@@ -16,13 +16,13 @@ from statecache.corpus.patterns import Rules
 from statecache.errors import InputError, UsageError
 from statecache.eval.synthetic import SyntheticCorpus
 from statecache.eval.timing import STATECACHE, Run, Stats, run
-from statecache.ingest.encode import encode
-from statecache.ingest.options import Options
+from statecache.ingest.encode import Options, encode
 from statecache.progress import Reporter
 from statecache.retrieve.embedder import Embedder
 from statecache.retrieve.hybrid import CANDIDATES
 from statecache.session import Session
-from statecache.settings import NO_EMBEDDER, Overrides
+from statecache.settings import NO_EMBEDDER
+from statecache.settings.overrides import Overrides
 from statecache.store.bm25 import Bm25
 from statecache.store.indexes import ALL_IDS
 from statecache.store.nearest import windows_of

@@ -18,7 +18,7 @@ from statecache.model.folder import CALIBRATION_FILE
 from statecache.model.state import zero_state
 from statecache.progress import Reporter, human_bytes
 from statecache.session import Session
-from statecache.settings import Overrides
+from statecache.settings.overrides import Overrides
 from statecache.store.calibrations import SAMPLE_TEXTS, Origin
 from statecache.store.shard_files import size_of
 from statecache.store.store import Store

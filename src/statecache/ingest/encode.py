@@ -4,17 +4,20 @@ Each step commits as it goes, so `query` works early and after Ctrl-C. A step im
 only when it has work, so a run with nothing to do loads neither numpy nor a model.
 """
 
+import math
 import os
 import shlex
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
+from statecache.corpus.patterns import Rules
 from statecache.corpus.sandbox import Sandbox
 from statecache.corpus.walk import absolute
 from statecache.errors import DamagedStoreError, InputError
@@ -29,19 +32,45 @@ from statecache.ingest.compact import (
 )
 from statecache.ingest.left_out import LeftOut, LeftOutCounter
 from statecache.ingest.load import DocumentCounts, FileLoader
-from statecache.ingest.options import Options, refuse_early
-from statecache.ingest.sources import Scope, keep_piped
+from statecache.ingest.sources import Scope, keep_piped, require_text
 from statecache.ingest.sync import Failure, Sync
 from statecache.progress import Reporter, counted, human_bytes
 from statecache.session import Session
-from statecache.settings import Overrides
+from statecache.settings import ENGINE_CHOICES
+from statecache.settings.overrides import Overrides
 from statecache.store.config import StoreConfig
-from statecache.store.location import has_store
+from statecache.store.location import has_store, require_store
 from statecache.store.shards import Pending
 from statecache.store.store import Originals, Store
 
 if TYPE_CHECKING:
     from statecache.ingest.workers import Workers
+
+
+@dataclass(frozen=True)
+class Options:
+    """How one `encode` goes. docs/reference.md has the flags that these stand for."""
+
+    rules: Rules = field(default_factory=Rules)  # remembered with the sources that are named
+    standing_rules: Rules = field(default_factory=Rules)  # remembered for them all
+    max_state_bytes: int | None = None
+    max_time_s: float = math.inf
+    wait_s: float = 0.0
+    spool: Path | None = None  # what came from stdin
+    rebuild: bool = False
+    dry_run: bool = False
+    stamp: Path | None = None
+    workers: "Workers | None" = None  # in place of this process or the cluster
+
+    @classmethod
+    def of(cls, overrides: Overrides, **others: Any) -> "Options":
+        settings = overrides.resolve()
+        flagged, standing = (
+            Rules(*map(values.get, Rules.__struct_fields__))
+            for values in (overrides.flags, overrides.standing)
+        )
+        limits = settings.max_state_size, settings.max_time, settings.wait
+        return cls(flagged, standing, *limits, **others)
 
 
 class ChunkCounts(msgspec.Struct):
@@ -80,7 +109,7 @@ def encode(
     budget = Budget(options.max_time_s)
     with ExitStack() as stack:
         sandbox = stack.enter_context(closing(Sandbox()))
-        will_read = refuse_early(folder, sources, overrides, reporter, options, sandbox)
+        will_read = _check_arguments(folder, sources, overrides, reporter, options, sandbox)
         store = stack.enter_context(_opened(folder, overrides, reporter, options))
         session = Session(store, overrides)
         session.check_and_remember(reporter.warn, will_read=will_read)
@@ -281,3 +310,41 @@ def _out_of_reach(paths: Sequence[Path], store: Path) -> str:
         f"{', '.join(map(how_absent, paths))}. The documents were kept: bring it back, or forget "
         f"it with `statecache rm {shlex.join(map(str, paths))} --store {shlex.quote(str(store))}`"
     )
+
+
+def _check_arguments(
+    folder: Path,
+    sources: Sequence[Path],
+    overrides: Overrides,
+    reporter: Reporter,
+    options: Options,
+    sandbox: Sandbox,
+) -> bool:
+    """Before the store is made or changed. Returns whether there is a new source to read."""
+    options.rules.within(options.standing_rules).check()
+    if options.stamp and not options.stamp.parent.is_dir():
+        raise InputError(f"the folder of --stamp {options.stamp} does not exist: make it")
+    if address := overrides.resolve().ray:
+        from statecache.ingest.cluster import check_address
+
+        check_address(address)
+    else:
+        overrides.forbid("workers", because="without --ray")
+    is_new = not has_store(folder)
+    if is_new or options.rebuild or any(name in overrides for name in ENGINE_CHOICES):
+        from statecache.engine.plan import plan_engine
+
+        plan_engine(overrides.resolve())
+    named = [*sources, *filter(None, [options.spool])]
+    if not named:
+        require_store(folder)
+        return False
+    known: set[Path] = set()
+    remembered = Rules()
+    if not is_new:
+        with Store.reading(folder, reporter.warn) as store, store.transaction():
+            known = {source.path for source in store.sources.all()}
+            remembered = Scope(store.sources).reading_at(named[0])
+    if has_new := not known.issuperset(named):
+        require_text(named, options.rules.within(options.standing_rules.over(remembered)), sandbox)
+    return has_new

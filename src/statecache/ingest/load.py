@@ -9,7 +9,6 @@ from typing import NamedTuple
 import msgspec
 
 from statecache.corpus.contents import Document, Problem
-from statecache.corpus.parts import part_spans
 from statecache.corpus.patterns import Rules
 from statecache.corpus.readers import Kind
 from statecache.corpus.sandbox import GaveUp, Job, ReaderFailed, Sandbox
@@ -236,6 +235,8 @@ def _has_same_bytes(location: Path, seen: str, known: File) -> bool:
 
 def _parts(document: Document) -> Iterator[Part]:
     """No chunk crosses a part's end."""
+    from statecache.corpus.chunker import part_spans
+
     pages = enumerate(document.text.split("\f"), 1) if document.paged else ()
     for page, text in pages or [(None, document.text)]:
         lines = 0

@@ -14,13 +14,11 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from statecache.arrays import Floats, Tokens
+from statecache.arrays import Floats, Tokens, log_softmax
 from statecache.codec.calibration import Calibration, Coded
 from statecache.codec.packing import pack, viewed
 from statecache.codec.survey import TINY, Moments, Survey, allot, expected_loss
-from statecache.compose.unmixing import token_masses
-from statecache.decode.generate import log_softmax
-from statecache.decode.unmixing import Unmixer
+from statecache.decode.unmixing import Unmixer, token_masses
 from statecache.engine.chunk_encoder import ChunkEncoder
 from statecache.model.state import KVCache, Recurrent, State
 from statecache.progress import Advance, Reporter

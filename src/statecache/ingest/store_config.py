@@ -14,7 +14,8 @@ from statecache.model.state import require_room, zero_state
 from statecache.model.tokenizer import Prompts
 from statecache.retrieve.embedder import find_embedder
 from statecache.session import pin
-from statecache.settings import ENGINE_CHOICES, NO_EMBEDDER, PACKAGED_MODELS, Overrides, Settings
+from statecache.settings import ENGINE_CHOICES, NO_EMBEDDER, PACKAGED_MODELS, Settings
+from statecache.settings.overrides import Overrides
 from statecache.store.config import OF_CODEC, OF_READING, Pinned, StoreConfig
 from statecache.store.shard_files import size_of
 from statecache.store.store import Originals, Store

@@ -50,9 +50,7 @@ def list_files(folder: Path, glob: str | None, reporter: Reporter) -> list[Liste
     with Store.reading(folder, reporter.warn) as store, store.transaction():
         files = store.chunks.files()
         if glob is not None and not (files := _matching(files, glob)):
-            from statecache.store.ids import why_unmatched  # which imports numpy
-
-            reporter.warn(f"no document matches {glob}: {why_unmatched(store.catalog, glob)}")
+            reporter.warn(f"no document matches {glob}: {store.chunks.why_unmatched(glob)}")
     return [
         ListedFile(*origin[:2], documents, chunks, states, origin.is_stale(), problem)
         for _, origin, problem, documents, chunks, states in files

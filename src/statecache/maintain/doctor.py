@@ -9,8 +9,8 @@ import msgspec
 import numpy as np
 
 from statecache import __version__, kernels
+from statecache.arrays import log_softmax
 from statecache.cache import cache_folder
-from statecache.decode.generate import log_softmax
 from statecache.engine.chunk_encoder import ChunkEncoder
 from statecache.engine.hybrid import HybridEngine
 from statecache.engine.plan import Plan, plan_engine
@@ -20,7 +20,7 @@ from statecache.progress import SILENT
 from statecache.retrieve.embedder import Embedder
 from statecache.sample import sample_questions
 from statecache.session import Session
-from statecache.settings import Overrides
+from statecache.settings.overrides import Overrides
 from statecache.store.location import has_store
 from statecache.store.store import Store
 

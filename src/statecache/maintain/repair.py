@@ -12,7 +12,8 @@ from statecache.ingest.compact import merge_shards
 from statecache.ingest.encode import embed_and_encode
 from statecache.progress import Reporter
 from statecache.session import Session
-from statecache.settings import PACKAGED_MODELS, Overrides
+from statecache.settings import PACKAGED_MODELS
+from statecache.settings.overrides import Overrides
 from statecache.store.catalog import START_AFRESH, DamagedCatalogError
 from statecache.store.check import Findings, examine, mend_catalog
 from statecache.store.inventory import Listed

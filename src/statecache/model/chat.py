@@ -6,7 +6,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from statecache.cache import cached_file
+from statecache.cache import cached_bytes
 from statecache.errors import ModelError
 from statecache.files import digest
 from statecache.settings import SETTINGS_FILE, Values
@@ -32,8 +32,7 @@ class Chat(NamedTuple):
     def frame(self) -> Values:
         """The chunks open the user's turn, so all that precedes them is the shared prefix."""
         name = f"chats/{digest(self.template, self.tokens)}"  # importing Jinja would slow a query
-        memo = cached_file(name, lambda file: file.write(self._render().encode()))
-        before, after = (memo.read_bytes().decode() if memo else self._render()).split(MESSAGE)
+        before, after = cached_bytes(name, lambda: self._render().encode()).decode().split(MESSAGE)
         choices = "{context}Question: {question}\n\nChoices:\n{options}"
         return {
             "prefix": before,

@@ -26,7 +26,8 @@ from statecache.model.weights import (
     serialise,
     weight_files,
 )
-from statecache.settings import PACKAGED_MODELS, SETTINGS_FILE, Values, as_toml, own_settings
+from statecache.settings import PACKAGED_MODELS, SETTINGS_FILE, Values
+from statecache.settings.overrides import as_toml, own_settings
 
 ASSETS = Path(__file__).parents[1] / "assets"
 CONFIG_FILE = "config.json"

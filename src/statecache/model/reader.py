@@ -28,7 +28,8 @@ from statecache.model.config import Config, identity
 from statecache.model.layers import Hybrid
 from statecache.model.state import Array
 from statecache.model.weights import Weights
-from statecache.settings import SETTINGS_FILE, Values, as_toml
+from statecache.settings import SETTINGS_FILE, Values
+from statecache.settings.overrides import as_toml
 
 DESCRIPTION_FILE, TENSORS_FILE = READER_FILES = "reader.json", "reader.safetensors"
 # Matrices of a block that take the same input lie one above the other, and share one adapter.

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 
 from statecache.arrays import Floats
 from statecache.errors import ModelError
-from statecache.files import atomic_write
+from statecache.files import write_file
 from statecache.model.state import Array
 
 WEIGHER_FILE = "weigher.safetensors"
@@ -70,5 +70,4 @@ def write_weigher(folder: Path, weigher: Weigher) -> None:
         (folder / WEIGHER_FILE).unlink(missing_ok=True)
         return
     arrays = {name: np.array(tensor, np.float32, order="C") for name, tensor in tensors.items()}
-    with atomic_write(folder / WEIGHER_FILE) as file:
-        file.write(safetensors.numpy.save(arrays))
+    write_file(folder / WEIGHER_FILE, safetensors.numpy.save(arrays))

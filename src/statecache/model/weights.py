@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -19,13 +19,13 @@ from statecache.errors import ModelError, needing_extra
 from statecache.files import digest, file_digest
 from statecache.model.config import EMBEDDINGS, HEAD, Config
 from statecache.model.families import stored_names
-from statecache.settings import own_settings
+from statecache.settings.overrides import own_settings
+from statecache.store.shard_files import safetensors_pieces
 
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 PICKLE_FILE = "pytorch_model.bin"
 IDLE_BUFFERS = ("rotary_emb.inv_freq",)  # which old releases of transformers saved
-STORED_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}  # as safetensors names them
 
 Readers = dict[str, Callable[[], NDArray[Any]]]
 
@@ -58,7 +58,7 @@ class Weights:
 
     @cached_property
     def is_unmixed(self) -> bool:
-        """Whether the model was trained to have its logits unmixed (compose/unmixing.py)."""
+        """Whether the model was trained to have its logits unmixed (decode/unmixing.py)."""
         return bool(own_settings(self.folder).get("unmix"))
 
     @cached_property
@@ -155,24 +155,11 @@ def _open_safetensors(path: Path) -> Readers:
 def _open_pickle(path: Path) -> Readers:
     """Convert once, so that later runs need neither torch nor pickle."""
     name = f"converted/{cached_digest([path], partial(file_digest, path))}.safetensors"
-    if converted := cached_file(name, lambda file: _write_safetensors(file, _unpickle(path))):
+    if converted := cached_file(
+        name, lambda file: file.writelines(safetensors_pieces(_unpickle(path))[0])
+    ):
         return _open_safetensors(converted)
     return {name: tensor.view for name, tensor in _unpickle(path).items()}
-
-
-def _write_safetensors(file: BinaryIO, tensors: Mapping[str, NDArray[Any]]) -> None:
-    """A tensor at a time: to write to an open file, the library would copy them all twice."""
-    names = sorted(tensors, key=lambda name: -tensors[name].itemsize)  # so that all are aligned
-    header, start = {}, 0
-    for name in names:
-        tensor = tensors[name]
-        kind, offsets = STORED_TYPES[tensor.dtype.name], (start, start := start + tensor.nbytes)
-        header[name] = {"dtype": kind, "shape": tensor.shape, "data_offsets": offsets}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    file.write(len(text).to_bytes(8, "little") + text)
-    for name in names:
-        file.write(tensors[name].ravel().view(np.uint8).data)
 
 
 def _unpickle(path: Path) -> dict[str, NDArray[Any]]:

@@ -10,16 +10,17 @@ import msgspec
 import numpy as np
 
 from statecache.answer import check_question
-from statecache.arrays import Floats, Tokens
+from statecache.arrays import Floats, Tokens, log_softmax
 from statecache.compose.sets import Arranged, Scheme, arrange
-from statecache.decode.generate import log_softmax
+from statecache.decode.reply import NOT_FINITE
 from statecache.engine.chunk_encoder import ChunkEncoder
 from statecache.errors import ModelError, UsageError
 from statecache.model.folder import Model, find_model
 from statecache.model.state import require_room
 from statecache.progress import Reporter
 from statecache.session import Session
-from statecache.settings import Overrides, Settings
+from statecache.settings import Settings
+from statecache.settings.overrides import Overrides
 from statecache.store.location import has_store
 from statecache.store.store import Store
 
@@ -122,7 +123,7 @@ class Chooser:
         prompts = [self._prompts.arrange(question, order, order, context) for order in orders]
         likelihoods = cast("TorchEngine", self._encoder.engine).likelihoods(prompts)
         if not np.isfinite(likelihoods).all():
-            raise ModelError("the model's output is not finite: try --precision fp32")
+            raise ModelError(NOT_FINITE)
         return [*map(log_softmax, likelihoods)]
 
 

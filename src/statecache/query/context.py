@@ -6,11 +6,10 @@ from itertools import chain
 import numpy as np
 
 from statecache.answer import Attribution
-from statecache.arrays import Tokens
+from statecache.arrays import Tokens, log_softmax
 from statecache.codec.packing import unpacked
 from statecache.compose.methods import method_named
 from statecache.compose.mixing import Composed, add_up, compose, equalised
-from statecache.decode.generate import log_softmax
 from statecache.engine.chunk_encoder import ChunkEncoder
 from statecache.engine.interface import Stream
 from statecache.model.state import State, require_room, zero_state

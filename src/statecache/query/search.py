@@ -8,7 +8,6 @@ from statecache.progress import Reporter, counted
 from statecache.retrieve.hybrid import Hit, best_chunks
 from statecache.session import Session
 from statecache.settings import NO_RERANKER, Settings
-from statecache.store.ids import texts_under, why_unmatched
 
 WEAK_COSINE = 0.2
 
@@ -77,6 +76,6 @@ class Searcher:
 
     def _why_no_hits(self) -> str:
         glob = self._settings.path
-        if glob is not None and not len(texts_under(self._store.catalog, glob)):
-            return f"no document matches --path {glob}: {why_unmatched(self._store.catalog, glob)}"
+        if glob is not None and not len(self._store.chunks.texts_under(glob)):
+            return f"no document matches --path {glob}: {self._store.chunks.why_unmatched(glob)}"
         return "no chunk matches the question: try other words, or encode more text"

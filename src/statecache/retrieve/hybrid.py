@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from statecache.arrays import Floats
+from statecache.arrays import Floats, Ids
 from statecache.store.bm25 import Bm25, texts_naming
 from statecache.store.chunks import Chunk
-from statecache.store.ids import Ids, texts_under
 from statecache.store.store import Store
 
 COSINE_WEIGHT = 20.0  # puts a cosine on BM25's scale; the sum beats fusing the two rankings
@@ -44,7 +43,7 @@ def best_chunks(
     if among is not None:
         wanted = _as_ids(among)
     elif path_glob is not None:
-        wanted = texts_under(store.catalog, path_glob)
+        wanted = store.chunks.texts_under(path_glob)
     limit, by_words = k + CANDIDATES, Bm25(store.catalog, words or "")
     bm25 = by_words.best(limit, wanted)
     named = texts_naming(store.catalog, words or "", wanted)

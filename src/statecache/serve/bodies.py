@@ -10,7 +10,8 @@ from starlette.responses import Response
 
 from statecache.errors import StatecacheError, UsageError
 from statecache.serve.protocol import MOST, STATUSES
-from statecache.settings import SETTING_NAMES, check_settings
+from statecache.settings import SETTING_NAMES
+from statecache.settings.overrides import check_settings
 
 Kind = TypeVar("Kind")
 

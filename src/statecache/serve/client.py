@@ -16,7 +16,8 @@ from statecache.answer import Answer, Found
 from statecache.errors import ServerError, StatecacheError, UsageError
 from statecache.progress import Reporter
 from statecache.serve import protocol
-from statecache.settings import Overrides, Settings
+from statecache.settings import Settings
+from statecache.settings.overrides import Overrides
 
 Result = TypeVar("Result")
 

@@ -18,8 +18,8 @@ from itertools import groupby
 
 import numpy as np
 
+from statecache.arrays import Ids
 from statecache.store.catalog import Catalog
-from statecache.store.ids import Ids, select_ids
 from statecache.store.words import indexed_text, searchable
 
 EXACT_TEXTS = 50_000
@@ -121,7 +121,7 @@ class Bm25:
             if postings > SEEN_POSTINGS and np.count_nonzero(estimates[wanted]) >= count:
                 break
             if postings > SCORED_POSTINGS:
-                ids = select_ids(self._catalog, f"SELECT rowid AS id {within}", term, *ends)
+                ids = self._catalog.ids(f"SELECT rowid AS id {within}", term, *ends)
                 estimates[ids] += self._idf(term)
             elif rows := self._catalog.rows(f"SELECT rowid, -bm25(words) {within}", term, *ends):
                 scored, scores = zip(*rows, strict=True)

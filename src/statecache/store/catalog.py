@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from statecache.errors import (
     DamagedStoreError,
@@ -18,6 +18,9 @@ from statecache.errors import (
     StatecacheError,
 )
 from statecache.files import bytes_digest
+
+if TYPE_CHECKING:
+    from statecache.arrays import Ids
 
 FORMAT = 2
 APPLICATION_ID = int.from_bytes(b"stca")
@@ -163,6 +166,13 @@ class Catalog:
 
     def value(self, sql: str, *parameters: object) -> Any:
         return next(iter(self.column(sql, *parameters)), None)
+
+    def ids(self, sql: str, *parameters: object) -> "Ids":
+        """The column `id` of a query. It comes as one string, which spares a tuple for each row."""
+        import numpy as np  # `status` should not wait for it
+
+        joined = self.value(f"SELECT group_concat(id) FROM ({sql})", *parameters)
+        return np.fromstring(joined or "", np.int64, sep=",")
 
     def fact(self, name: str) -> Any:
         return json.loads(self.value("SELECT json FROM facts WHERE name = ?", name) or "null")

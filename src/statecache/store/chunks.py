@@ -2,14 +2,18 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from statecache.files import digest, file_digest, signature
 from statecache.store.catalog import DamagedCatalogError, Tables
+
+if TYPE_CHECKING:
+    from statecache.arrays import Ids
 
 _PLACES = """chunks
     JOIN documents ON documents.id = document_id
@@ -80,6 +84,26 @@ class Chunks(Tables):
     def by_text(self, text_id: int, path_glob: str | None) -> Chunk | None:
         """The first place of a text. None for one that a running `encode` is about to drop."""
         return self._first("text_id = ?", text_id, path_glob)
+
+    def texts_under(self, path_glob: str) -> "Ids":
+        """The ids of the texts in the files whose path matches, by fnmatch."""
+        import numpy as np
+
+        loose = re.sub(r"\[.*]|[\[?]", "*", path_glob, flags=re.DOTALL)  # GLOB shares only *
+        sql = """
+            SELECT text_id AS id FROM files CROSS JOIN chunks ON files.id = file_id
+            WHERE CAST(path AS TEXT) GLOB CAST(?1 AS TEXT) AND (?1 = ?2 OR fnmatch(path, ?2))"""
+        ids = self._catalog.ids(sql, os.fsencode(loose), os.fsencode(path_glob))
+        return np.flatnonzero(np.bincount(ids))
+
+    def why_unmatched(self, path_glob: str) -> str:
+        """Advice for a glob that matches no file."""
+        bare = path_glob.removeprefix("./").rstrip("/")
+        below = bare.partition("/")[2]  # in case it begins with the encoded folder's name
+        for meant in (bare, f"{bare}/*", f"*/{bare}", f"*/{bare}/*", below, f"{below}/*"):
+            if meant.strip("*/") and len(self.texts_under(meant)):
+                return f"did you mean '{meant}'?"
+        return "paths are relative to the encoded folder, and `statecache ls` lists them"
 
     def texts_by_line(self) -> dict[int, dict[str, int]]:
         """Of a store of one JSON Lines file: each row's texts in order, as ids by their digests."""

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from statecache.files import atomic_write, bytes_digest
+from statecache.files import bytes_digest, write_file
 from statecache.store.catalog import Catalog, Tables
 
 PAGE_ROWS = 8192
@@ -125,8 +125,7 @@ class Indexes:
         checksum, ends = bytes_digest(data), (span.ids[0], span.ids[-1])
         name, head = f"index-{checksum[:16]}.faiss", bytes_digest(data[:head_bytes])
         file = IndexFile(*ends, span.texts, 0, name, len(data), head_bytes, head)
-        with atomic_write(self.path(file)) as written:
-            written.write(data)
+        write_file(self.path(file), data)
         with self._catalog.transaction():
             self._catalog.execute("DELETE FROM indexes WHERE first_id BETWEEN ? AND ?", *ends)
             sql = "INSERT INTO indexes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from statecache.errors import DamagedStoreError, InputError, LockedError, NoStoreError
 from statecache.files import make_folder
-from statecache.settings import ENVIRONMENT_PREFIX, SETTINGS_FILE, Overrides, Values
+from statecache.settings import ENVIRONMENT_PREFIX, SETTINGS_FILE, Values
+from statecache.settings.overrides import Overrides
 from statecache.store.catalog import START_AFRESH, Catalog
 
 DEFAULT_NAME = ".statecache"

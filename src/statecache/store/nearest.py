@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from statecache.arrays import Floats
+from statecache.arrays import Floats, Ids
 from statecache.store import indexes
-from statecache.store.ids import Ids
 from statecache.store.indexes import Indexes, IndexFile, Rows, Vectors, gaps_between
 
 EXACT_TEXTS = 16_384

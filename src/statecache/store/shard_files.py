@@ -3,8 +3,9 @@
 import json
 import mmap
 import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from statecache.files import atomic_write, make_folder
 Arrays = Mapping[str, NDArray[Any]]
 
 _DTYPES = {"F32": np.float32, "F16": np.float16, "I8": np.int8, "U8": np.uint8}
-_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_DTYPE_NAMES = {np.dtype(it).name: name for name, it in _DTYPES.items()} | {"bfloat16": "BF16"}
 
 
 class Entry(NamedTuple):
@@ -54,7 +55,7 @@ def write_shard(folder: Path, states: Mapping[str, Arrays], about: Mapping[str, 
     name = f"{secrets.token_hex(8)}.safetensors"
     sums = {key: checksum(key, arrays) for key, arrays in states.items()}
     tensors = {f"{key}/{part}": arrays[part] for key, arrays in states.items() for part in arrays}
-    pieces, places = _serialised(tensors, {**about, "checksums": json.dumps(sums)})
+    pieces, places = safetensors_pieces(tensors, {**about, "checksums": json.dumps(sums)})
     size, whole = 0, xxhash.xxh3_128()
     make_folder(folder)
     with atomic_write(folder / name) as file:
@@ -68,9 +69,9 @@ def write_shard(folder: Path, states: Mapping[str, Arrays], about: Mapping[str, 
     return Written(name, size, whole.hexdigest(), entries)
 
 
-def _serialised(
-    tensors: Arrays, metadata: Mapping[str, str]
-) -> tuple[list[bytes | memoryview], dict[str, object]]:
+def safetensors_pieces(
+    tensors: Arrays, metadata: Mapping[str, str] = {}
+) -> tuple[Iterator[bytes | memoryview], dict[str, object]]:
     """The pieces of a safetensors file, and where each tensor lies in it.
 
     The library would copy them twice, holding the GIL.
@@ -80,7 +81,7 @@ def _serialised(
     end = 0
     for name in names:
         array, start, end = tensors[name], end, end + tensors[name].nbytes
-        dtype = _DTYPE_NAMES[array.dtype.type]
+        dtype = _DTYPE_NAMES[array.dtype.name]
         header[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
@@ -89,7 +90,8 @@ def _serialised(
         for name, it in header.items()
         if name in tensors
     }
-    return [len(text).to_bytes(8, "little"), text, *(tensors[name].data for name in names)], places
+    contents = (tensors[name].ravel().view(np.uint8).data for name in names)
+    return chain([len(text).to_bytes(8, "little"), text], contents), places
 
 
 def map_states(path: Path, entries: Collection[Entry]) -> list[Stored]:

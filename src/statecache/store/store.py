@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from statecache.errors import IncompatibleError
-from statecache.files import atomic_write, make_folder
+from statecache.files import make_folder, write_file
 from statecache.store import location
 from statecache.store.calibrations import Calibrations
 from statecache.store.catalog import FORMAT, START_AFRESH, Catalog, require_sqlite
@@ -240,8 +240,7 @@ class Store:
         self.inventory.delete_unlisted()
         make_folder(self.shards.folder)  # which tells a lost catalog from one that was never made
         if not (self.folder / location.GITIGNORE).exists():
-            with atomic_write(self.folder / location.GITIGNORE) as file:
-                file.write(b"*\n")
+            write_file(self.folder / location.GITIGNORE, b"*\n")
 
     def disk_bytes(self) -> tuple[int, int]:
         """The size of the catalog with the vector indexes, and of everything."""

@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from statecache.errors import InputError, UsageError
-from statecache.files import atomic_write
+from statecache.files import write_file
 from statecache.train.recipe import ReaderRecipe, Recipe
 
 
@@ -30,13 +30,11 @@ class RunFolder:
     def claim(self) -> None:
         """Mark the folder as this run's, before anything else is written there."""
         self.path.mkdir(parents=True, exist_ok=True)
-        with atomic_write(self._marker) as file:
-            file.write(self._recipe)
+        write_file(self._marker, self._recipe)
 
     def save_checkpoint(self, origin: str, steps_done: int, tensors: dict[str, Tensor]) -> None:
         metadata = {"origin": origin, "steps_done": str(steps_done)}
-        with atomic_write(self._checkpoint) as file:
-            file.write(safetensors.torch.save(tensors, metadata))
+        write_file(self._checkpoint, safetensors.torch.save(tensors, metadata))
 
     def load_checkpoint(self, origin: str) -> tuple[int, dict[str, Tensor]]:
         """It holds only trainable tensors, so it needs the model and data that `origin` hashes."""

@@ -15,7 +15,7 @@ from statecache.compose.sets import Arranged
 from statecache.engine.nn.scoring import score
 from statecache.errors import InputError, UsageError
 from statecache.eval.records import Fields, Text, read_records
-from statecache.eval.tasks.science import parse_question
+from statecache.eval.tasks.multiple_choice import parse_question
 from statecache.files import digest
 from statecache.model.folder import find_model
 from statecache.query.choose import SetPrompts

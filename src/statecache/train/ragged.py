@@ -15,9 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from statecache.compose.methods import state_weights, tail_weights
-from statecache.engine.nn.mamba2 import Mamba2
+from statecache.engine.nn.mamba2 import LOG_DECAY_FLOOR, Mamba2
 from statecache.engine.nn.model import Block, LanguageModel
-from statecache.engine.nn.scan import LOG_DECAY_FLOOR
 from statecache.train.data.batches import Batch
 
 QUESTIONS_PER_TILE = 5  # they attend to themselves in one masked product

@@ -8,7 +8,8 @@ import msgspec
 from msgspec import Meta
 
 from statecache.errors import UsageError
-from statecache.settings import Overrides, Settings, Values, check_settings, read_toml
+from statecache.settings import Settings, Values
+from statecache.settings.overrides import Overrides, check_settings, read_toml
 
 MIN_D_MODEL = 32  # the subspaces of builtin/layers.py need this many coordinates
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from statecache.compose.unmixing import scales, spreads, token_masses
+from statecache.decode.unmixing import scales, spreads, token_masses
 from statecache.engine.nn.model import LanguageModel
 
 CANDIDATES = 2048  # in the sampled softmax
@@ -77,7 +77,7 @@ def _allowed(asked: SpanQuestion, end: int, chunk_prior: float) -> Iterator[dict
 def unmixed_scores(
     model: LanguageModel, residual: Tensor, choices: SpanChoices, ridge: float
 ) -> Tensor:
-    """compose/unmixing.py, batched and differentiable: (answer_positions, candidates).
+    """decode/unmixing.py, batched and differentiable: (answer_positions, candidates).
 
     A token that is not in the question's pool scores 0.
     """

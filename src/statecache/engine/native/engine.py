@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from statecache.arrays import Floats, Tokens
-from statecache.codec import packing as codecs
+from statecache.codec.packing import Codec, pack
 from statecache.compose.mixing import Composed, add_up
 from statecache.engine.interface import Reading
-from statecache.engine.native.packing import LAYOUT_VERSION, cached_arrays, pack
+from statecache.engine.native.packing import LAYOUT_VERSION, cached_arrays, pack_weights
 from statecache.engine.native.passes import Passes, Piece, Stored, StoredSegment
 from statecache.kernels.compiled import PASS_TOKENS, LanguageModel
 from statecache.model.config import Config
@@ -39,7 +39,9 @@ class NativeEngine:
     def __init__(self, weights: Weights, precision: str, threads: int) -> None:
         if precision not in PRECISIONS:
             raise ValueError(f"the native engine has no precision {precision}")
-        arrays = cached_arrays(packed_name(weights, precision), partial(pack, weights, precision))
+        arrays = cached_arrays(
+            packed_name(weights, precision), partial(pack_weights, weights, precision)
+        )
         self.config, self._threads = weights.config, threads
         self.passes = Passes(LanguageModel(weights.config, arrays, threads))
         self.pause: Callable[[], None] = lambda: None
@@ -47,14 +49,12 @@ class NativeEngine:
     def read(self, batch: Sequence[Tokens], starts: Sequence[State]) -> list[State]:
         return [self._read(*pair)[0] for pair in zip(batch, starts, strict=True)]
 
-    def encode(
-        self, chunks: Iterable[Tokens], start: State, codec: codecs.Codec
-    ) -> Iterator[Reading]:
+    def encode(self, chunks: Iterable[Tokens], start: State, codec: Codec) -> Iterator[Reading]:
         # A dozen tokens already make arithmetic the limit, not the weights' trip from memory. So
         # chunks are read one by one, and none can affect another.
         for tokens in chunks:
             end, summary = self._read(tokens, start)
-            yield Reading(codecs.pack(end, codec, self._threads), summary)
+            yield Reading(pack(end, codec, self._threads), summary)
 
     def stream(self, start: State | Composed) -> "NativeStream":
         recurrent, attended = add_up(start, self._threads)

@@ -23,7 +23,7 @@ from statecache.model.config import EMBEDDINGS, FINAL_NORM, HEAD
 from statecache.model.layers import AttentionLayer, BlockSpec, Mamba2Layer
 from statecache.model.weights import Weights
 
-LAYOUT_VERSION = 3  # raise it whenever `pack` would give other bytes
+LAYOUT_VERSION = 3  # raise it whenever `pack_weights` would give other bytes
 ALIGNMENT = 64
 HUGE_PAGE = 2 << 20
 WORD = 8  # the bytes of the index's offset, and of the checksum
@@ -32,7 +32,7 @@ NamedArrays = Iterator[tuple[str, NDArray[Any]]]
 Tensors = Callable[[str], Floats]  # those of one part of a block, by name
 
 
-def pack(weights: Weights, precision: str) -> NamedArrays:
+def pack_weights(weights: Weights, precision: str) -> NamedArrays:
     """Reads one tensor at a time, so a model need not fit in memory as float32.
 
     The scales of the residual and of the logits go into the weights.

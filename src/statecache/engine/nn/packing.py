@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from statecache.codec.calibration import Calibration
-from statecache.codec.fixed import FP16_PEAK
+from statecache.codec.packing import FP16_PEAK
 from statecache.engine.nn.transfer import Tensors, upload
 from statecache.kernels.plain import STEPS_PER_OCTAVE, TRIED_STEPS, padded
 from statecache.model.state import Recurrent

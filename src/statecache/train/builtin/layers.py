@@ -9,7 +9,7 @@ From a random initialisation a small Mamba-2 takes long to find any use for its 
                      token subspace the sum of those tokens, each times its match.
 
 Only pointer layers write to the token subspace, and never in a chunk. So what reaches the logits
-is an exact sum of the chunk's embeddings, which compose/unmixing.py can take apart.
+is an exact sum of the chunk's embeddings, which decode/unmixing.py can take apart.
 """
 
 import math

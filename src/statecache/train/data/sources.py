@@ -19,7 +19,6 @@ from statecache.eval.tasks import msmarco
 from statecache.eval.tasks.task import Example
 from statecache.ingest.sources import contents_of
 from statecache.progress import SILENT, Reporter
-from statecache.store.ids import texts_under
 from statecache.store.store import Store
 from statecache.train.data.bm25 import InMemoryBm25, terms
 from statecache.train.recipe import Source
@@ -162,7 +161,7 @@ def _read(source: Source, data: Path, reporter: Reporter) -> Iterator[Record]:
             yield from read_data(path)
     elif source.store:
         with Store.reading(data / source.store, reporter.warn) as store, store.transaction():
-            for text_id in texts_under(store.catalog, "*").tolist():
+            for text_id in store.chunks.texts_under("*").tolist():
                 if chunk := store.chunks.by_text(text_id, None):
                     yield Record([Passage(chunk.text)])
     elif (documents := data / str(source.documents)).exists():

@@ -14,7 +14,8 @@ from statecache.model.reader import read_reader, write_description
 from statecache.progress import Reporter
 from statecache.query.query import Answerer
 from statecache.session import Session
-from statecache.settings import Overrides, Settings
+from statecache.settings import Settings
+from statecache.settings.overrides import Overrides
 from statecache.store.store import Store
 from statecache.train.reader.corpus import Corpus, Question
 

@@ -16,22 +16,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from statecache.cache import cache_folder, cached_file
+from statecache.cache import cache_folder, cached_bytes
 from statecache.codec.packing import KV_PARTS, unpack_part
 from statecache.decode.sentences import Sentences, sentences_of
 from statecache.engine.plan import torch_device
 from statecache.errors import InputError
-from statecache.eval.records import Fields, Text, read_records
+from statecache.eval.records import Fields, Text, read_records, read_rows
 from statecache.files import digest, write_files
 from statecache.ingest.encode import encode
-from statecache.ingest.options import Options
 from statecache.model.folder import Model
 from statecache.model.state import Packed
 from statecache.model.tokenizer import Prompts
 from statecache.progress import SILENT, Reporter, counted
 from statecache.query.search import Searcher
 from statecache.session import Session
-from statecache.settings import Overrides, Settings
+from statecache.settings import Settings
+from statecache.settings.overrides import Overrides
 from statecache.store.chunks import Chunk
 from statecache.store.shards import PREFIX_KEY
 from statecache.store.store import Store
@@ -98,7 +98,7 @@ def load_corpora(
     corpora = []
     for path in paths[: source.limit] if source.manuals else paths:
         if source.manuals:
-            rows = [*read_records(path / "questions.jsonl", lambda r: msgspec.convert(r, Labelled))]
+            rows = [*read_rows(path / "questions.jsonl", Labelled)]
             documents = path / "docs"
         else:
             documents, rows = _write_documents(path, source)
@@ -118,7 +118,7 @@ def _search(
     folder = cache_folder() / "training" / digest(str(documents.resolve()), fixed, model.digest)
     machine = {"threads": settings.threads, "device": settings.device}
     overrides = Overrides(fixed | machine | {"model": str(model.folder)})
-    encode(folder, [documents], overrides, reporter, Options())
+    encode(folder, [documents], overrides, reporter)
     with Store.reading(folder, reporter.warn) as store:
         with store.transaction():
             placed = [it for file in store.chunks.files() for it in store.chunks.in_file(file.id)]
@@ -136,8 +136,7 @@ def _search(
             return json.dumps(found).encode()
 
         asked = digest(fixed, [*numbers], [row.search_words for row in rows], settings.retriever)
-        memo = cached_file(f"training/{asked}.json", lambda file: file.write(search()))
-        all_hits = json.loads(memo.read_bytes() if memo else search())
+        all_hits = json.loads(cached_bytes(f"training/{asked}.json", search))
 
     prompts = Prompts(model.tokenizer, settings)
     sentences = [sentences_of(chunk, prompts) for chunk in chunks]

@@ -12,7 +12,7 @@ from statecache.errors import InputError, UsageError
 from statecache.files import digest
 from statecache.model.folder import Model
 from statecache.model.tokenizer import Prompts
-from statecache.settings import Overrides
+from statecache.settings.overrides import Overrides
 from statecache.train.reader.calibrate import calibrate
 from statecache.train.reader.corpus import Corpus, load_corpora
 from statecache.train.reader.dataset import Batch, ReaderDataset, Sample

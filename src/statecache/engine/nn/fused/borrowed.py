@@ -66,7 +66,7 @@ with bare_package():
 def scan(
     x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, state: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """As nn.scan.scan, with D·x added to y."""
+    """As nn.mamba2.scan, with D·x added to y."""
     block = min(BLOCK_TOKENS, max(32, triton.next_power_of_2(x.shape[1])))
     return _chunk_scan(x, dt, A, B, C, block, D=D, initial_states=state, return_final_states=True)
 
