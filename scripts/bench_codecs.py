@@ -10,9 +10,8 @@ from pathlib import Path
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # as the command line sets it, before numpy is imported
 
 from statecache.eval.bench import first_token_ms
-from statecache.eval.paragraphs import read_paragraphs
 from statecache.eval.records import write_texts
-from statecache.eval.tasks.squad import find_squad
+from statecache.eval.tasks.squad import find_squad, read_paragraphs
 from statecache.eval.timing import spread
 from statecache.ingest.encode import Options, encode
 from statecache.maintain.status import status

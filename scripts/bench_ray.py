@@ -13,9 +13,8 @@ from pathlib import Path
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # as the command line sets it, before numpy is imported
 
-from statecache.eval.paragraphs import read_paragraphs
 from statecache.eval.synthetic import SyntheticCorpus
-from statecache.eval.tasks.squad import find_squad
+from statecache.eval.tasks.squad import find_squad, read_paragraphs
 from statecache.ingest.encode import Options, encode
 from statecache.maintain.status import status
 from statecache.progress import SILENT, Reporter
@@ -37,8 +36,8 @@ class Stopwatch(Reporter):
 
 
 class InstantWorkers(SyntheticCorpus):
-    def reading(self, encoder):
-        [made] = super().reading(encoder)([("", "The ferry leaves at dawn.")])
+    def load_encoder(self, encoder):
+        [made] = super().load_encoder(encoder)([("", "The ferry leaves at dawn.")])
         return lambda texts: (made._replace(key=key) for key, _ in texts)
 
 

@@ -16,6 +16,7 @@ from statecache.cli.help import WIDTH
 from statecache.cli.options import COMMON
 from statecache.cli.terminal import wrapped
 from statecache.errors import Exit, StatecacheError
+from statecache.eval.timing import markdown_table
 from statecache.settings import SPECS, Scope, Settings, choices_of, flag_name
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
@@ -74,12 +75,13 @@ SCOPES = {
 
 
 def pages() -> dict[Path, str]:
-    return {PAGE: "\n\n".join([OPENING, *commands(), *settings(), *exit_codes()]) + "\n"}
+    blocks = OPENING, *commands(), *settings(), *exit_codes()
+    return {PAGE: "\n\n".join(block.rstrip() for block in blocks) + "\n"}
 
 
 def commands() -> Iterable[str]:
     yield "## Commands"
-    yield table(
+    yield markdown_table(
         ["job", "commands"],
         ([job, ", ".join(f"[`{it}`](#{it})" for it in names)] for job, names in JOBS.items()),
     )
@@ -87,7 +89,7 @@ def commands() -> Iterable[str]:
         "Every command takes these options, except that `train`, `bench` and `demo` have no "
         "`--store`. `statecache --install-completion` sets up your shell."
     )
-    yield table(
+    yield markdown_table(
         ["option", ""],
         (
             [f"`{', '.join(flags)}{f' {metavar}' if metavar else ''}`", description]
@@ -133,7 +135,7 @@ def settings() -> Iterable[str]:
             for name, it in SPECS.items()
             if it.scope is scope
         )
-        yield table(["setting", "default", "values", ""], rows)
+        yield markdown_table(["setting", "default", "values", ""], rows)
 
 
 def default(setting: str) -> str:
@@ -163,7 +165,7 @@ def exit_codes() -> Iterable[str]:
         status: sorted({it.code for it in errors() if it.exit_code is status}) for status in Exit
     }
     rows = ([f"{it:d}", ", ".join(f"`{code}`" for code in codes[it]), it.meaning] for it in Exit)
-    yield table(["exit", "`error.code`", "meaning"], rows)
+    yield markdown_table(["exit", "`error.code`", "meaning"], rows)
 
 
 def errors(base: type[StatecacheError] = StatecacheError) -> list[type[StatecacheError]]:
@@ -172,11 +174,6 @@ def errors(base: type[StatecacheError] = StatecacheError) -> list[type[Statecach
 
 def paragraph(text: str) -> str:
     return "\n".join(wrapped(text, 100))
-
-
-def table(header: list[str], rows: Iterable[list[str]]) -> str:
-    lines = [f"| {' | '.join(row)} |" for row in (header, *rows)]
-    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
 
 
 if __name__ == "__main__":

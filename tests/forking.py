@@ -16,8 +16,8 @@ from importlib import import_module
 from pathlib import Path
 
 STREAMS = ("stdin", "stdout", "stderr")
-PATIENCE_S = 300
-TAME = {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}  # read on import
+TIMEOUT_S = 300
+LIBRARY_SETTINGS = {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}  # read on import
 IMPORTED = """api cli.query cli.encode query.query ingest.encode
     ingest.workers ingest.store_config maintain.repair maintain.status
     engine.native.engine corpus.chunker store.nearest"""
@@ -27,7 +27,7 @@ class Forker:
     def __init__(self, **environment):
         self._server = subprocess.Popen(
             [sys.executable, __file__],
-            env=os.environ | TAME | environment,
+            env=os.environ | LIBRARY_SETTINGS | environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -67,7 +67,7 @@ def become_command(arguments, folder, environment, streams):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
-    signal.alarm(PATIENCE_S)
+    signal.alarm(TIMEOUT_S)
     sys.argv[1:] = arguments
     try:
         runpy.run_module("statecache", run_name="__main__")

@@ -19,7 +19,7 @@ from forking import Forker
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from statecache import kernels
-from statecache.codec.packing import KV_PARTS, PACKERS, decoded, unpack_part, viewed
+from statecache.codec.packing import KV_PARTS, PACKERS, decoded, unpack_part, view_as_state
 from statecache.compose import pointer
 from statecache.files import sha256
 from statecache.model.families import parse_config
@@ -28,7 +28,7 @@ from statecache.model.folder import find_model
 from statecache.model.reader import Description, adapted_weights, write_reader
 from statecache.model.state import KVCache, KVSegment, Recurrent, State, kv_shape, recurrent_shapes
 from statecache.model.synthetic import write_random_weights
-from statecache.sample import SAMPLE_CORPUS
+from statecache.sample import SAMPLE_CORPUS, sample_words
 
 REPOSITORY = Path(__file__).parents[1]
 tiny = partial(
@@ -120,7 +120,7 @@ def write_tiny_reader(folder, base, kv_heads=(1, 2), d_state=4, form=None, adapt
         "pointer.from_attention": (pointer.STATISTICS, asking, 5),
         "pointer.from_traits": (pointer.TRAITS, 5),
         "pointer.from_hidden": (3,),
-        "pointer.from_summary": (config.d_model + 1, pointer.OPINIONS),
+        "pointer.from_summary": (config.d_model + 1, pointer.SUMMARY_LOGITS),
     }
     tensors = {name: 0.3 * rng.standard_normal(size, np.float32) for name, size in sizes.items()}
     tensors |= {"memory.A_log": np.full(heads, -4, "f"), "memory.unit": np.ones(heads, "f")}
@@ -131,8 +131,8 @@ def write_tiny_reader(folder, base, kv_heads=(1, 2), d_state=4, form=None, adapt
     if form:
         tensors["pointer.from_summary"][-1, pointer.FORMS.index(form)] = 30
     hashes = {path.name: sha256(path) for path in base.iterdir()}
-    described = Description(str(base), hashes, kv_heads, tuple(others), d_state)
-    write_reader(folder, described, tensors, READER_SETTINGS)
+    description = Description(str(base), hashes, kv_heads, tuple(others), d_state)
+    write_reader(folder, description, tensors, READER_SETTINGS)
     return folder
 
 
@@ -186,7 +186,7 @@ def random_state(config, seed=0):
 def unpack(packed):
     packed = decoded(packed)
     parts = (part for part in (*Recurrent._fields, *KV_PARTS) if part in packed)
-    return viewed({part: unpack_part(packed, part) for part in parts})
+    return view_as_state({part: unpack_part(packed, part) for part in parts})
 
 
 def parts_of(state):
@@ -203,7 +203,7 @@ def random_tokens(count, seed=0):
 
 def sentences(count, rng, words=12):
     """Made of the sample corpus's words, each as often as it is there."""
-    pool = [word for file in sorted(SAMPLE_CORPUS.iterdir()) for word in file.read_text().split()]
+    pool = sample_words()
     return [" ".join(rng.choices(pool, k=words)) for _ in range(count)]
 
 

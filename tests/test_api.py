@@ -14,7 +14,7 @@ import statecache
 from statecache.api.messages import in_pythons_terms
 from statecache.decode.generate import TextStreamer
 from statecache.errors import CancelledError, IncompatibleError, NoStoreError, UsageError
-from statecache.store.shard_files import Stored
+from statecache.store.shard_files import MappedState
 
 NOTES = {"a.txt": "The ferry leaves at dawn.", "b.txt": "The ferry returns to the pier at dusk."}
 FREE = {"decode": "free", "max_tokens": 12, "stop": ""}
@@ -196,8 +196,10 @@ def test_threads_share_passes_and_get_the_very_answers_of_one(cli, open_store, m
 
 @pytest.mark.parametrize(("room", "checked"), [("1M", 4), ("1k", 8)])
 def test_states_used_twice_are_kept_within_their_room(open_store, monkeypatch, room, checked):
-    keys, is_sound = [], Stored.is_sound
-    monkeypatch.setattr(Stored, "is_sound", lambda it: (keys.append(it.key), is_sound(it))[1])
+    keys, is_intact = [], MappedState.is_intact
+    monkeypatch.setattr(
+        MappedState, "is_intact", lambda it: (keys.append(it.key), is_intact(it))[1]
+    )
     cache = open_store(keep_states=room)
     first, *later = (timeless(cache.query("ferry?")) for _ in range(4))
     assert later == 3 * [first]

@@ -65,7 +65,7 @@ def main() -> None:
             ours = Statecache(model, folder, options.threads, stored)
             compare(ours, model, folder, options.threads, options.rounds)
             if is_first and options.most_chunks > 1:
-                time_idle_commands(ours.store)
+                time_startup(ours.store)
                 plot_first_tokens(ours, options.most_chunks, options.plot, title)
 
 
@@ -141,7 +141,7 @@ def products_per_token(config: Config) -> int:
     return every - 2 * config.d_model * config.mamba2.d_inner
 
 
-def time_idle_commands(store: Path) -> None:
+def time_startup(store: Path) -> None:
     commands = {
         "a typer program that prints a rich table": (sys.executable, "-c", TABLE_PROGRAM),
         "`--help`": (STATECACHE, "--help"),
@@ -156,8 +156,8 @@ def time_idle_commands(store: Path) -> None:
     print_table(["command", "ms", "against the first"], rows)
 
 
-def plot_first_tokens(ours: Statecache, most: int, path: Path, title: str) -> None:
-    sizes = [2**power for power in range(most.bit_length())]
+def plot_first_tokens(ours: Statecache, max_chunks: int, path: Path, title: str) -> None:
+    sizes = [2**power for power in range(max_chunks.bit_length())]
     times = []
     for k in sizes:  # reading hundreds of chunks takes a minute, so it is timed once, in the middle
         before, [read] = ours.ask(k), ours.ask(k, "concat", questions=1)

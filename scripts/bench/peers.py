@@ -59,7 +59,7 @@ class Transformers:
     def __init__(self, weights: Weights, threads: int) -> None:
         torch.set_num_threads(threads)
         logging.set_verbosity_error()  # it warns that the kernels for a GPU are absent
-        config = AutoConfig.for_model(**weights.config.described)
+        config = AutoConfig.for_model(**weights.config.hf_config)
         self._model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
         ours = {name: weights[name] for name in weights.config.tensor_shapes()}
         tensors = {name: torch.tensor(it) for name, it in as_stored(weights.config, ours).items()}

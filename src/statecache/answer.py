@@ -62,7 +62,7 @@ class Attribution(msgspec.Struct):
     leave_one_out: float
 
 
-class WeighedSource(Source):
+class WeightedSource(Source):
     weight: float | None
     attribution: Attribution | msgspec.UnsetType | None = msgspec.UNSET  # unless it is asked for
 
@@ -102,7 +102,7 @@ class Answer(msgspec.Struct, omit_defaults=True):
     quote: Quote | None
     compose: str
     backend: str
-    sources: list[WeighedSource]
+    sources: list[WeightedSource]
     tokens: TokenCounts
     timing_ms: Timing
     trace: Trace | None = None

@@ -74,15 +74,15 @@ def signature(stat: os.stat_result) -> str:
     return f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}:{stat.st_ino}"
 
 
-def outwait_tick(stat: os.stat_result) -> None:
-    """Let the file system's clock move on, or an edit right now could keep the same signature."""
+def wait_for_clock_tick(stat: os.stat_result) -> None:
+    """Wait until the file system's clock ticks, or an edit now could keep the same signature."""
     tick_ns = COARSE_TICK_NS if stat.st_ctime_ns % FINE_TICK_NS == 0 else FINE_TICK_NS
     if 0 <= (age_ns := time.time_ns() - stat.st_ctime_ns) < tick_ns:
         time.sleep((tick_ns - age_ns) / 1e9)
 
 
 def folder_signature(folder: Path) -> str:
-    """The same for the files of a model's or an embedder's folder."""
+    """A signature of all the files in a model's or an embedder's folder."""
     paths = sorted(
         path for pattern in ("*", "onnx/*", "[0-9]_*/*") for path in folder.glob(pattern)
     )
@@ -117,7 +117,7 @@ def sha256(path: Path) -> str:
 
 
 def write_files(folder: Path, contents: Mapping[str, bytes]) -> None:
-    """Each whole or not at all, in their order."""
+    """Write each file atomically, in order."""
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in contents.items():
         write_file(folder / name, content)

@@ -69,7 +69,7 @@ def locate(
     hub_id, _, revision = name.partition("@")
     root = Path(constants.HF_HUB_CACHE, f"models--{hub_id.replace('/', '--')}")
     repository = _Repository(hub_id, root, what, sha256)
-    fetch = repository.fetch if follow else repository.fetch_as_before
+    fetch = repository.fetch if follow else repository.fetch_pinned
     commit = fetch(revision or "main", files)
     return root / "snapshots" / commit, f"{hub_id}@{commit}"
 
@@ -90,7 +90,7 @@ class _Repository:
             if unknown := self._unknown(commit, files):
                 self._download_all(commit, unknown)
         except _UnreachableError:
-            if not (cached and self._will_do(cached, files)):
+            if not (cached and self._suffices(cached, files)):
                 raise
             return cached
         if commit != cached:
@@ -98,8 +98,8 @@ class _Repository:
             self._write_ref(revision, commit)
         return commit
 
-    def fetch_as_before(self, revision: str, files: Sequence[str]) -> str:
-        """The same, at a ref of our own: other programs move the branch's."""
+    def fetch_pinned(self, revision: str, files: Sequence[str]) -> str:
+        """As `fetch`, but pinned by a ref of our own, as other programs move the branch."""
         if _SHA1.fullmatch(revision):
             return self.fetch(revision, files)
         own = f"statecache/{revision}"
@@ -136,8 +136,8 @@ class _Repository:
             and (name in self.sha256 or not self._path(".no_exist", commit, name).is_file())
         ]
 
-    def _will_do(self, commit: str, files: Sequence[str]) -> bool:
-        """With no network. A cache that another program filled does not list what is absent."""
+    def _suffices(self, commit: str, files: Sequence[str]) -> bool:
+        """Whether the cache suffices offline. Other programs do not record absent files."""
         unknown = self._unknown(commit, files)
         if any(n in self.sha256 or self._path(".partial", commit, n).exists() for n in unknown):
             return False

@@ -1,7 +1,7 @@
 """Scheduling questions from several threads, so that their forward passes are batched.
 
-One runs at a time, and gives up its turn whenever it waits for the model. So nothing else needs a
-lock, and the engine finds the others' tokens waiting, and reads them all in one pass.
+One thread runs at a time, and yields whenever it waits for the model. So nothing else needs a lock,
+and the engine can read all the waiting threads' tokens in one pass.
 """
 
 import threading
@@ -14,7 +14,7 @@ from statecache.progress import SILENT, Reporter
 
 
 class Scheduler(Reporter):
-    """First come, first served. As a reporter, it speaks to the question whose turn it is."""
+    """A FIFO queue. As a reporter, it forwards messages to the running question."""
 
     def __init__(self) -> None:
         self._guard, self._queue = threading.Lock(), deque[threading.Lock]()
@@ -46,7 +46,7 @@ class Scheduler(Reporter):
         self._reporter.warn(message)
 
     def _wait(self, place: threading.Lock, reporter: Reporter, cancel: threading.Event) -> None:
-        """A place is a lock, which is open when it has come to the head of the queue."""
+        """A place in the queue is a lock, which is released when it reaches the front."""
         with self._guard:
             place.acquire(blocking=False)
             self._queue.append(place)
@@ -58,7 +58,7 @@ class Scheduler(Reporter):
             raise CancelledError("the question was cancelled")
 
     def _leave(self, place: threading.Lock) -> None:
-        """Also for one that was interrupted while it waited."""
+        """This also handles a thread that was interrupted while it waited."""
         with self._guard:
             if place in self._queue:
                 was_first = self._queue[0] is place

@@ -1,6 +1,6 @@
-"""A store with its loaded models. Every command, and every way of asking, goes through one.
+"""A store with its loaded models. The commands, the servers and the API all use one.
 
-Whatever loads a model is imported only then, as an `encode` with nothing to do needs none.
+Model code is imported lazily, as an `encode` with nothing to do needs none.
 """
 
 import os
@@ -17,7 +17,7 @@ from statecache.errors import DamagedStoreError, DownloadError, IncompatibleErro
 from statecache.files import folder_signature
 from statecache.settings import NO_EMBEDDER, PACKAGED_MODELS, Values, flag_name
 from statecache.settings.overrides import Overrides, own_settings
-from statecache.store.config import OF_CODEC, OF_READING, Pinned
+from statecache.store.config import CHUNK_SETTINGS, CODEC_SETTINGS, Pinned
 from statecache.store.store import Store, Warn
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from statecache.retrieve.embedder import Embedder
     from statecache.retrieve.reranker import Reranker
 
-OTHER_WAYS = "encode into a second --store, or change this one with `encode --rebuild`"
+REMEDIES = "encode into a second --store, or change this one with `encode --rebuild`"
 
 
 class Session:
@@ -40,15 +40,15 @@ class Session:
         self._base: Session | None = None
         self.load_embedder = lru_cache(1)(_load_embedder)
         self.load_reranker = lru_cache(1)(_load_reranker)
-        self._fixed: Values = self.config.settings(OF_CODEC + OF_READING)
-        # All that `search` needs, with no need for the model to be there.
+        self._fixed: Values = self.config.settings(CODEC_SETTINGS + CHUNK_SETTINGS)
+        # Enough for `search`, which works even if the model is missing.
         self.settings = overrides.resolve(
             self._fixed, own_settings(self._folder(self.config.model))
         )
-        for name in OF_CODEC + OF_READING:
+        for name in CODEC_SETTINGS + CHUNK_SETTINGS:
             own, wanted = getattr(self.config, name), getattr(self.settings, name)
-            is_idle = own is None and (name == "codec_tolerance" or not self.config.can_calibrate)
-            if wanted != own and (name in overrides.flags or not is_idle):
+            is_unused = own is None and (name == "codec_tolerance" or not self.config.can_calibrate)
+            if wanted != own and (name in overrides.flags or not is_unused):
                 raise self._refusal(name, own, wanted)
 
     @classmethod
@@ -66,8 +66,8 @@ class Session:
         with self.store.catalog.transaction():
             return self.store.config_now() == self.config
 
-    def varied(self, overrides: Overrides) -> "Session":
-        """For other settings of a question. Whatever is loaded, now or later, is shared."""
+    def with_overrides(self, overrides: Overrides) -> "Session":
+        """A session with other question settings, which shares the loaded models."""
         other = Session(self.store, overrides)
         other._base = self
         other.load_embedder, other.load_reranker = self.load_embedder, self.load_reranker
@@ -110,16 +110,16 @@ class Session:
         return found
 
     def check_and_remember(self, warn: Warn, *, will_read: bool) -> None:
-        """Refuse another model or embedder; note where the store's own now lie, if they moved.
+        """Refuse another model or embedder, and record the new location of one that has moved.
 
-        Vectors that were made without their embedder's own settings are dropped, to be made again.
+        Vectors made without their embedder's own settings are dropped, to be recomputed.
         """
         model, embedder = self.config.model, self.config.embedder
         renamed = self._other_name("model", model) or self._other_name("embedder", embedder)
         with self.store.transaction():
             if not renamed and self.store.catalog.fact("verified") == self._signatures():
                 return
-        # A store whose model has gone may still drop removed files, but is never called verified.
+        # If the model is missing, files can still be removed, but the store stays unverified.
         if is_checked := will_read or "model" in self.overrides or self._folder(model).is_dir():
             found = self.encoder.model
             model = model if model.is_copy or found.name in PACKAGED_MODELS else pin(found)
@@ -145,7 +145,7 @@ class Session:
             self.store.catalog.set_fact("verified", self._signatures() if is_checked else None)
 
     def _signatures(self) -> list[str]:
-        """While these stay the same, so do the model and the embedder."""
+        """Of the model and embedder folders. If these are unchanged, neither needs hashing."""
         both = filter(None, (self.config.model, self.config.embedder))
         return [folder_signature(self._folder(pinned)) for pinned in both]
 
@@ -161,7 +161,7 @@ class Session:
         elif pinned.is_copy:
             with suppress(ModelError):
                 if (model := open_model(self._folder(pinned), pinned.name)).digest == pinned.digest:
-                    return _as_packaged_today(model)
+                    return _with_packaged_adapter(model)
             raise self._damage(pinned)
         elif os.path.isdir(pinned.folder):
             model = open_model(Path(pinned.folder), pinned.name)
@@ -174,7 +174,7 @@ class Session:
         return model
 
     def _other_name(self, setting: str, pinned: Pinned | None) -> str | None:
-        """The name that the user gave, unless it is the store's own in some form."""
+        """The name that the user gave, or None if it refers to the store's own model."""
         name: str = getattr(self.settings, setting)
         own = pinned.name if pinned else NO_EMBEDDER
         is_own = name in (own, own.split("@")[0]) or (
@@ -189,13 +189,13 @@ class Session:
         if own == wanted:
             return IncompatibleError(
                 f"the {setting} {own} has changed since {self.store.folder} was made: "
-                f"put the old one back, {OTHER_WAYS}"
+                f"put the old one back, {REMEDIES}"
             )
         given = flag_name(setting) if setting in self.overrides.flags else f"the setting {setting}"
         made = "without it" if own is None else f"with {own!r}"
         return IncompatibleError(
             f"{given} is {wanted!r}, but {self.store.folder} was made {made}: "
-            f"leave it out, {OTHER_WAYS}"
+            f"leave it out, {REMEDIES}"
         )
 
 
@@ -211,8 +211,8 @@ def _load_reranker(name: str, threads: int) -> "Reranker":
     return Reranker(name, threads)
 
 
-def _as_packaged_today(kept: "Model") -> "Model":
-    """A store's copy takes the package's adapter and settings, if the same states serve both."""
+def _with_packaged_adapter(kept: "Model") -> "Model":
+    """Give a store's copy of a model the packaged adapter and settings, if its states fit."""
     from statecache.model.folder import ASSETS
     from statecache.model.reader import read_reader
     from statecache.model.weights import Weights

@@ -93,7 +93,7 @@ def test_wishes_that_cannot_be_met_are_refused(cli, options, cause):
 
 def test_a_miss_answers_as_a_stored_state_does_and_damage_is_mended(cli):
     cli.encode(FEW | MANY)
-    sound, answered = substance(cli.store), first_logprobs(cli)
+    intact, answered = substance(cli.store), first_logprobs(cli)
     cli("encode", "--max-state-size", "0")
     assert first_logprobs(cli) == answered
     cli("encode", "--max-state-size", "99999999999999999999T")
@@ -103,7 +103,7 @@ def test_a_miss_answers_as_a_stored_state_does_and_damage_is_mended(cli):
     assert "statecache repair" in cli("query", TEXTS[0]).stderr
     cli("check", "--deep", exit=5)
     cli("repair")
-    assert substance(cli.store) == sound
+    assert substance(cli.store) == intact
 
 
 def test_a_models_own_calibration_serves_a_small_corpus_of_that_model_alone(cli):

@@ -85,9 +85,9 @@ def test_a_bad_row_gets_an_error_line_and_the_rest_their_answers(cli):
         {"id": 2, "question": QUESTION, "options": OPTIONS, "context": "Cork floats."},
         {"id": 3, "question": QUESTION, "choices": "cork, iron"},
     ]
-    few, sound, unlisted = batch(cli, rows, exit=3)
+    few, valid, unlisted = batch(cli, rows, exit=3)
     assert "at least two" in few["error"]["message"]
-    assert sum(each["probability"] for each in sound["options"]) == pytest.approx(1)
+    assert sum(each["probability"] for each in valid["options"]) == pytest.approx(1)
     assert (unlisted["id"], unlisted["error"]["code"]) == (3, "bad_input")
 
 

@@ -77,7 +77,7 @@ def test_a_reader_that_fails_costs_one_file_once(cli, encode, monkeypatch):
 
 def test_a_reader_that_outlasts_a_run_is_tried_again_only_by_a_longer_one(cli, encode, monkeypatch):
     cli.encode({"a.txt": FERRY})
-    monkeypatch.setattr(load, "LEAST_WAIT_S", 0.2)
+    monkeypatch.setattr(load, "MIN_WAIT_S", 0.2)
     write_files(cli.folder / "docs", {"blocks.txt": "The puffins."})
     [failure] = encode(max_time=0)[0].failed
     assert failure.new

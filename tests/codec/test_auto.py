@@ -17,12 +17,18 @@ from support import (
 
 from statecache.codec.calibration import Calibration
 from statecache.codec.packing import pack
-from statecache.codec.survey import Moments, allot, expected_loss, log_decay_bytes, state_bytes
+from statecache.codec.profile import (
+    Moments,
+    allocate_bits,
+    expected_loss,
+    log_decay_bytes,
+    state_bytes,
+)
 from statecache.compose.mixing import add_up, compose
 from statecache.engine.chunk_encoder import ChunkEncoder
 from statecache.engine.nn.engine import TorchEngine
 from statecache.errors import ModelError
-from statecache.ingest.probes import Surveyor
+from statecache.ingest.probes import Profiler
 from statecache.model.folder import find_model
 from statecache.model.state import State, zero_state
 from statecache.progress import SILENT
@@ -34,24 +40,24 @@ ODD = tiny(d_model=30, heads=6, head_dim=10, d_state=13, groups=2)
 HEADS, D_STATE = TINY.mamba2.heads, TINY.mamba2.d_state
 
 
-def survey_of(states, config=TINY):
+def profile_of(states, config=TINY):
     moments = Moments(config)
     for state in states:
         moments.add(state)
     heads = np.full(
         (config.layers, config.mamba2.heads), 0.9 / config.layers / config.mamba2.heads, np.float32
     )
-    return moments.survey(heads, np.full(config.layers, 0.1 / config.layers, np.float32))
+    return moments.profile(heads, np.full(config.layers, 0.1 / config.layers, np.float32))
 
 
 def calibrated(config, tolerance):
-    survey = survey_of([random_recurrent(config, seed) for seed in range(40)], config)
-    return Calibration(survey, allot(survey, tolerance))
+    profile = profile_of([random_recurrent(config, seed) for seed in range(40)], config)
+    return Calibration(profile, allocate_bits(profile, tolerance))
 
 
-def surveyed(folder):
+def profiled(folder):
     encoder = ChunkEncoder(find_model(str(folder)), Settings(threads=1))
-    return Surveyor(encoder, sentences(SAMPLE_TEXTS, Random(0))).survey(SILENT)
+    return Profiler(encoder, sentences(SAMPLE_TEXTS, Random(0))).profile(SILENT)
 
 
 @pytest.mark.parametrize("config", [TINY, ODD], ids=["even", "odd, in two groups"])
@@ -60,8 +66,8 @@ def test_a_state_takes_and_loses_what_was_planned(config, tolerance):
     calibration = Calibration.from_bytes(calibrated(config, tolerance).to_bytes())
     state = random_recurrent(config, 99)
     packed = pack(State(state), calibration)
-    assert size_of(packed) == state_bytes(calibration.survey, calibration.bits)
-    assert 0.9 * tolerance < expected_loss(calibration.survey, calibration.bits) <= tolerance
+    assert size_of(packed) == state_bytes(calibration.profile, calibration.bits)
+    assert 0.9 * tolerance < expected_loss(calibration.profile, calibration.bits) <= tolerance
     back = packed.unpack()
     lost = 0.9 * np.mean((back.ssm - state.ssm) ** 2) + 0.1 * np.mean((back.conv - state.conv) ** 2)
     assert lost < 1.6 * tolerance
@@ -76,8 +82,10 @@ def test_what_all_states_share_and_directions_they_never_take_cost_nothing():
         moved = rng.standard_normal((*mean.ssm.shape[:-1], 2), np.float32) @ directions
         return mean._replace(ssm=3 * mean.ssm + moved)
 
-    survey = survey_of([state() for _ in range(200)])
-    calibration = Calibration(survey, allot(survey._replace(worths=survey.worths / 0.9), 0.002))
+    profile = profile_of([state() for _ in range(200)])
+    calibration = Calibration(
+        profile, allocate_bits(profile._replace(importance=profile.importance / 0.9), 0.002)
+    )
     assert calibration.ranks.tolist() == [2] * (TINY.layers * HEADS)
     fresh = state()
     assert np.std(calibration.pack(fresh).unpack().ssm - fresh.ssm) < 0.15
@@ -87,16 +95,19 @@ def test_the_rounding_of_loud_rows_does_not_spill_into_a_quiet_one():
     states = [random_recurrent(TINY, seed) for seed in range(41)]
     for state in states:
         state.ssm[:, :, 0] /= 1000
-    survey = survey_of(states[1:])
-    errors = Calibration(survey, allot(survey, 0.03)).pack(states[0]).unpack().ssm - states[0].ssm
+    profile = profile_of(states[1:])
+    errors = (
+        Calibration(profile, allocate_bits(profile, 0.03)).pack(states[0]).unpack().ssm
+        - states[0].ssm
+    )
     assert errors[:, :, 0].std() < errors[:, :, 1].std() / 20
 
 
 @pytest.mark.parametrize("spare", [0, 3, 500, 10**9])
 def test_a_size_is_never_passed(spare):
-    survey = calibrated(TINY, 0.01).survey
-    least = log_decay_bytes(survey)
-    calibration = Calibration(survey, allot(survey, 0.01, least + spare))
+    profile = calibrated(TINY, 0.01).profile
+    least = log_decay_bytes(profile)
+    calibration = Calibration(profile, allocate_bits(profile, 0.01, least + spare))
     packed = calibration.pack(random_recurrent(TINY))
     assert least + min(spare, 500) - 5 <= size_of(packed) <= least + spare
     assert np.isfinite(packed.unpack().ssm).all()
@@ -117,8 +128,8 @@ def test_mixing_columns_equals_rebuilding_each_state_and_torch_agrees(tmp_path, 
     engine, zero = TorchEngine(weights, "cpu", "fp32", 1), zero_state(config)
     chunks = [random_tokens(5 + seed, seed) for seed in range(20)]
     states = engine.read(chunks, [zero] * len(chunks))
-    survey = survey_of([state.recurrent for state in states], config)
-    calibration = Calibration(survey, allot(survey, 0.01))
+    profile = profile_of([state.recurrent for state in states], config)
+    calibration = Calibration(profile, allocate_bits(profile, 0.01))
 
     coded = [pack(state, calibration) for state in states]
     by_torch = [reading.packed for reading in engine.encode(chunks, zero, calibration)]
@@ -145,7 +156,7 @@ def test_it_keeps_more_where_a_model_needs_more(tmp_path):
     bits = {}
     for edit in (dict, forget_at_once, ignore_last_layer):
         edit_tensors(folder := write_model(tmp_path / edit.__name__), edit)
-        of_heads = allot(surveyed(folder), 0.01)[: TINY.layers * HEADS * D_STATE]
+        of_heads = allocate_bits(profiled(folder), 0.01)[: TINY.layers * HEADS * D_STATE]
         bits[edit] = of_heads.reshape(TINY.layers, HEADS, -1).sum(-1)
 
     assert bits[dict][0, :2].any()

@@ -133,7 +133,8 @@ def test_equalised_states_keep_their_direction_and_take_the_mean_norm(codec):
     states, _ = packed_states(3)
     packed = [pack(State(s._replace(ssm=n * s.ssm)), codec) for n, s in enumerate(states)]
     before, after = (
-        np.stack([unpack(p).recurrent.ssm for p in ps]) for ps in (packed, mixing.equalised(packed))
+        np.stack([unpack(p).recurrent.ssm for p in ps])
+        for ps in (packed, mixing.normalise_states(packed))
     )
     norms = np.sqrt((before**2).sum((-2, -1), keepdims=True))
     np.testing.assert_allclose(after[1:], before[1:] / norms[1:] * norms.mean(0), atol=1e-5)

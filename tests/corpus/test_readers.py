@@ -158,13 +158,13 @@ def test_a_blank_file_gives_nothing_and_a_binary_one_is_named(tmp_path, name):
 
 @pytest.mark.parametrize("name", PACKED_FILES)
 def test_damage_is_a_problem_and_never_an_exception(tmp_path, name):
-    rng, sound = Random(0), PACKED_FILES[name]()
-    documents, [problem] = read(tmp_path, name, sound[: len(sound) // 3])
+    rng, intact = Random(0), PACKED_FILES[name]()
+    documents, [problem] = read(tmp_path, name, intact[: len(intact) // 3])
     assert not documents
     assert "it is damaged" in problem
     for _ in range(10):
-        damaged = bytearray(sound)
-        damaged[rng.randrange(len(sound))] ^= 0xFF
+        damaged = bytearray(intact)
+        damaged[rng.randrange(len(intact))] ^= 0xFF
         assert any(read(tmp_path, name, bytes(damaged)))
 
 

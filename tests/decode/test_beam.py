@@ -40,8 +40,8 @@ def opened(model, request):
 def plain_logprob(opened, quotable, tokens):
     """A fresh stream, and a token at a time."""
     stream, logprobs = opened()
-    total, live = logprobs[tokens[0]], dict(quotable.openings(logprobs))[tokens[0]]
-    live = list(quotable.sound(live))
+    total, live = logprobs[tokens[0]], dict(quotable.first_tokens(logprobs))[tokens[0]]
+    live = list(quotable.word_starts(live))
     for length, wanted in enumerate([*tokens[1:], None], 1):
         [logits], followers = stream.feed([tokens[length - 1]]), quotable.followers(live, length)
         paid = max(PRIORS[text] for text, _ in live)
@@ -49,8 +49,8 @@ def plain_logprob(opened, quotable, tokens):
             token: logits[token] + max(PRIORS[text] for text, _ in starts) - paid
             for token, starts in followers.items()
         }
-        if quotable.whole(live, length) or not odds:
-            odds[None] = quotable.ending(logits)
+        if quotable.whole_words(live, length) or not odds:
+            odds[None] = quotable.end_score(logits)
         total += odds[wanted] - np.logaddexp.reduce([*odds.values()])
         live = followers.get(wanted)
     return total
@@ -59,7 +59,7 @@ def plain_logprob(opened, quotable, tokens):
 def test_a_full_search_finds_every_quotation_with_its_own_probability(model, opened):
     quotable = Quotable(model.tokenizer, "", TEXTS)
     stream, logprobs = opened()
-    found = Beam(quotable, PRIORS, 99, reach=math.inf).search(stream, logprobs, 99)
+    found = Beam(quotable, PRIORS, 99, threshold=math.inf).search(stream, logprobs, 99)
     answers = {quotable.text_at(quotation.places[0]) for quotation in found}
     assert {"terns", "terns fly", "terns nest here", "terns nest on the island", *TEXTS} <= answers
     for quotation in found[::5]:

@@ -5,8 +5,8 @@ import pytest
 from support import TINY, random_state
 
 from statecache.arrays import log_softmax
+from statecache.decode.answer_generator import quote
 from statecache.decode.generate import FreeDecoder, generate, sampler
-from statecache.decode.reply import quote
 from statecache.decode.span import Quotable, SpanDecoder, echo_penalties
 from statecache.engine.plan import open_engine
 from statecache.model.folder import find_model

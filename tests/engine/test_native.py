@@ -271,9 +271,9 @@ def test_keys_of_another_model_or_type_raise(tmp_path):
 
 @both_precisions
 def test_a_missing_or_wrong_weight_raises(tmp_path, precision):
-    sound = dict(pack_weights(write_random_weights(tmp_path, HYBRID), precision))
-    for name, array in sound.items():
-        without = {other: sound[other] for other in sound if other != name}
+    intact = dict(pack_weights(write_random_weights(tmp_path, HYBRID), precision))
+    for name, array in intact.items():
+        without = {other: intact[other] for other in intact if other != name}
         for arrays in (
             without,
             {**without, name: array[1:]},

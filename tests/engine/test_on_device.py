@@ -32,13 +32,13 @@ def keep_at_most(engine, count):
     engine.residents = ResidentStates(engine.device, count * state_bytes, threads=2)
 
 
-def fail_above(engine, monkeypatch, most_chunks):
+def fail_above(engine, monkeypatch, max_chunks):
     """Makes larger batches run out of memory. Returns the sizes that are tried."""
     sizes, forward = [], engine.model.forward
 
     def limited(tokens, *rest):
         sizes.append(len(tokens))
-        if len(tokens) > most_chunks:
+        if len(tokens) > max_chunks:
             raise torch.OutOfMemoryError
         return forward(tokens, *rest)
 
@@ -107,7 +107,7 @@ def test_batches_keep_order_and_count_their_padding():
 def test_running_out_of_memory_halves_the_batch_for_good(engine, monkeypatch):
     chunks, start = [random_tokens(n, n) for n in range(1, 10)], random_state(TINY)
     expected = list(engine.encode(chunks, start, "fp32"))
-    sizes = fail_above(engine, monkeypatch, most_chunks=3)
+    sizes = fail_above(engine, monkeypatch, max_chunks=3)
     for actual, wanted in zip(engine.encode(chunks, start, "fp32"), expected, strict=True):
         np.testing.assert_allclose(actual.packed["ssm"], wanted.packed["ssm"], atol=1e-4)
     assert sizes == [9, 4, 2, 2, 2, 2, 1]
@@ -116,7 +116,7 @@ def test_running_out_of_memory_halves_the_batch_for_good(engine, monkeypatch):
 def test_reading_in_smaller_batches_keeps_each_start(engine, monkeypatch):
     batch, starts = [[5], [6, 7], [8]], [random_state(TINY, seed) for seed in range(3)]
     expected = engine.read(batch, starts)
-    fail_above(engine, monkeypatch, most_chunks=1)
+    fail_above(engine, monkeypatch, max_chunks=1)
     for actual, wanted in zip(engine.read(batch, starts), expected, strict=True):
         np.testing.assert_allclose(actual.recurrent.ssm, wanted.recurrent.ssm, atol=1e-4)
 
@@ -124,13 +124,13 @@ def test_reading_in_smaller_batches_keeps_each_start(engine, monkeypatch):
 def test_kept_states_go_before_the_batch_shrinks(engine, monkeypatch):
     keep_at_most(engine, 1)
     engine.stream(mixture_of(packed_states(1), ["a"]))
-    sizes = fail_above(engine, monkeypatch, most_chunks=1)
+    sizes = fail_above(engine, monkeypatch, max_chunks=1)
     list(engine.encode([[5], [6]], random_state(TINY), "int8"))
     assert (sizes, engine.resident("a")) == ([2, 2, 1, 1], None)
 
 
 def test_no_room_for_one_chunk_or_question_is_a_clear_error(engine, monkeypatch):
-    fail_above(engine, monkeypatch, most_chunks=0)
+    fail_above(engine, monkeypatch, max_chunks=0)
     with pytest.raises(StatecacheError, match=r"no room for even one chunk of 2 tokens.*--device"):
         list(engine.encode([[5, 6], [7]], random_state(TINY), "int8"))
     with pytest.raises(StatecacheError, match="no room for the text"):

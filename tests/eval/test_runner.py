@@ -69,7 +69,7 @@ def test_a_flag_outranks_the_plan_which_outranks_standing_choices_and_the_paper(
     text = 'task = "wikitext"\ncompose = "soup"\nk = 1\n[[rows]]\n[[rows]]\nk = 2\nreread = 1'
     file = write_files(tmp_path, {"mine.toml": text}) / "mine.toml"
     plan = make_plan(str(file), {"compose": "caso"}, {"k": 9, "codec": "fp16"})
-    rows = [variant.overrides(plan.standing).resolve() for variant in plan.variants]
+    rows = [variant.overrides(plan.configured).resolve() for variant in plan.variants]
     assert [(row.compose, row.k, row.reread) for row in rows] == [("caso", 1, 0), ("caso", 2, 1)]
     assert (rows[0].codec, rows[0].retriever, rows[0].weighting) == ("fp16", "dense", "uniform")
 

@@ -79,7 +79,7 @@ def test_sentencepiece_gives_the_parts_of_a_prompt_the_tokens_of_the_whole(tmp_p
 
     prompts = Prompts(tokenizer, Settings(prefix="<s>", template="Q: {question}</s>b\na:"))
     assert (prompts.separator, prompts.end) == ([line_feed] * 2, line_feed)
-    assert line_feed in Quotable(tokenizer, "\n", ["a b"]).endings
+    assert line_feed in Quotable(tokenizer, "\n", ["a b"]).end_tokens
     parts = prompts.chunk("a b") + prompts.question("b") + prompts.answer("a") + [prompts.end]
     assert parts == inner.encode("a b\n\nQ: b</s>b\na: a\n").ids
     assert prompts.question("b")[-len(prompts.cue) :] == prompts.cue

@@ -91,9 +91,14 @@ def test_a_bad_completion_request_raises_the_clients_own_error(
 
 
 def test_fields_that_ask_for_nothing_change_nothing(client):
-    idle = {"response_format": {"type": "text"}, "logprobs": False, "n": 1, "presence_penalty": 0}
-    idle |= {"tools": TOOLS, "tool_choice": "auto", "top_p": 0.5, "user": "a", "stop": None}
-    assert said(client, **idle) == said(client)
+    neutral = {
+        "response_format": {"type": "text"},
+        "logprobs": False,
+        "n": 1,
+        "presence_penalty": 0,
+    }
+    neutral |= {"tools": TOOLS, "tool_choice": "auto", "top_p": 0.5, "user": "a", "stop": None}
+    assert said(client, **neutral) == said(client)
 
 
 def test_a_model_is_found_by_its_id(client):

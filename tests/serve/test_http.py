@@ -14,8 +14,8 @@ from tempfile import TemporaryDirectory
 import pytest
 from support import json_lines, tiny, write_files, write_model
 
-from statecache.serve.bodies import MOST_BODY_BYTES
-from statecache.serve.workers import MOST_AT_ONCE, MOST_WAITING
+from statecache.serve.bodies import MAX_BODY_BYTES
+from statecache.serve.workers import MAX_CONCURRENT, MAX_QUEUED
 
 QUESTION = "When does the ferry leave?"
 
@@ -134,7 +134,7 @@ def test_the_least_unmix_gives_an_answer(server):
 
 
 def test_a_large_body_is_refused_before_it_is_sent(server):
-    length = str(MOST_BODY_BYTES + 1)
+    length = str(MAX_BODY_BYTES + 1)
     assert server("/query", b"", status=413, Content_Length=length)["error"]["code"] == "too_large"
 
 
@@ -239,7 +239,7 @@ def test_a_full_queue_is_a_503_and_hanging_up_empties_it(cli, serving, notes):
     [chunk, *_] = (source["id"] for source in cli.json("search", "ferry")["sources"])
     endless = {"question": "ferry", "chunk": [chunk] * 128, "compose": "piconcat-r"}
     with serving(cli) as server:
-        connections = [server.send("/query", endless) for _ in range(MOST_AT_ONCE + MOST_WAITING)]
+        connections = [server.send("/query", endless) for _ in range(MAX_CONCURRENT + MAX_QUEUED)]
         wait_for_pending(server, len(connections))
         assert server("/search", {"question": "ferry"}, status=503)["error"]["code"] == "busy"
         for connection in connections:

@@ -39,7 +39,7 @@ def run_sql(store, script):
 )
 def test_a_derived_file_is_found_out_done_without_and_made_again(full, pick, harm):
     full.encode(FILES)
-    sound, expected = substance(full.store), outcome(full)
+    intact, expected = substance(full.store), outcome(full)
     HARMS[harm](path := pick(full.store))
     before = contents(full.store)
 
@@ -51,7 +51,7 @@ def test_a_derived_file_is_found_out_done_without_and_made_again(full, pick, har
 
     (full.folder / "docs").rename(full.folder / "away")
     assert full.json("repair")["mended"] == [damage]
-    assert substance(full.store) == sound
+    assert substance(full.store) == intact
     assert full.json("check", "--deep")["ok"]
 
 
@@ -130,13 +130,13 @@ def test_the_copy_of_the_builtin_model_is_found_out_and_restored(cli, harm):
 )
 def test_damaged_rows_of_the_catalog_are_found_and_mended(full, script):
     full.encode(FILES)
-    sound = substance(full.store)
+    intact = substance(full.store)
     run_sql(full.store, script)
     assert full.json("check", "--deep", exit=5)["damage"]
     assert full.json("repair")["mended"]
     full("check", "--deep")
     full("encode")
-    assert substance(full.store) == sound
+    assert substance(full.store) == intact
 
 
 def test_a_damaged_text_is_never_quoted(cli):
@@ -175,10 +175,10 @@ def test_a_catalog_beyond_repair_is_reported_with_the_way_to_rebuild(cli, harm):
 
 def test_the_files_that_hold_no_data_are_simply_made_again(cli):
     cli.encode(FILES)
-    sound = substance(cli.store)
+    intact = substance(cli.store)
     for name in ("lock", ".gitignore"):
         (cli.store / name).unlink()
     write_files(cli.store, {"shards/left.safetensors.1.tmp": "x", "index-0.faiss": "x"})
     cli("check", "--deep")
     cli("encode")
-    assert substance(cli.store) == sound
+    assert substance(cli.store) == intact

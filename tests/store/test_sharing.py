@@ -42,7 +42,7 @@ def test_a_reader_that_holds_a_shard_keeps_its_state_and_then_sees_the_new_store
             [held] = store.shards.map([store.chunks.by_id(old.id).state_key])
         cli.encode({"a.txt": "The ferry is cancelled."})
         assert not held.path.exists()
-        assert held.is_sound()
+        assert held.is_intact()
         [new] = answerer.answer("ferry?").sources
     assert (new.text, new.cached) == ("The ferry is cancelled.", True)
 

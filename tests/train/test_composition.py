@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from support import REPOSITORY, family, log_softmax, write_model
 
 from statecache.codec.packing import pack
-from statecache.compose.mixing import add_up, compose, equalised
+from statecache.compose.mixing import add_up, compose, normalise_states
 from statecache.compose.relevance import from_logits, router_logits
 from statecache.engine.nn.engine import TorchEngine
 from statecache.model.folder import find_model
@@ -48,7 +48,7 @@ def served_loss(experiment, task, batch):
             [state] = engine.read([list(chain(*pool))], [prefix])
         else:
             packed = [pack(state, "fp32") for state in engine.read(pool, [prefix] * len(pool))]
-            packed = equalised(packed) if settings.normalise else packed
+            packed = normalise_states(packed) if settings.normalise else packed
             state = add_up(compose(settings.compose, packed, relevance, prefix))
         logprobs.append(log_softmax(engine.stream(state).feed(row, len(row))))
     targets = batch.question_tokens.flatten()[batch.answer_positions + 1]

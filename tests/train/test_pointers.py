@@ -80,7 +80,7 @@ def test_a_word_is_cut_alike_in_either_case(tmp_path):
 
 def test_an_answer_competes_only_with_what_could_be_quoted_and_pays_its_chunks_prior_once():
     asked = SpanQuestion(
-        pool=[[1, 2, 5], [1, 3, 1, 4]], presence=[np.exp(-1), 1.0], answer=[1, 2, END]
+        pool=[[1, 2, 5], [1, 3, 1, 4]], strength=[np.exp(-1), 1.0], answer=[1, 2, END]
     )
     choices = list_choices([asked], 4, END, 9, 2.0, np.random.default_rng(0))
     rows = [
@@ -106,6 +106,6 @@ def test_training_unmixes_as_query_does(tiny_model):
     with torch.no_grad():
         trained, logits = unmixed_scores(model, residual, choices, 0.05), model.logits(residual)
     for row, asked in enumerate([questions[0]] * 3 + [questions[1]] * 2):
-        masses = token_masses(asked.pool, asked.presence) | {END: 1.0}
+        masses = token_masses(asked.pool, asked.strength) | {END: 1.0}
         served = Unmixer(weights.head, masses, 0.05)(logits[row].numpy())
         np.testing.assert_allclose(trained[row, [*masses]], served[[*masses]], atol=5e-3, rtol=1e-3)

@@ -196,7 +196,7 @@ class StateCache:
     def _reporting(self, options: Values, *texts: str) -> AbstractContextManager[Reporter]:
         if self._names_flags:
             return nullcontext(self._reporter)
-        every = {**self._overrides.standing, **self._overrides.flags, **options}
+        every = {**self._overrides.configured, **self._overrides.flags, **options}
         return in_pythons_terms(self._reporter, every, self.folder, *texts)
 
 
@@ -255,7 +255,7 @@ class _Shared:
 
     def _varied(self, overrides: Overrides) -> Session:
         assert self._session
-        return self._session.varied(overrides)
+        return self._session.with_overrides(overrides)
 
     def _drop_session(self) -> None:
         self._session = self._states = self._warned = None

@@ -23,7 +23,7 @@ from statecache.serve.protocol import CLOSEST, DECLINED
 from statecache.settings import Settings
 
 if TYPE_CHECKING:
-    from statecache.answer import Answer, Found, Quote, Source, WeighedSource
+    from statecache.answer import Answer, Found, Quote, Source, WeightedSource
 
 PREVIEW_LINES = 4
 CONTEXT_LINES = 8  # of its passage, on either side of the answer
@@ -92,7 +92,11 @@ class AnswerPrinter:
         say()
 
     def _print_facts(self, answer: "Answer") -> None:
-        tokens, confidence, least = answer.tokens, answer.confidence, self._settings.min_confidence
+        tokens, confidence, threshold = (
+            answer.tokens,
+            answer.confidence,
+            self._settings.min_confidence,
+        )
         facts = [f"read {counted(tokens.read, 'token')}"]
         if tokens.checked:
             facts[0] += f" and checked {tokens.checked:,}"
@@ -100,8 +104,8 @@ class AnswerPrinter:
         if answer.timing_ms.first_token is not None and not answer.declined:
             facts.append(f"first token in {answer.timing_ms.first_token:,.0f} ms")
         # Any one freely written sentence is unlikely, right or wrong.
-        if confidence is not None and (self._is_quotation or least):
-            below = f", below --min-confidence {least:g}" * (confidence < least)
+        if confidence is not None and (self._is_quotation or threshold):
+            below = f", below --min-confidence {threshold:g}" * (confidence < threshold)
             facts.append(f"confidence {confidence:.2f}{below}")
         say(styled(f"\n{'; '.join(facts)}", dim=True))
         if answer.declined:
@@ -138,7 +142,7 @@ def _print_evidence(answer: "Answer") -> None:
         _print_lines(places[:CLOSEST])
 
 
-def _attribution(source: "WeighedSource") -> str:
+def _attribution(source: "WeightedSource") -> str:
     if not (found := source.attribution):
         return ""
     return f"alone {found.leave_one_in:+z6.2f}  with the rest {found.leave_one_out:+z6.2f}  "
@@ -197,12 +201,12 @@ def _passage(source: "Source", quote: "Quote") -> list[str]:
     return shown.replace(_OPEN, on).replace(_CLOSE, off).split("\n")
 
 
-def _preview(source: "Source", most: int = PREVIEW_LINES) -> list[str]:
+def _preview(source: "Source", limit: int = PREVIEW_LINES) -> list[str]:
     body = _body(_shown(source.text), source.heading)
     lines = [line for line in body if line and not _FENCE.match(line)]
     room = 2 * _width()  # a row of a table, or a text with no sentences, may be one long line
-    clipped = [line if len(line) <= room else line[:room] + " ..." for line in lines[:most]]
-    return clipped + ["..."] * (len(lines) > most)
+    clipped = [line if len(line) <= room else line[:room] + " ..." for line in lines[:limit]]
+    return clipped + ["..."] * (len(lines) > limit)
 
 
 def _body(text: str, heading: str | None) -> list[str]:

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from statecache.eval.scale import Scale, Size
 
 SIZES = (10_000, 100_000, 1_000_000)
-MOST_REAL = 20_000
-SIZES_A_TABLE = 3  # more would not fit in 80 columns
+MAX_REAL = 20_000
+SIZES_PER_TABLE = 3  # more would not fit in 80 columns
 
 
 def _of_scale(flag: str, metavar: str, description: str, **limits: Any) -> Any:
@@ -87,7 +87,7 @@ def bench(
         paths=as_paths(paths) or [SAMPLE_CORPUS],
         questions=[line for line in lines if line.strip()],
         sizes=sorted({*(sizes or SIZES)}),
-        most_real=real or MOST_REAL,
+        max_real=real or MAX_REAL,
         repeats=repeats,
         keep=keep,
     )
@@ -95,8 +95,8 @@ def bench(
 
 
 def _print_scale(result: "Scale") -> None:
-    for first in range(0, len(result.sizes), SIZES_A_TABLE):
-        _print_sizes(result.sizes[first : first + SIZES_A_TABLE])
+    for first in range(0, len(result.sizes), SIZES_PER_TABLE):
+        _print_sizes(result.sizes[first : first + SIZES_PER_TABLE])
         say()
     say("A synthetic chunk joins parts of two real ones, and its vector is their sum.")
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 Columns = dict[str, list[str]]  # cells by heading
 
 WIDTH = 80
-MOST_SETTINGS_WIDTH = 44  # beyond that, they are listed once and the rows are numbered
+MAX_SETTINGS_WIDTH = 44  # beyond that, they are listed once and the rows are numbered
 _HEADINGS = {
     "f1": "F1",
     "exact_match": "exact",
@@ -98,7 +98,7 @@ def evaluate(
     lists |= {"compose": compose, "weighting": weighting, "reread": reread, "k": k}
     flags = {name: values for name, values in lists.items() if values is not None}
     flags |= {**call.overrides.flags, **parse_assignments(assignments)}
-    plan = make_plan(task, flags, call.overrides.standing)
+    plan = make_plan(task, flags, call.overrides.configured)
     if output:  # better to fail now than after hours
         if data.resolve() == (output / f"{plan.name}.json").resolve():
             raise UsageError(f"the results would replace {data}: give -o another folder")
@@ -168,7 +168,7 @@ def _print_evaluation(table: "Evaluation") -> None:
         answerable = rows[0].examples - rows[0].unanswerable
         say(f"right and declined are of the {answerable:,} with an answer, wrong is of all,")
         say(f"and rightly declined is of the {rows[0].unanswerable:,} with none")
-    if _width(settings) > MOST_SETTINGS_WIDTH:
+    if _width(settings) > MAX_SETTINGS_WIDTH:
         numbers = {"row": [str(number) for number in range(1, len(rows) + 1)]}
         _print_columns(numbers, settings)
         settings = numbers

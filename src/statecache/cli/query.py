@@ -2,8 +2,8 @@
 
 import io
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -87,10 +87,8 @@ def query(
             rows = stack.enter_context(_opened_rows(str(batch)))
         else:
             check_question(question)
-        cache, options = (
-            call.connect(many=question is None),
-            {"chunks": chunk or (), **call.options},
-        )
+        cache = call.connect(many=question is None)
+        options = {"chunks": chunk or (), **call.options}
         settings = cache.load(**options)
         ask = partial(cache.query, trace=trace, attribute=attribute, **options)
         if question is None:
@@ -188,13 +186,9 @@ def _print_options(chosen: "Chosen") -> None:
         say(styled(line, bold=True) if each.option == chosen.answer else line)
 
 
-@contextmanager
-def _opened_rows(name: str) -> Iterator[io.BufferedReader]:
-    if name == "-":
-        yield cast(io.BufferedReader, sys.stdin.buffer)
-    else:
-        with Path(name).open("rb") as file:
-            yield file
+def _opened_rows(name: str) -> AbstractContextManager[io.BufferedReader]:
+    stdin = name == "-" and cast(io.BufferedReader, sys.stdin.buffer)
+    return nullcontext(stdin) if stdin else Path(name).open("rb")
 
 
 def _answer_rows(

@@ -45,7 +45,7 @@ def train(
     flags = {"model": call.overrides.flags.get("model"), "seed": seed}
     overrides = parse_assignments(assignments) | {k: v for k, v in flags.items() if v is not None}
     plan = read_recipe(recipe, overrides)
-    # A standing precision is meant for answering, and may be one that nothing can train in.
+    # A configured precision is meant for answering, and may be one that nothing can train in.
     settings = call.overrides.with_flags(precision=call.overrides.flags.get("precision")).resolve()
 
     with needing_extra("torch"):  # after the recipe is checked, as torch is slow to import
@@ -74,8 +74,8 @@ def calibrate(
     Saved as calibration.safetensors in the model's folder, it is used for corpora that are too
     small to calibrate on. The store is not changed.
     """
-    from statecache.ingest.calibrate import write_own
+    from statecache.ingest.calibrate import write_calibration
 
-    result = write_own(call.store, output, call.overrides, call.reporter)
+    result = write_calibration(call.store, output, call.overrides, call.reporter)
     line = f"wrote {safe_name(result.path)}; a state takes {human_bytes(result.state_bytes)}"
     call.report(result, lambda _: say(line))

@@ -1,4 +1,4 @@
-"""The codec `auto`: a survey's columns, each at the depth that was allotted to it.
+"""The codec `auto`: transform coding, with each column of a profile at its own bit depth.
 
 All states share the mean and the bases, so a mixture is added up column by column, and only the sum
 is turned back into a state.
@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 
 from statecache import kernels
 from statecache.arrays import Floats
-from statecache.codec.survey import Survey, tail_columns
+from statecache.codec.profile import Profile, tail_columns
 from statecache.kernels.plain import Bytes, padded, step_sizes
 from statecache.model.state import Packed, Recurrent
 
 
 class Coded(dict[str, NDArray[Any]]):
-    """A packed state with `planes` and `steps` for `ssm` and `conv`, and what can read those."""
+    """A packed state with `planes` and `steps` for `ssm` and `conv`, and its calibration."""
 
     def __init__(self, calibration: "Calibration", parts: Packed) -> None:
         super().__init__(parts)
@@ -32,20 +32,20 @@ class Coded(dict[str, NDArray[Any]]):
 
 
 class Calibration:
-    def __init__(self, survey: Survey, bits: Bytes) -> None:
-        """`bits` has the depth of each of the survey's columns, 0 for one that is dropped."""
-        self.survey, self.bits = survey, bits
-        layers, heads, self.head_dim, d_state = survey.mean_ssm.shape
+    def __init__(self, profile: Profile, bits: Bytes) -> None:
+        """`bits` has the depth of each of the profile's columns, 0 for one that is dropped."""
+        self.profile, self.bits = profile, bits
+        layers, heads, self.head_dim, d_state = profile.mean_ssm.shape
         self.kept = np.flatnonzero(bits)
-        self.depths, self.spreads = bits[self.kept], survey.spreads[self.kept]
-        self.bases = survey.bases.astype(np.float32).reshape(-1, d_state, d_state)
+        self.depths, self.spreads = bits[self.kept], profile.spreads[self.kept]
+        self.bases = profile.bases.astype(np.float32).reshape(-1, d_state, d_state)
         # Whose weight a kept column takes: its head's, or the tails', which comes after them all.
         self._owners = np.minimum(self.kept // d_state, layers * heads)
         self.ranks = np.bincount(self._owners, minlength=layers * heads + 1)[:-1]
         self._first_tail = self.ranks.sum()
         self.row_scales = np.ones((len(self.kept), padded(self.head_dim)), np.float32)
         of_heads = self._owners[: self._first_tail]
-        by_head = survey.row_scales.reshape(-1, self.head_dim)
+        by_head = profile.row_scales.reshape(-1, self.head_dim)
         self.row_scales[: len(of_heads), : self.head_dim] = by_head[of_heads]
         self._kept_tails = self.kept[self._first_tail :] - layers * heads * d_state
         self._tail_count = len(bits) - layers * heads * d_state
@@ -54,15 +54,15 @@ class Calibration:
     def from_bytes(cls, data: bytes) -> "Calibration":
         arrays = safetensors.numpy.load(data)
         bits = arrays.pop("bits")
-        return cls(Survey(**arrays), bits)
+        return cls(Profile.from_arrays(arrays), bits)
 
     def to_bytes(self) -> bytes:
-        return self.survey.to_bytes(bits=self.bits)
+        return self.profile.to_bytes(bits=self.bits)
 
     @cached_property
     def mean_columns(self) -> Floats:
-        survey = self.survey
-        return self._columns(survey.mean_ssm * survey.mean_scale, survey.mean_conv, 1)
+        profile = self.profile
+        return self._columns(profile.mean_ssm * profile.mean_scale, profile.mean_conv, 1)
 
     def pack(self, state: Recurrent[Floats], threads: int = 1) -> Coded | None:
         """None if what would be kept of it is not finite."""
@@ -84,14 +84,14 @@ class Calibration:
         self, weights: Floats, tail_weights: Floats, states: Sequence[Packed], threads: int = 1
     ) -> tuple[Floats, Floats]:
         """The weighted sums of `ssm` and `conv`, by (states, layers, heads) and by (states,)."""
-        survey, factors = self.survey, self.factors(weights, tail_weights, states)
+        profile, factors = self.profile, self.factors(weights, tail_weights, states)
         columns = kernels.mix_planes(factors, self.depths, [s["planes"] for s in states], threads)
         columns *= self.row_scales
 
-        ssm = kernels.mix(weights.sum(0)[None], [survey.mean_ssm], [survey.mean_scale], threads)
+        ssm = kernels.mix(weights.sum(0)[None], [profile.mean_ssm], [profile.mean_scale], threads)
         heads = ssm.reshape(-1, *ssm.shape[2:])
         kernels.add_columns(heads, self.bases, self.ranks, columns[: self._first_tail], threads)
-        conv = tail_weights.sum() * survey.mean_conv
+        conv = tail_weights.sum() * profile.mean_conv
         if len(self._kept_tails):
             tails = np.zeros((self._tail_count, padded(self.head_dim)), np.float32)
             tails[self._kept_tails] = columns[self._first_tail :]

@@ -12,7 +12,7 @@ from statecache import kernels
 from statecache.arrays import Floats
 from statecache.codec.calibration import Calibration, Coded
 from statecache.errors import ModelError
-from statecache.model.state import KVCache, KVSegment, Packed, Recurrent, State, weighed
+from statecache.model.state import KVCache, KVSegment, Packed, Recurrent, State, weighted
 
 Codec = str | Calibration  # a name in PACKERS, or the calibration of `auto`
 
@@ -62,7 +62,7 @@ def unpacked(state: State) -> State:
     return State(copies, KVCache(tuple(exact), position))
 
 
-def viewed(exact: Packed) -> State:
+def view_as_state(exact: Packed) -> State:
     """A state that shares the arrays of one packed in fp32."""
     recurrent = Recurrent(*map(exact.__getitem__, Recurrent._fields)) if "ssm" in exact else None
     if "keys" not in exact:
@@ -108,7 +108,7 @@ def weighted_sum(part: str, weights: Floats, states: Sequence[Packed], threads: 
         return kernels.mix_halves(factors, rows, threads).reshape(values[0].shape)
     total = np.zeros(values[0].shape, np.float32)
     for weight, state in zip(weights, states, strict=True):
-        total += weighed(unpack_part(state, part), weight)
+        total += weighted(unpack_part(state, part), weight)
     return total
 
 

@@ -16,8 +16,8 @@ attention kernels serve. The array API lets training differentiate the functions
 from statecache.arrays import Array, namespace, softmax
 from statecache.model.reader import HeadMemory
 
-LEAST_COUNT = 1e-6  # a column with less is empty
-UNSEEN = -1e4  # the bias of such a column
+MIN_COUNT = 1e-6  # a column with less is empty
+MASKED = -1e4  # the bias of such a column
 
 
 def chunk_state(memory: HeadMemory[Array], keys: Array, values: Array) -> tuple[Array, Array]:
@@ -36,9 +36,9 @@ def chunk_state(memory: HeadMemory[Array], keys: Array, values: Array) -> tuple[
 def as_tokens(state: Array, unit: Array) -> tuple[Array, Array]:
     """Values, (..., heads, d_state, head_dim), and biases, (..., heads, d_state)."""
     xp, z = namespace(state), state[..., -1, :]
-    count = xp.clip(z, min=LEAST_COUNT)
-    values = state[..., :-1, :].mT * (unit[:, None] * (z > LEAST_COUNT) / count)[..., None]
-    return values, xp.where(z > LEAST_COUNT, xp.log(count), UNSEEN)
+    count = xp.clip(z, min=MIN_COUNT)
+    values = state[..., :-1, :].mT * (unit[:, None] * (z > MIN_COUNT) / count)[..., None]
+    return values, xp.where(z > MIN_COUNT, xp.log(count), MASKED)
 
 
 def rotated(x: Array, angles: Array) -> Array:

@@ -25,15 +25,15 @@ Weigh = Callable[[Array, Array], Array]
 
 
 def with_relevance(from_decays: Callable[[Array], Array]) -> Weigh:
-    """A chunk that is less relevant than the best both writes less and erases less.
+    """Scale what a chunk writes and erases by its strength: its relevance over the best one's.
 
     Equal relevance gives the paper's weights, and one-hot relevance that chunk's own state.
     """
 
     def weigh(log_decay: Array, relevance: Array) -> Array:
         xp, relevance = namespace(log_decay), relevance[..., None, None]
-        presence = relevance / xp.max(relevance, axis=0)
-        return presence * from_decays(1 - presence * (1 - xp.exp(log_decay)))
+        strength = relevance / xp.max(relevance, axis=0)
+        return strength * from_decays(1 - strength * (1 - xp.exp(log_decay)))
 
     return weigh
 
@@ -54,12 +54,12 @@ class Method(NamedTuple):
     pool: Callable[[Sequence[Packed]], Floats] | None = None
     tails: Callable[[Array], Array] = lambda relevance: relevance  # the conv tails' weights
     attend: Callable[[KVCache, Sequence[Packed], Floats], KVCache] = join  # keys and values
-    # The one kind of memory that it treats otherwise than the default does.
+    # The kind of memory for which it differs from the default method.
     differs_in: Literal["recurrent", "attended"] | None = "recurrent"
 
     @property
     def needs_host(self) -> bool:
-        """An engine can add up and join by itself, wherever it keeps its states."""
+        """Whether it runs on the CPU. Engines can only sum and join states on their device."""
         return self.pool is not None or self.attend is not join
 
 

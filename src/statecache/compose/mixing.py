@@ -15,7 +15,7 @@ from statecache.codec.packing import calibration_of, decoded, unpack_part, weigh
 from statecache.compose.methods import Method, method_named
 from statecache.errors import UsageError
 from statecache.model.config import Config
-from statecache.model.state import KVCache, Packed, Recurrent, State, weighed
+from statecache.model.state import KVCache, Packed, Recurrent, State, weighted
 from statecache.settings import Settings
 
 
@@ -35,7 +35,7 @@ class Mixture(NamedTuple):
 
 
 class Composed(NamedTuple):
-    """A `State` whose sum may still be open."""
+    """A `State` whose recurrent part may still have to be summed."""
 
     recurrent: Recurrent[Floats] | Mixture | None
     attended: KVCache
@@ -48,7 +48,7 @@ def compose(
     prefix: State | None,
     keys: Sequence[str] = (),
 ) -> Composed:
-    """Where to start after `chunks`, the most relevant last, by the method of that `name`."""
+    """The state after `chunks`, the most relevant last, by the method `name`."""
     method, relevance = method_named(name), (relevance / relevance.sum()).astype(np.float32)
     (before, attended), recurrent = prefix or State(None), None
     if "keys" in chunks[0]:
@@ -59,7 +59,7 @@ def compose(
 
 
 def check_method(config: Config, settings: Settings, is_flag: bool = False) -> None:
-    """Refuse one that cannot apply to the model, or that was given as a flag and would be idle."""
+    """Refuse a method that cannot apply to the model, or a flag that would have no effect."""
     name, model = settings.compose, f"this {config.family} model"
     differs_in = method_named(name).differs_in
     if differs_in == "attended" and not config.attention:
@@ -75,7 +75,7 @@ def check_method(config: Config, settings: Settings, is_flag: bool = False) -> N
     raise UsageError(f"--compose {name} {reason}: use picaso-r, the default, or concat")
 
 
-def equalised(chunks: Sequence[Packed]) -> list[Packed]:
+def normalise_states(chunks: Sequence[Packed]) -> list[Packed]:
     """The souping paper's normalising: in every head, each state takes the mean of their norms."""
     if not chunks:
         return []
@@ -101,7 +101,7 @@ def add_up(start: State | Composed, threads: int = 1) -> State:
         conv = weighted_sum("conv", tails[:, None], states, threads)
     if prefix is not None:
         for total, shares, layer in zip(ssm, mixture.prefix_weights, prefix, strict=True):
-            total += weighed(layer, shares)  # a layer's product stays in the cache
+            total += weighted(layer, shares)  # a layer's product stays in the cache
     return State(_completed(ssm, conv, states), start.attended)
 
 

@@ -1,7 +1,7 @@
 """Which sentence answers a question, going by where the question's tokens attend.
 
-Attention in the heads that keep keys is summed by region: region 0 is the prefix, on which a head
-rests when it finds nothing, and the others are the chunks' sentences and headings. A small network
+Attention in the heads that keep keys is summed by region: region 0 is the prefix, which is the
+attention sink, and the others are the chunks' sentences and headings. A small network
 turns that into a logit for each. The array API lets training differentiate it.
 """
 
@@ -13,10 +13,10 @@ from statecache.model.reader import Pointer
 STATISTICS = 6  # three of a region's attention, and the same of its chunk's
 TRAITS = 3  # a constant, log relevance against the best chunk's, and log length
 FORMS = ("span", "passage", "yes-no")
-OPINIONS = len(FORMS) + 2
+SUMMARY_LOGITS = len(FORMS) + 2
 POINTING_TOKENS = 32  # the last of a longer question
-LEAST_ATTENTION = 1e-5
-LEAST_LOG_RELEVANCE = -8.0
+MIN_ATTENTION = 1e-5
+MIN_LOG_RELEVANCE = -8.0
 EXCLUDED = -1e4
 
 
@@ -29,7 +29,7 @@ class Regions(NamedTuple):
     can_answer: Array  # false for a heading, and for padding
 
 
-class Opinion(NamedTuple):
+class SummaryLogits(NamedTuple):
     """Logits, read off the residual of the token before an answer."""
 
     forms: Array  # (..., FORMS): what kind of answer the question asks for
@@ -37,11 +37,11 @@ class Opinion(NamedTuple):
     supported: Array  # after a quotation: that it answers the question
 
 
-def opinion(pointer: Pointer[Array], summary: Array) -> Opinion:
+def summary_logits(pointer: Pointer[Array], summary: Array) -> SummaryLogits:
     xp = namespace(summary)
     unit = summary / xp.sqrt(xp.sum(summary * summary, axis=-1, keepdims=True))
     logits = 4 * unit @ pointer.from_summary[:-1] + pointer.from_summary[-1]
-    return Opinion(logits[..., :-2], logits[..., -2], logits[..., -1])
+    return SummaryLogits(logits[..., :-2], logits[..., -2], logits[..., -1])
 
 
 def region_logits(
@@ -58,7 +58,7 @@ def region_logits(
     statistics = xp.concat(
         [*_statistics(attention, shares), *_statistics(by_chunk, shares)], axis=-2
     )
-    relevance = xp.clip(regions.log_relevance, min=LEAST_LOG_RELEVANCE)
+    relevance = xp.clip(regions.log_relevance, min=MIN_LOG_RELEVANCE)
     traits = xp.stack([xp.ones_like(relevance), relevance, xp.log(regions.tokens) - 3], axis=-1)
 
     weights = xp.reshape(pointer.from_attention, (-1, pointer.from_attention.shape[-1]))
@@ -73,7 +73,7 @@ def _statistics(attention: Array, shares: Array) -> list[Array]:
     xp, shares = namespace(attention), shares[..., None, None, :]
 
     def scaled(mass: Array) -> Array:
-        return xp.log(mass + LEAST_ATTENTION) / 4 + 1.5  # about -1.5 to 1.5
+        return xp.log(mass + MIN_ATTENTION) / 4 + 1.5  # about -1.5 to 1.5
 
     logs = scaled(attention)
     return [logs[..., -1, :], (shares @ logs)[..., 0, :], scaled((shares @ attention)[..., 0, :])]

@@ -7,13 +7,13 @@ first axis, and the array API lets training differentiate the very functions tha
 from statecache.arrays import Array, namespace
 from statecache.model.weigher import Router
 
-LEAST_LOG_RELEVANCE = -40.0  # so that any subset can still be scaled to sum to 1
+MIN_LOG_RELEVANCE = -40.0  # so that any subset can still be scaled to sum to 1
 
 
 def from_logits(logits: Array) -> Array:
     """The softmax over the chunks, (chunks, ...)."""
     xp = namespace(logits)
-    shares = xp.exp(xp.clip(logits - xp.max(logits, axis=0), min=LEAST_LOG_RELEVANCE))
+    shares = xp.exp(xp.clip(logits - xp.max(logits, axis=0), min=MIN_LOG_RELEVANCE))
     return shares / xp.sum(shares, axis=0)
 
 

@@ -33,7 +33,7 @@ class Arranged(NamedTuple):
     visible: NDArray[np.bool_]  # (tokens, tokens): whether that of a row sees that of a column
     # One of each for every token of every answer:
     targets: Indices
-    sources: Indices  # the place that foretells it
+    sources: Indices  # the index of the token that predicts it
     answers: Indices  # the answer that it belongs to
 
 
@@ -59,11 +59,11 @@ def arrange(prompt: Prompt, answers: Sequence[Tokens], scheme: Scheme) -> Arrang
     visible = np.tri(len(rows), dtype=bool)
     if scheme.mask.startswith("prefix"):
         visible[:in_prompt, :in_prompt] = True
-    rivals = (sets[:, None] == sets) & (members[:, None] != members)
+    siblings = (sets[:, None] == sets) & (members[:, None] != members)
     if not scheme.mask.endswith("set"):
-        rivals[:in_prompt] = False
+        siblings[:in_prompt] = False
     positions = positions * (scheme.positions != "none")
-    return Arranged(tokens, positions, visible & ~rivals, *np.array(scored).T)
+    return Arranged(tokens, positions, visible & ~siblings, *np.array(scored).T)
 
 
 def join(prefix: KVCache, chunks: Sequence[Packed], relevance: Floats) -> KVCache:
@@ -71,13 +71,13 @@ def join(prefix: KVCache, chunks: Sequence[Packed], relevance: Floats) -> KVCach
 
     Equal relevance gives Set-LLM's positions, and one-hot relevance that chunk alone.
     """
-    presence = (relevance / relevance.max()).tolist()
-    present = [(chunk, share) for chunk, share in zip(chunks, presence, strict=True) if share]
+    strength = (relevance / relevance.max()).tolist()
+    present = [(chunk, share) for chunk, share in zip(chunks, strength, strict=True) if share]
     segments = (segment_in(chunk, math.log(share)) for chunk, share in present)
     length = joined_length([segment_in(chunk).tokens for chunk in chunks], relevance)
     return KVCache((*prefix.runs, *segments), prefix.position + length)
 
 
 def joined_length(lengths: Sequence[int], relevance: Floats) -> int:
-    presence = (relevance / relevance.max()).tolist()
-    return round(sum(share * length for share, length in zip(presence, lengths, strict=True)))
+    strength = (relevance / relevance.max()).tolist()
+    return round(sum(share * length for share, length in zip(strength, lengths, strict=True)))

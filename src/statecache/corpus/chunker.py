@@ -252,10 +252,10 @@ def part_spans(text: str) -> Iterator[Span]:
 
 
 def _part_end(text: str, first: int, last: int) -> int:
+    def hash_before(at: int) -> bytes:
+        return xxhash.xxh3_64_digest(text[at - HASHED_CHARS : at].encode())
+
     for pattern in _PART_BOUNDARIES:
         if ends := [match.end() for match in re.compile(pattern).finditer(text, first, last)]:
-            return min(
-                ends,
-                key=lambda at: xxhash.xxh3_64_digest(text[at - HASHED_CHARS : at].encode()),
-            )
+            return min(ends, key=hash_before)
     return last

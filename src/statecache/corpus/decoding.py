@@ -68,7 +68,7 @@ def _damage(data: bytes) -> int | None:
     """The first bad line of what is otherwise UTF-8. Any other reading garbles all its accents."""
     text = data.decode(errors="surrogateescape")
     stray = len(data) - len(text.encode(errors="ignore"))
-    sound = len(text) - len(text.encode("ascii", "ignore")) - stray
-    if not 0 < stray <= sound:
+    valid = len(text) - len(text.encode("ascii", "ignore")) - stray
+    if not 0 < stray <= valid:
         return None
     return len(re.split("[\udc80-\udcff]", text, maxsplit=1)[0].split("\n"))

@@ -57,16 +57,16 @@ class Rules(msgspec.Struct, frozen=True, omit_defaults=True):
         exclude = tuple(anchor.sub("/", pattern) for pattern in self.exclude or ())
         return Rules(None, exclude, self.text_field, self.encoding)
 
-    def says_anything(self) -> bool:
+    def is_set(self) -> bool:
         return any(astuple(self.added_to(Rules())))
 
-    def within(self, standing: "Rules") -> "Rules":
+    def within(self, global_rules: "Rules") -> "Rules":
         """What either excludes stays out, so a new settings file never lets drafts in."""
         return Rules(
-            self.include or standing.include,
-            (*(standing.exclude or ()), *(self.exclude or ())),
-            self.text_field or standing.text_field,
-            self.encoding or standing.encoding or None,
+            self.include or global_rules.include,
+            (*(global_rules.exclude or ()), *(self.exclude or ())),
+            self.text_field or global_rules.text_field,
+            self.encoding or global_rules.encoding or None,
         )
 
     def check(self) -> None:

@@ -21,7 +21,7 @@ class Row(NamedTuple):
 def read_rows(
     stream: io.BufferedReader, required: str, encoding: str | None = None
 ) -> Iterator[Row]:
-    """Each row that is not blank. A sound one is an object with a string under `required`."""
+    """Each row that is not blank. A valid one is an object with a string under `required`."""
     unicode = json.detect_encoding(stream.peek(4)[:4])
     lines = io.TextIOWrapper(stream, unicode, errors="surrogateescape")
     for number, line in enumerate(iter(lambda: lines.readline(MAX_ROW_CHARS), ""), 1):

@@ -207,8 +207,8 @@ def _within(limits: Limits, job: Job) -> Contents:
     for item in read_file(job.path, job.kind, job.text_field, encoding=job.encoding):
         if isinstance(item, Document):
             if (chars := chars + len(item.text) + len(item.metadata or "")) > limits.text_chars:
-                most = f"{limits.text_chars:,} characters"
-                raise _failure(f"it swells to over {most}, the limit for its size")
+                limit = f"{limits.text_chars:,} characters"
+                raise _failure(f"it swells to over {limit}, the limit for its size")
             if (documents := documents + 1) <= job.skip:
                 continue
             item.text.encode()  # half a surrogate pair would stop the tokenizer

@@ -119,7 +119,7 @@ def _is_followed(source: Path, path_filter: PathFilter, link: Path) -> bool:
 def _list(
     source: Path, folder: str, path_filter: PathFilter, for_links: PathFilter
 ) -> tuple[Listing, list[str]]:
-    """This loop is all that an idle run does for each file."""
+    """This loop is all that a no-op run does for each file."""
     names, hidden, links, subfolders, hasher = [], set(), [], [], xxhash.xxh3_128()
     descriptor = os.open(source / folder, os.O_RDONLY | os.O_DIRECTORY)  # spares each stat the path
     try:

@@ -1,21 +1,21 @@
-"""From what a model makes of an answer to the chance that it is right."""
+"""Confidence: the calibrated probability that an answer is right."""
 
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-LEAST_DOUBT = 1e-6  # a probability of 1 has no log-odds
-UNFITTED = {"sentence": 1.0, "supported": 1.0, "span": 1.0}
+EPSILON = 1e-6  # a probability of 1 has no log-odds
+DEFAULT_WEIGHTS = {"sentence": 1.0, "supported": 1.0, "span": 1.0}
 
 
 class Evidence(NamedTuple):
-    """For and against a reader's answer."""
+    """The features from which a reader's confidence is predicted."""
 
-    sentence: float  # the pointer's log-probability of it
+    sentence: float  # the pointer's log-probability of the sentence
     passage: float  # and of all the sentences of the passage
     no_answer: float  # its log-odds that the chunks hold none
     supported: float  # the check's log-odds that the sentence answers
-    relevance: float  # the log of its chunk's, against the best one's
+    relevance: float  # the log of its chunk's relevance, relative to the best chunk's
     unmatched: float  # the share of the question's words that the passage lacks
     unknown: float  # and that all the chunks lack
     form: float  # the log-probability of the likeliest form of answer
@@ -27,11 +27,11 @@ class Evidence(NamedTuple):
     def log_odds(self, weights: Mapping[str, float] | None) -> float:
         """By a logistic regression, which train/reader/calibrate.py fits."""
         terms = {"bias": 1.0, **self._asdict()}
-        return sum(weight * terms[name] for name, weight in (weights or UNFITTED).items())
+        return sum(weight * terms[name] for name, weight in (weights or DEFAULT_WEIGHTS).items())
 
 
 def log_odds(logprob: float) -> float:
-    return logprob - math.log(max(-math.expm1(logprob), LEAST_DOUBT))
+    return logprob - math.log(max(-math.expm1(logprob), EPSILON))
 
 
 def calibrated(logprob: float, slope: float, bias: float) -> float:

@@ -11,7 +11,7 @@ from statecache.arrays import Floats, log_softmax
 from statecache.engine.interface import Stream
 from statecache.model.tokenizer import Tokenizer
 
-# On a CPU a step waits for the weights, so a few more tokens ride along almost for nothing.
+# On a CPU a step is bound by memory bandwidth, so a few more tokens cost almost nothing.
 LOOKAHEAD = 3
 
 
@@ -25,9 +25,9 @@ class Place(NamedTuple):
 
 class Decoder(Protocol):
     def choose(self, scores: Floats) -> tuple[int | None, Sequence[int]]:
-        """The best next token, or None to end the answer; and the tokens that stand for that."""
+        """The best next token, or None to end; and the tokens that count as that choice."""
 
-    def foresee(self, most: int) -> list[int]:
+    def forced_tokens(self, limit: int) -> list[int]:
         """Tokens that must come next, unless the answer ends."""
 
     def answer(self) -> str:
@@ -39,11 +39,11 @@ class Decoder(Protocol):
 
 class Generated(NamedTuple):
     tokens: list[int]
-    logprob: float  # of this very answer
+    logprob: float  # of this exact answer
 
 
 def sampler(temperature: float, seed: int | None) -> Callable[[Floats], Floats] | None:
-    """With Gumbel noise added, the best of any tokens is a fair draw from among them."""
+    """Gumbel-max sampling: after adding the noise, the argmax of any subset is a sample of it."""
     if not temperature:
         return None
     rng = np.random.default_rng(seed)
@@ -68,14 +68,14 @@ def generate(
     tokens: list[int] = []
     total, logits_ahead = 0.0, deque[Floats]()
     while True:
-        token, meant = decoder.choose(sample(logprobs) if sample else logprobs)
-        total += float(np.logaddexp.reduce(logprobs[list(meant)])) if meant else 0.0
+        token, alternatives = decoder.choose(sample(logprobs) if sample else logprobs)
+        total += float(np.logaddexp.reduce(logprobs[list(alternatives)])) if alternatives else 0.0
         show(decoder.answer())
         tokens += [] if token is None else [token]
         if token is None or len(tokens) == max_tokens:
             return Generated(tokens, total)
         if not logits_ahead:
-            fed = [token, *decoder.foresee(lookahead)]
+            fed = [token, *decoder.forced_tokens(lookahead)]
             logits_ahead.extend(stream.feed(fed, len(fed)))
         logits = logits_ahead.popleft()
         logprobs = (
@@ -100,7 +100,7 @@ class FreeDecoder:
         self._tokens.append(token)
         return token, [token]
 
-    def foresee(self, most: int) -> list[int]:
+    def forced_tokens(self, limit: int) -> list[int]:
         return []
 
     def answer(self) -> str:
@@ -114,8 +114,8 @@ class FreeDecoder:
 
 
 class TextStreamer:
-    def __init__(self, stop: str, give: Callable[[str], None] | None) -> None:
-        self._stop, self._give, self._given = stop, give, ""
+    def __init__(self, stop: str, emit: Callable[[str], None] | None) -> None:
+        self._stop, self._emit, self._emitted = stop, emit, ""
 
     def grow(self, so_far: str) -> None:
         """Holds back what may be the first bytes of a character, or the beginning of `stop`."""
@@ -124,6 +124,6 @@ class TextStreamer:
         self.finish(so_far[: len(so_far) - next(begun, 0)].rstrip())
 
     def finish(self, text: str) -> None:
-        if self._give and len(text) > len(self._given) and text.startswith(self._given):
-            self._give(text.removeprefix(self._given))
-            self._given = text
+        if self._emit and len(text) > len(self._emitted) and text.startswith(self._emitted):
+            self._emit(text.removeprefix(self._emitted))
+            self._emitted = text

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from statecache.arrays import Floats, Tokens, log_softmax
-from statecache.compose.pointer import FORMS, POINTING_TOKENS, opinion, region_logits
+from statecache.compose.pointer import FORMS, POINTING_TOKENS, region_logits, summary_logits
 from statecache.corpus.chunker import Span
 from statecache.decode.confidence import Evidence
 from statecache.decode.sentences import list_around, quotation, regions_of, sentences_of
@@ -21,11 +21,11 @@ from statecache.model.reader import Pointer
 from statecache.model.tokenizer import Prompts
 from statecache.retrieve.hybrid import Selected
 
-MOST_CHECKS = 4
-CHECK_REACH = 3.0  # nats below the likeliest sentence
+MAX_CHECKS = 4
+CHECK_THRESHOLD = 3.0  # nats below the likeliest sentence
 PASSAGE_WORDS = 80
-LEAST_NEIGHBOUR = 1e-3  # of a sentence's probability, for the next one to be quoted with it
-STEM_CHARS, LEAST_WORD_CHARS = 5, 4  # shorter words are mostly grammar
+MIN_NEIGHBOUR_RATIO = 1e-3  # of a sentence's probability, for the next one to be quoted with it
+STEM_CHARS, MIN_WORD_CHARS = 5, 4  # shorter words are mostly grammar
 
 _NEGATION = re.compile(
     r"n['’]t\b|\b(?:no|not|never|none|nor|cannot|avoid|except|unless|without|prohibit\w*|forbid\w*"  # noqa: RUF001
@@ -45,10 +45,10 @@ class Candidate(NamedTuple):
     logits: Floats  # of an answer's first token there
 
 
-class Pointed(NamedTuple):
+class PointerOutput(NamedTuple):
     form: str  # one of FORMS
     candidates: list[Candidate]
-    chances: Floats  # (chunks,): that each holds the answer
+    probs: Floats  # (chunks,): the probability that each holds the answer
     logits: Floats  # after the question
     checked: int  # tokens
 
@@ -59,28 +59,28 @@ def point(
     question: str,
     selected: Sequence[Selected],
     stream: HybridStream,
-) -> Pointed:
+) -> PointerOutput:
     """`stream` begins with the `selected` chunks, in this order, and is fed the question."""
     pool = [sentences_of(each.hit.chunk, prompts) for each in selected]
     regions, owners = regions_of(pool, [each.relevance for each in selected], len(prompts.prefix))
     logits, attention = _ask(stream, prompts.question(question))
     by_region = attention @ np.eye(len(regions.chunk), dtype=np.float32)[owners]
     shares = np.full(attention.shape[1], 1 / attention.shape[1], np.float32)
-    forms, no_answer, _ = opinion(pointer, stream.summary())
+    forms, no_answer, _ = summary_logits(pointer, stream.summary())
     logprobs = log_softmax(region_logits(pointer, by_region, shares, regions, no_answer))
 
     found = np.flatnonzero(regions.can_answer)
-    found = found[np.argsort(-logprobs[found], kind="stable")[:MOST_CHECKS]]
+    found = found[np.argsort(-logprobs[found], kind="stable")[:MAX_CHECKS]]
     [yes], [no] = (prompts.answer(word)[:1] for word in ("Yes", "No"))
     asked = _stems(question)
-    unknown = _lacking(asked, " ".join(each.hit.chunk.headed for each in selected))
+    unknown = _share_missing(asked, " ".join(each.hit.chunk.full_text for each in selected))
     candidates, checked = [], 0
-    for region in found[logprobs[found] >= logprobs[found[0]] - CHECK_REACH]:
+    for region in found[logprobs[found] >= logprobs[found[0]] - CHECK_THRESHOLD]:
         at = regions.chunk[region]
         chunk, spans = selected[at].hit.chunk, pool[at].spans
         own = np.flatnonzero(regions.can_answer & (regions.chunk == at))
-        number, chances = region - own[0], np.exp(logprobs[own])
-        first, last = _passage(chunk.text, spans, chances, number)
+        number, probs = region - own[0], np.exp(logprobs[own])
+        first, last = _passage(chunk.text, spans, probs, number)
         passage = spans[first][0], spans[last][1]
 
         check, tokens = stream.fork(), quotation(chunk, spans, number, prompts)
@@ -90,9 +90,9 @@ def point(
             sentence=float(logprobs[region]),
             passage=float(np.logaddexp.reduce(logprobs[own[first : last + 1]])),
             no_answer=float(logprobs[0] - np.logaddexp.reduce(logprobs[1:])),
-            supported=float(opinion(pointer, check.summary()).supported),
+            supported=float(summary_logits(pointer, check.summary()).supported),
             relevance=float(regions.log_relevance[region]),
-            unmatched=_lacking(asked, f"{chunk.heading or ''} {chunk.text[slice(*passage)]}"),
+            unmatched=_share_missing(asked, f"{chunk.heading or ''} {chunk.text[slice(*passage)]}"),
             unknown=unknown,
             form=float(log_softmax(forms).max()),
             polarity=abs(float(after[yes] - after[no])),
@@ -102,7 +102,7 @@ def point(
         places = spans[number], statement, passage
         candidates.append(Candidate(selected[at], *places, says_yes, evidence, check, after))
     by_chunk = np.bincount(regions.chunk[1:], np.exp(logprobs[1:])).astype(np.float32)
-    return Pointed(FORMS[forms.argmax()], candidates, by_chunk, logits, checked)
+    return PointerOutput(FORMS[forms.argmax()], candidates, by_chunk, logits, checked)
 
 
 def _ask(stream: HybridStream, prompt: Tokens) -> tuple[Floats, Floats]:
@@ -112,7 +112,7 @@ def _ask(stream: HybridStream, prompt: Tokens) -> tuple[Floats, Floats]:
 
 
 def _statement(text: str, spans: Sequence[Span], number: int) -> int:
-    """The first sentence to quote with an item: its lead-in, if that is near or may reverse it."""
+    """The first sentence to quote with a list item: its lead-in, if near or possibly negating."""
     if (listed := list_around(text, spans, number)) and listed.is_led:
         is_near = _words(text, spans, listed.first, number) <= PASSAGE_WORDS
         if is_near or _NEGATION.search(text[slice(*spans[listed.first])]):
@@ -120,18 +120,18 @@ def _statement(text: str, spans: Sequence[Span], number: int) -> int:
     return number
 
 
-def _passage(text: str, spans: Sequence[Span], chances: Floats, number: int) -> tuple[int, int]:
+def _passage(text: str, spans: Sequence[Span], probs: Floats, number: int) -> tuple[int, int]:
     """Its first and last sentence. It grows towards the likelier side, while it fits."""
     first, last = _statement(text, spans, number), number
-    while ways := [
+    while extensions := [
         (a, b)
         for a, b in [(first, last + 1), (first - 1, last)]
         if a >= 0 and b < len(spans) and _words(text, spans, a, b) <= PASSAGE_WORDS
-        if chances[a if a < first else b] >= LEAST_NEIGHBOUR * chances[number]
+        if probs[a if a < first else b] >= MIN_NEIGHBOUR_RATIO * probs[number]
     ]:
-        first, last = max(ways, key=lambda way: chances[way[0] : way[1] + 1].sum())
+        first, last = max(extensions, key=lambda bounds: probs[bounds[0] : bounds[1] + 1].sum())
     if (listed := list_around(text, spans, last)) and listed.first >= first:
-        last = listed.last  # steps that it begins are given to their end
+        last = listed.last  # a list that starts in the passage is quoted to its end
     return first, last
 
 
@@ -141,8 +141,8 @@ def _words(text: str, spans: Sequence[Span], first: int, last: int) -> int:
 
 def _stems(text: str) -> set[str]:
     words = re.findall(r"[^\W_]+", text.casefold())
-    return {word[:STEM_CHARS] for word in words if len(word) >= LEAST_WORD_CHARS}
+    return {word[:STEM_CHARS] for word in words if len(word) >= MIN_WORD_CHARS}
 
 
-def _lacking(asked: set[str], text: str) -> float:
+def _share_missing(asked: set[str], text: str) -> float:
     return len(asked - _stems(text)) / (len(asked) + 1)

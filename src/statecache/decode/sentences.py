@@ -13,8 +13,8 @@ from statecache.corpus.outline import outline
 from statecache.model.tokenizer import Prompts
 from statecache.store.chunks import Chunk
 
-MOST_WORDS = 80  # a longer run with no full stop, such as a listing, is taken line by line
-LEAST_WORDS, LEAST_CHARS = 3, 30  # a piece with fewer of both cannot stand alone
+MAX_WORDS = 80  # a longer run with no full stop, such as a listing, is taken line by line
+MIN_WORDS, MIN_CHARS = 3, 30  # a piece with fewer of both cannot stand alone
 # A check reads the start and the end of a long sentence, after the end of what leads up to it.
 CHECKED_FIRST, CHECKED_LAST, CHECKED_LEAD_CHARS = 44, 20, 50
 
@@ -31,7 +31,7 @@ class Sentences(NamedTuple):
     owners: NDArray[np.int64]  # (tokens,): 1 + the number of its sentence, or 0
 
 
-class Listed(NamedTuple):
+class ListBounds(NamedTuple):
     """The numbers of a list's or a table's sentences."""
 
     first: int
@@ -46,7 +46,7 @@ class _Piece(NamedTuple):
 
 
 def sentences_of(chunk: Chunk, prompts: Prompts) -> Sentences:
-    tokens, offsets = prompts.tokenizer.encode_with_spans(chunk.headed)
+    tokens, offsets = prompts.tokenizer.encode_with_spans(chunk.full_text)
     places = np.array(offsets + [(0, 0)] * len(prompts.separator), np.int64) - len(chunk.lead)
     spans, owners = split(chunk.text), np.zeros(len(places), np.int64)
     for number, (start, end) in enumerate(spans, 1):
@@ -88,7 +88,7 @@ def quotation(chunk: Chunk, spans: Sequence[Span], number: int, prompts: Prompts
     return tokens[:CHECKED_FIRST] + tokens[CHECKED_FIRST:][-CHECKED_LAST:] + prompts.cue
 
 
-def list_around(text: str, spans: Sequence[Span], number: int) -> Listed | None:
+def list_around(text: str, spans: Sequence[Span], number: int) -> ListBounds | None:
     """The list or the table that a sentence is in, or leads in to."""
     for found in _LIST.finditer(text):
         inside = [n for n, (a, b) in enumerate(spans) if a < found.end() and b > found.start()]
@@ -97,7 +97,7 @@ def list_around(text: str, spans: Sequence[Span], number: int) -> Listed | None:
         first, is_table = inside[0], found[0].lstrip().startswith("|")
         has_lead_in = first > 0 and not is_table and text[spans[first - 1][1] - 1] == ":"
         if first - has_lead_in <= number <= inside[-1]:
-            return Listed(first - has_lead_in, inside[-1], is_table or has_lead_in)
+            return ListBounds(first - has_lead_in, inside[-1], is_table or has_lead_in)
     return None
 
 
@@ -121,17 +121,15 @@ def _belong_together(text: str, before: _Piece, after: _Piece) -> bool:
     if before.is_code or after.is_code:
         return not before.is_code
     if first.endswith(":"):
-        return len(first.split()) < MOST_WORDS // 2 and not re.match(_BULLET, second)
+        return len(first.split()) < MAX_WORDS // 2 and not re.match(_BULLET, second)
     if first.endswith(".") and second[0].islower():  # after "approx." or "etc."
-        return (
-            text.count("\n", before.end, after.start) < 2 and len(first.split()) < MOST_WORDS // 2
-        )
+        return text.count("\n", before.end, after.start) < 2 and len(first.split()) < MAX_WORDS // 2
     is_item = re.match(_BULLET, first) and re.match(_BULLET, second)
     return (_is_short(first) and not is_item) or (first.endswith("?") and _is_short(second))
 
 
 def _is_short(piece: str) -> bool:
-    return len(piece.split()) < LEAST_WORDS and len(piece) < LEAST_CHARS
+    return len(piece.split()) < MIN_WORDS and len(piece) < MIN_CHARS
 
 
 def _pieces(text: str) -> Iterator[_Piece]:
@@ -146,7 +144,7 @@ def _pieces(text: str) -> Iterator[_Piece]:
     for first, last in [*code, (len(text), len(text))]:
         for start, end in sentence_spans(text[done:first]):
             piece = text[done + start : done + end]
-            if len(piece.split()) > MOST_WORDS and piece[-1] not in ".!?":
+            if len(piece.split()) > MAX_WORDS and piece[-1] not in ".!?":
                 lines = _LINE.finditer(text, done + start, done + end)
                 yield from (_Piece(*line.span()) for line in lines)
             else:

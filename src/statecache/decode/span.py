@@ -16,18 +16,20 @@ Start = tuple[int, int]  # a text, and a token in it
 
 
 class Quotable:
-    """A quotation is known by its `starts`, the places where its tokens stand, and its `length`.
+    """The spans of some texts. A span is a `length` in tokens, and the `starts` where they occur.
 
-    Some starts may lie inside a word. Finding that out means tokenising a text again, so it waits
-    until it matters.
+    Some starts may lie inside a word. Checking that means tokenising a text again, so it is done
+    lazily.
     """
 
     def __init__(self, tokenizer: Tokenizer, stop: str, texts: Sequence[str]) -> None:
         self.texts, self.tokens = texts, tokenizer.encode_all(texts)
-        self.endings = sorted({*tokenizer.control_ids, *tokenizer.encode(stop, follows=True)[:1]})
+        self.end_tokens = sorted(
+            {*tokenizer.control_ids, *tokenizer.encode(stop, follows=True)[:1]}
+        )
         self._spans = cache(lambda text: tokenizer.encode_with_spans(texts[text])[1])
 
-    def openings(self, scores: Floats) -> Iterator[tuple[int, list[Start]]]:
+    def first_tokens(self, scores: Floats) -> Iterator[tuple[int, list[Start]]]:
         """Each token of the texts with its places, the likeliest first."""
         ids = np.fromiter(chain(*self.tokens), np.intp)
         firsts = np.cumsum([0, *map(len, self.tokens)])
@@ -37,7 +39,7 @@ class Quotable:
             texts = np.searchsorted(firsts, found, side="right") - 1
             yield token, list(zip(texts.tolist(), (found - firsts[texts]).tolist(), strict=True))
 
-    def best_of(self, priors: Sequence[float], vocabulary: int) -> Floats:
+    def token_priors(self, priors: Sequence[float], vocabulary: int) -> Floats:
         """For every token, the prior of the best text that holds it; or else 0."""
         best = np.zeros(vocabulary, np.float32)
         for text in np.argsort(priors):
@@ -52,9 +54,9 @@ class Quotable:
                 followers.setdefault(tokens[first + length], []).append((text, first))
         return followers
 
-    def ahead(self, starts: Sequence[Start], length: int, most: int) -> list[int]:
+    def forced_tokens(self, starts: Sequence[Start], length: int, limit: int) -> list[int]:
         """Tokens that must come next, unless the quotation ends."""
-        rests = (self.tokens[text][first + length :][:most] for text, first in starts)
+        rests = (self.tokens[text][first + length :][:limit] for text, first in starts)
         ahead = []
         for column in zip(*rests, strict=False):
             if len(set(column)) > 1:
@@ -62,21 +64,23 @@ class Quotable:
             ahead.append(column[0])
         return ahead
 
-    def sound(self, starts: Sequence[Start]) -> Iterator[Start]:
-        """Those where a word begins."""
+    def word_starts(self, starts: Sequence[Start]) -> Iterator[Start]:
+        """The starts that lie at the beginning of a word."""
         for text, first in starts:
             start, end = self._spans(text)[first]
             if self.texts[text][start:end].strip() and self._is_boundary(text, first):
                 yield text, first
 
-    def whole(self, starts: Sequence[Start], length: int) -> list[Start]:
-        """Those where a word ends, too."""
+    def whole_words(self, starts: Sequence[Start], length: int) -> list[Start]:
+        """The starts whose span both begins and ends at a word boundary."""
         return [
-            (t, first) for t, first in self.sound(starts) if self._is_boundary(t, first + length)
+            (t, first)
+            for t, first in self.word_starts(starts)
+            if self._is_boundary(t, first + length)
         ]
 
-    def ending(self, scores: Floats) -> float:
-        return float(np.logaddexp.reduce(scores[self.endings], initial=-np.inf))
+    def end_score(self, scores: Floats) -> float:
+        return float(np.logaddexp.reduce(scores[self.end_tokens], initial=-np.inf))
 
     def place(self, start: Start, length: int) -> Place:
         text, first = start
@@ -126,32 +130,36 @@ class SpanDecoder:
 
     def choose(self, scores: Floats) -> tuple[int | None, Sequence[int]]:
         quotable = self._quotable
-        sound = (option for option in self._options(scores) if any(quotable.sound(option[1])))
-        token, live = next(sound, (None, []))
-        if token is None or quotable.ending(scores) >= scores[token]:
-            whole = quotable.whole(self._live, self._length)
+        valid = (option for option in self._options(scores) if any(quotable.word_starts(option[1])))
+        token, live = next(valid, (None, []))
+        if token is None or quotable.end_score(scores) >= scores[token]:
+            whole = quotable.whole_words(self._live, self._length)
             if whole or token is None:
                 self._live = whole
-                return None, quotable.endings
+                return None, quotable.end_tokens
         self._live, self._length = live, self._length + 1
         return token, [token]
 
     def allowed(self) -> list[int]:
-        return [*{*self._quotable.followers(self._live, self._length), *self._quotable.endings}]
+        return [*{*self._quotable.followers(self._live, self._length), *self._quotable.end_tokens}]
 
-    def foresee(self, most: int) -> list[int]:
-        return self._quotable.ahead(self._live, self._length, most)
+    def forced_tokens(self, limit: int) -> list[int]:
+        return self._quotable.forced_tokens(self._live, self._length, limit)
 
     def answer(self) -> str:
-        places = (self._quotable.place(s, self._length) for s in self._quotable.sound(self._live))
+        places = (
+            self._quotable.place(s, self._length) for s in self._quotable.word_starts(self._live)
+        )
         return next(map(self._quotable.text_at, places), "")
 
     def places(self) -> list[Place]:
-        return [self._quotable.place(s, self._length) for s in self._quotable.sound(self._live)]
+        return [
+            self._quotable.place(s, self._length) for s in self._quotable.word_starts(self._live)
+        ]
 
     def _options(self, scores: Floats) -> Iterable[tuple[int, list[Start]]]:
         """The tokens that may come next, the likeliest first."""
         if not self._length:
-            return self._quotable.openings(penalised(scores, self._first_token_penalties))
+            return self._quotable.first_tokens(penalised(scores, self._first_token_penalties))
         followers = self._quotable.followers(self._live, self._length)
         return sorted(followers.items(), key=lambda option: -scores[option[0]])

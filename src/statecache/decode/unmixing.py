@@ -1,4 +1,13 @@
-"""A stream whose logits are rid of their crosstalk (decode/unmixing.py)."""
+"""Taking the crosstalk out of the logits of the tokens that can be quoted.
+
+What a pointer layer recalls is a sum of its chunks' embeddings, Σ s_v·e_v, and a logit is that
+sum's product with one of them. Embeddings are not orthogonal, so every token's score s_v leaks into
+every other's logit. Given which tokens the chunks hold, ridge regression gives the scores back:
+
+    s = R·(R·G·R + ridge)⁻¹·R·logits
+
+G has the embeddings' products over d_model, and the diagonal R how large each score may be.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,13 +23,13 @@ from statecache.engine.interface import Stream
 # a power of their count, between the sum (0) and the mean (1).
 AVERAGING = 0.75
 GAIN = 3.0  # the final norm bounds the logits, which a sure choice must be able to exceed
-LEAST_MASS = 1e-6  # 0 pads
+MIN_MASS = 1e-6  # 0 pads
 
 
-def token_masses(chunks: Sequence[Sequence[int]], presence: Sequence[float]) -> dict[int, float]:
-    """Each token's places, a place counting as much as its chunk is present in the state."""
+def token_masses(chunks: Sequence[Sequence[int]], strength: Sequence[float]) -> dict[int, float]:
+    """Each token's count over the chunks, weighted by their strengths."""
     masses: dict[int, float] = {}
-    for tokens, share in zip(chunks, presence, strict=True):
+    for tokens, share in zip(chunks, strength, strict=True):
         for token in tokens:
             masses[token] = masses.get(token, 0.0) + share
     return masses
@@ -34,7 +43,7 @@ def spreads(mass: Array) -> Array:
 
 def scales(mass: Array) -> Array:
     """From s to what decoding takes for logits."""
-    return GAIN / namespace(mass).clip(mass, min=LEAST_MASS) ** AVERAGING
+    return GAIN / namespace(mass).clip(mass, min=MIN_MASS) ** AVERAGING
 
 
 class Unmixer:

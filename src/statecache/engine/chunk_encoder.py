@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from statecache.arrays import Tokens
 from statecache.codec.calibration import Calibration
 from statecache.codec.packing import Codec
-from statecache.engine.interface import Engine, Reading
+from statecache.engine.interface import EncodedChunk, Engine
 from statecache.engine.plan import engine_for, plan_engine
 from statecache.errors import IncompatibleError, UsageError
 from statecache.files import digest
@@ -92,9 +92,9 @@ class ChunkEncoder:
 
     def read_chunks(
         self, chunks: Iterable[tuple[str, Tokens]], prefix: State
-    ) -> Iterator[tuple[str, Tokens, Reading]]:
-        """Each (key, tokens) with its reading, in order and in bounded memory."""
+    ) -> Iterator[tuple[str, Tokens, EncodedChunk]]:
+        """Each (key, tokens) with its encoding, in order and in bounded memory."""
         named, ahead = tee(chunks)
-        readings = self.chunk_engine.encode((tokens for _, tokens in ahead), prefix, self.codec)
-        for reading, (key, tokens) in zip(readings, named, strict=True):
-            yield key, tokens, reading
+        encodings = self.chunk_engine.encode((tokens for _, tokens in ahead), prefix, self.codec)
+        for encoded, (key, tokens) in zip(encodings, named, strict=True):
+            yield key, tokens, encoded

@@ -15,7 +15,7 @@ from statecache.arrays import Floats, Tokens, softmax
 from statecache.codec.packing import KV_PARTS, Codec, pack, unpack_part
 from statecache.compose.head_states import as_tokens, chunk_state, rotated
 from statecache.compose.mixing import Composed, add_up
-from statecache.engine.interface import Reading, Transformer, TransformerStream
+from statecache.engine.interface import EncodedChunk, Transformer, TransformerStream
 from statecache.model.reader import AdaptedWeights, ReaderParameters
 from statecache.model.state import KVCache, KVSegment, Packed, Recurrent, State
 from statecache.model.weights import Weights
@@ -51,9 +51,11 @@ class HybridEngine:
             for start, end in zip(starts, ends, strict=True)
         ]
 
-    def encode(self, chunks: Iterable[Tokens], start: State, codec: Codec) -> Iterator[Reading]:
+    def encode(
+        self, chunks: Iterable[Tokens], start: State, codec: Codec
+    ) -> Iterator[EncodedChunk]:
         for exact, summary in self.base.encode(chunks, self._as_keys(start), "fp32"):
-            yield Reading(pack(self._after(start, exact), codec), summary)
+            yield EncodedChunk(pack(self._after(start, exact), codec), summary)
 
     def stream(self, start: State | Composed) -> "HybridStream":
         state = add_up(start)

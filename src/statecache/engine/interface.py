@@ -9,7 +9,7 @@ from statecache.compose.mixing import Composed
 from statecache.model.state import Packed, State
 
 
-class Reading(NamedTuple):
+class EncodedChunk(NamedTuple):
     """What is kept of a chunk."""
 
     packed: Packed
@@ -26,7 +26,7 @@ class Stream(Protocol):
         """A copy, which goes on by itself."""
 
     def summary(self) -> Floats:
-        """As in a `Reading`, of the last token that was fed."""
+        """As in an `EncodedChunk`, of the last token that was fed."""
 
 
 class Engine(Protocol):
@@ -44,7 +44,9 @@ class Engine(Protocol):
         Sequences may differ in length, but none is empty.
         """
 
-    def encode(self, chunks: Iterable[Tokens], start: State, codec: Codec) -> Iterator[Reading]:
+    def encode(
+        self, chunks: Iterable[Tokens], start: State, codec: Codec
+    ) -> Iterator[EncodedChunk]:
         """Prefill each chunk from `start`, in order and in bounded memory, batching as it likes."""
 
     def stream(self, start: State | Composed) -> Stream:

@@ -91,7 +91,7 @@ def decode_rate(encoder: ChunkEncoder) -> float:
     """After k full chunks, as attention layers slow down with every token that they hold."""
     settings, prefix = encoder.settings, encoder.read_prefix()
     chunks = [[0] * settings.chunk_tokens] * (settings.k if encoder.model.config.attention else 1)
-    states = [reading.packed for reading in encoder.engine.encode(chunks, prefix, "int8")]
+    states = [it.packed for it in encoder.engine.encode(chunks, prefix, "int8")]
     stream = encoder.engine.stream(compose("picaso-r", states, np.ones(len(states), "f"), prefix))
     logits = stream.feed([0])
     started = time.perf_counter()

@@ -10,9 +10,9 @@ from statistics import mode
 import numpy as np
 
 from statecache.arrays import Tokens
-from statecache.decode.reply import NOT_FINITE
+from statecache.decode.answer_generator import NOT_FINITE
 from statecache.engine.chunk_encoder import ChunkEncoder
-from statecache.engine.interface import Reading, Stream
+from statecache.engine.interface import EncodedChunk, Stream
 from statecache.errors import ModelError
 from statecache.eval.metrics import contains, exact_match, f1, order_scores
 from statecache.eval.plan import Variant
@@ -40,13 +40,13 @@ class TimedLoader(StateLoader):
         self.prefix(Misses())
         self.tokens, self.seconds = 0, 0.0
 
-    def _read(self, chunks: Sequence[Chunk], misses: Misses) -> dict[str, Reading]:
+    def _read(self, chunks: Sequence[Chunk], misses: Misses) -> dict[str, EncodedChunk]:
         own, started = Misses(), time.perf_counter()
-        readings = super()._read(chunks, own)
+        encodings = super()._read(chunks, own)
         if own.tokens_read:
             self.tokens += own.tokens_read
             self.seconds += time.perf_counter() - started
-        return readings
+        return encodings
 
 
 class _TimedContext(Context):
@@ -138,7 +138,7 @@ class Evaluator:
         outcome.given, outcome.confidence = answer.answer, answer.confidence
         outcome.scores = self._score_answer(example, answer.answer, answer.declined)
         outcome.tokens_read, outcome.compose_ms = answer.tokens.read, answer.timing_ms.compose
-        if not self._answerer.pointing:
+        if not self._answerer.extractor:
             return _best_first(selected)
         ranking = [source.id for source in answer.sources]  # a reader ranks them itself
         return sorted(selected, key=lambda each: ranking.index(each.hit.chunk.id))
@@ -210,14 +210,14 @@ class Evaluator:
 
 
 def picks_in_orders(
-    chooser: Chooser, question: str, options: Sequence[str], most: int
+    chooser: Chooser, question: str, options: Sequence[str], limit: int
 ) -> list[str]:
-    """In every order, or in a random `most` of them if there are more."""
-    if math.factorial(len(options)) <= most:
+    """In every order, or in a random `limit` of them if there are more."""
+    if math.factorial(len(options)) <= limit:
         orders = {*permutations(range(len(options)))}
     else:
         rng, orders = Random(question), set()
-        while len(orders) < most:
+        while len(orders) < limit:
             orders.add(tuple(rng.sample(range(len(options)), len(options))))
     listed = [[options[at] for at in order] for order in sorted(orders)]
     return [*map(likeliest, listed, chooser.in_orders(question, listed))]

@@ -13,7 +13,7 @@ import msgspec
 from statecache.eval.results import Evaluation, Outcome
 from statecache.files import atomic_write, write_file
 from statecache.progress import Reporter
-from statecache.store.config import OF_CODEC
+from statecache.store.config import CODEC_SETTINGS
 
 _FORMULA_PREFIXES = ("=", "+", "-", "@")
 LOG_SCALE_RATIO = 16  # of the largest x to the smallest
@@ -87,9 +87,9 @@ def _plot(path: Path, title: str, table: Evaluation) -> None:
     x_name = max(numbers, key=lambda name: len({*numbers[name]}), default="row")
     xs = numbers.get(x_name, range(1, len(table.rows) + 1))
     y_name, others = next(iter(table.rows[0].scores)), [n for n in table.varied if n != x_name]
-    if {*table.varied} & {*OF_CODEC}:
+    if {*table.varied} & {*CODEC_SETTINGS}:
         x_name, xs = "kB a state", [float(f"{r.bytes_per_state / 1000:.3g}") for r in table.rows]
-        others = [name for name in table.varied if name == "codec" or name not in OF_CODEC]
+        others = [name for name in table.varied if name == "codec" or name not in CODEC_SETTINGS]
     lines: dict[str, list[Point]] = defaultdict(list)
     for x, row in zip(xs, table.rows, strict=True):
         label = ", ".join(f"{name}={row.settings[name]}" for name in others)

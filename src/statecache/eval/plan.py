@@ -41,20 +41,20 @@ class Variant(NamedTuple):
     task: Task
     settings: Values  # here k may be 0, for no context
 
-    def overrides(self, standing: Values) -> Overrides:
+    def overrides(self, configured: Values) -> Overrides:
         """Not as flags, since a setting that suits only some rows is no error in the others."""
         valid = {name: value for name, value in self.settings.items() if (name, value) != ("k", 0)}
-        return Overrides(standing={**standing, **valid})
+        return Overrides(configured={**configured, **valid})
 
 
 class Plan(NamedTuple):
     name: str  # of the task, or of the plan's file
     task: str
     variants: list[Variant]
-    standing: Values
+    configured: Values
 
 
-def make_plan(task_or_file: str, flags: Values, standing: Values) -> Plan:
+def make_plan(task_or_file: str, flags: Values, configured: Values) -> Plan:
     """A plan file names a `task`; its other keys hold for each of its `[[rows]]`, if it has any."""
     name = task = task_or_file
     blocks: list[Values] = [{}]
@@ -64,7 +64,7 @@ def make_plan(task_or_file: str, flags: Values, standing: Values) -> Plan:
         raise UsageError(f"{task} is not a task: use a .toml plan, or {', '.join(tasks.TASKS)}")
     task_type: type[Task] = resolve_name(f"{tasks.__name__}.{tasks.TASKS[task][0]}")
 
-    defaults = {key: value for key, value in task_type.defaults.items() if key not in standing}
+    defaults = {key: value for key, value in task_type.defaults.items() if key not in configured}
     variants: list[Variant] = []
     for block in blocks:
         grid = {**defaults, **block, **flags}
@@ -78,15 +78,15 @@ def make_plan(task_or_file: str, flags: Values, standing: Values) -> Plan:
             if (variant := _variant(task_type, values)) not in variants:
                 variants.append(variant)
     if not task_type.uses_user_store:  # published scores are of models that always answer
-        standing = {"min_confidence": 0.0, **standing, **_TEMPORARY_STORE}
-    plan = Plan(name, task, variants, standing)
+        configured = {"min_confidence": 0.0, **configured, **_TEMPORARY_STORE}
+    plan = Plan(name, task, variants, configured)
     _refuse_unused_flags(plan, flags)
     return plan
 
 
 def _refuse_unused_flags(plan: Plan, flags: Values) -> None:
     given = Overrides(flags)
-    rows = [variant.overrides(plan.standing).resolve() for variant in plan.variants]
+    rows = [variant.overrides(plan.configured).resolve() for variant in plan.variants]
     if not any(row.weighting in LEARNED or row.reranker != NO_RERANKER for row in rows):
         given.forbid("candidates", because="without --reranker or a learned --weighting")
     for name in ("weighting", "normalise", "reread"):

@@ -24,11 +24,11 @@ from statecache.progress import Reporter
 from statecache.query.select import Selector
 from statecache.session import Session
 from statecache.settings import ENGINE_CHOICES, NO_EMBEDDER, RUN_SETTINGS
-from statecache.store.config import OF_CODEC, OF_READING
+from statecache.store.config import CHUNK_SETTINGS, CODEC_SETTINGS
 from statecache.store.store import Store
 
 # Only rows that agree in these, and in their documents, share a store, an engine and its states.
-_SHARED = ("model", "embedder", *OF_CODEC, *OF_READING, "threads", *ENGINE_CHOICES)
+_SHARED = ("model", "embedder", *CODEC_SETTINGS, *CHUNK_SETTINGS, "threads", *ENGINE_CHOICES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +81,7 @@ class Runner:
             with Store.reading(self.store, self.reporter.warn) as store:
                 yield store, {}
             return
-        overrides = variant.overrides(self.plan.standing).with_flags(max_state_size=0)
+        overrides = variant.overrides(self.plan.configured).with_flags(max_state_size=0)
         with tempfile.TemporaryDirectory(prefix="statecache-eval-") as scratch:
             folder = Path(scratch, "store")
             if documents:
@@ -101,8 +101,8 @@ class Runner:
     ) -> dict[int, tuple[Row, list[Outcome]]]:
         """The keys are the rows' places in the plan."""
         variants = self.plan.variants
-        standing = {**self.plan.standing, "keep_states": self.cache_bytes}
-        sessions = {at: Session(store, variants[at].overrides(standing)) for at in datasets}
+        configured = {**self.plan.configured, "keep_states": self.cache_bytes}
+        sessions = {at: Session(store, variants[at].overrides(configured)) for at in datasets}
         pooled = {text for it in datasets.values() for each in it.examples for text in each.pool}
         if cut := sum(len(documents.get(text, ())) > 1 for text in pooled):
             self.reporter.warn(f"{cut:,} of the documents are too long for one chunk, and are cut")

@@ -45,7 +45,7 @@ class Plan(NamedTuple):
     paths: Sequence[Path]  # of real text
     questions: Sequence[str]  # if none, some are sampled from the text
     sizes: Sequence[int]
-    most_real: int
+    max_real: int
     repeats: int
     keep: Path | None
 
@@ -97,11 +97,11 @@ def benchmark_scale(plan: Plan, overrides: Overrides, reporter: Reporter) -> Sca
 def _real_chunks(folder: Path, plan: Plan, overrides: Overrides, reporter: Reporter) -> list[str]:
     rules = Rules(text_field=overrides.resolve().text_field)
     bare = Overrides(
-        {"embedder": NO_EMBEDDER, "codec": "int8"}, {**overrides.standing, **overrides.flags}
+        {"embedder": NO_EMBEDDER, "codec": "int8"}, {**overrides.configured, **overrides.flags}
     )
     encode(folder, plan.paths, bare, reporter, Options(rules, max_state_bytes=0))
     with Store.reading(folder, reporter.warn) as store:
-        return [text for _, text in store.vectors.missing(0, plan.most_real)]
+        return [text for _, text in store.vectors.missing(0, plan.max_real)]
 
 
 def _build(

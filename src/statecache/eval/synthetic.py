@@ -13,7 +13,7 @@ from statecache import cache
 from statecache.arrays import Floats
 from statecache.errors import UsageError
 from statecache.eval.records import write_texts
-from statecache.ingest.workers import Embed, Page, ThisProcess
+from statecache.ingest.workers import Embed, LocalWorkers, Page
 from statecache.model.folder import Model, find_model
 from statecache.model.synthetic import PUBLISHED_SHAPES, write_random_weights
 from statecache.model.tokenizer import Prompts
@@ -56,7 +56,7 @@ def full_chunks(model: Model, settings: Settings, chunks: int) -> Iterator[str]:
         yield text[: spans[limit - 1][1]]
 
 
-class SyntheticCorpus(ThisProcess):
+class SyntheticCorpus(LocalWorkers):
     """A corpus of any size from a little real text, and workers that embed it with no model.
 
     A synthetic chunk is the start of one real chunk and the end of another. Its vector is the sum
@@ -77,7 +77,7 @@ class SyntheticCorpus(ThisProcess):
             path.parent.mkdir(parents=True, exist_ok=True)
             write_texts(path, rows)
 
-    def embedding(self, pinned: Pinned, threads: int) -> Embed:
+    def load_embedder(self, pinned: Pinned, threads: int) -> Embed:
         embedder = Embedder(pinned, threads, bulk=True)
 
         def embedded(text: str) -> Floats:

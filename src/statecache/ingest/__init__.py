@@ -1,1 +1,1 @@
-"""`encode`. encode.py is the whole way, from files to stored states."""
+"""`encode`: from files to stored states. Start with encode.py."""

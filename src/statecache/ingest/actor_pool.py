@@ -12,9 +12,9 @@ from statecache.errors import ClusterError, StatecacheError
 from statecache.ingest.budget import Budget
 from statecache.progress import Reporter
 
-JOBS_AN_ACTOR = 2  # so that it works on one while the other travels
-DEATHS_AN_ACTOR = 3  # with no job done between them, before the run gives up
-PATIENCE_S = 120.0  # of silence; then it warns, or gives up if the time has run out
+JOBS_PER_ACTOR = 2  # so that it computes one while the other is transferred
+DEATHS_PER_ACTOR = 3  # with no job done between them, before the run gives up
+RESULT_TIMEOUT_S = 120.0  # with no result; then it warns, or stops if the time has run out
 
 Start = Callable[[], tuple[Any, Any]]  # gives a new actor, and the call that makes it ready
 
@@ -31,8 +31,10 @@ class Pool:
         self._waiting: deque[Any] = deque()
         self._deaths, self._has_warned = 0, False
         for _ in range(size):
-            self._hire()
-        ray.wait([*self._starting], timeout=PATIENCE_S)  # so that loading is not timed as work
+            self._start_actor()
+        ray.wait(
+            [*self._starting], timeout=RESULT_TIMEOUT_S
+        )  # so that loading is not timed as work
 
     def map(self, jobs: Iterable[Any]) -> Iterator[Any]:
         """The items of every job's result, as they come."""
@@ -45,7 +47,7 @@ class Pool:
             if not (self._working or self._waiting):
                 return
             calls = [*self._starting, *self._working]
-            if finished := ray.wait(calls, timeout=PATIENCE_S)[0]:
+            if finished := ray.wait(calls, timeout=RESULT_TIMEOUT_S)[0]:
                 yield from self._collect(*finished)
             elif self._budget.is_spent():
                 return
@@ -57,7 +59,7 @@ class Pool:
         for actor in self._actors:
             ray.kill(actor)
 
-    def _hire(self) -> None:
+    def _start_actor(self) -> None:
         actor, call = self._start()
         self._actors.add(actor)
         self._starting[call] = actor
@@ -75,24 +77,24 @@ class Pool:
             self._replace(actor, error)
             return []
         if actor in self._actors:
-            self._free += [actor] * (JOBS_AN_ACTOR if job is None else 1)
+            self._free += [actor] * (JOBS_PER_ACTOR if job is None else 1)
         if job is None:
             return []
         self._deaths = 0
         return result
 
     def _replace(self, actor: Any, error: RayError) -> None:
-        if actor not in self._actors:  # its other job has told already
+        if actor not in self._actors:  # its other job has reported this already
             return
         self._actors.remove(actor)
         self._free = deque(other for other in self._free if other != actor)
-        ray.kill(actor)  # it may only be out of reach
+        ray.kill(actor)  # it may only be unreachable
         self._deaths += 1
-        if self._deaths >= DEATHS_AN_ACTOR * self._size:
+        if self._deaths >= DEATHS_PER_ACTOR * self._size:
             reason = str(error).strip().splitlines()[-1]
             raise ClusterError(
                 f"the workers keep dying ({reason}): check that every node has statecache and "
                 "enough memory, or lower --workers"
             ) from error
         self._reporter.note("a worker was lost: its chunks go to another")
-        self._hire()
+        self._start_actor()

@@ -1,4 +1,4 @@
-"""`--max-time`."""
+"""The time limit of a run, `--max-time`."""
 
 import math
 import time
@@ -9,7 +9,7 @@ Job = TypeVar("Job")
 
 
 class Budget:
-    """Every run gets at least one job done, so that however short they are, they finish."""
+    """Every run does at least one job, so that repeated short runs always finish."""
 
     def __init__(self, seconds: float = math.inf) -> None:
         self._deadline, self._has_worked = time.monotonic() + seconds, False

@@ -23,7 +23,7 @@ from statecache.engine.chunk_encoder import ChunkEncoder
 from statecache.engine.plan import plan_engine
 from statecache.errors import ClusterError, IncompatibleError, UsageError
 from statecache.ingest.budget import Budget
-from statecache.ingest.workers import ChunkState, Embed, Keyed, Page, Read, ThisProcess
+from statecache.ingest.workers import ChunkState, Embed, KeyedText, LocalWorkers, Page, Read
 from statecache.model.folder import find_model, open_model
 from statecache.model.state import zero_state
 from statecache.progress import Reporter, counted
@@ -37,9 +37,9 @@ if TYPE_CHECKING:
     from statecache.ingest.actor_pool import Pool
 
 LOCAL = "local"
-PATIENCE_S = 5
+CONNECT_TIMEOUT_S = 5
 JOB_BYTES = 2**28  # of a job's states in float32, so that a large model's jobs have few chunks
-MOST_JOB_CHUNKS = 32
+MAX_JOB_CHUNKS = 32
 
 
 class Cluster:
@@ -50,7 +50,7 @@ class Cluster:
         self._connection: ExitStack | None = None
         self._pool: Pool | None = None
 
-    def embedding(self, pinned: Pinned, threads: int) -> Embed:
+    def load_embedder(self, pinned: Pinned, threads: int) -> Embed:
         return self._open("CPU", "open_embedder", pinned).map
 
     def precision(self, encoder: ChunkEncoder) -> Precision:
@@ -59,14 +59,14 @@ class Cluster:
             return settings.precision or "bf16"
         return plan_engine(settings, encoder.model.config).precision
 
-    def reading(self, encoder: ChunkEncoder) -> Read:
+    def load_encoder(self, encoder: ChunkEncoder) -> Read:
         resource, settings = self._placed(encoder)
         calibration = encoder.calibration and encoder.calibration.to_bytes()
         pool = self._open(resource, "open_model", pin(encoder.model), settings, calibration)
         largest = pack(zero_state(encoder.model.config, settings.chunk_tokens), "fp32")
-        size = min(max(1, JOB_BYTES // size_of(largest)), MOST_JOB_CHUNKS)
+        size = min(max(1, JOB_BYTES // size_of(largest)), MAX_JOB_CHUNKS)
 
-        def read(texts: Iterable[Keyed]) -> Iterator[ChunkState]:
+        def read(texts: Iterable[KeyedText]) -> Iterator[ChunkState]:
             left = iter(texts)
             return pool.map(iter(lambda: list(islice(left, size)), []))
 
@@ -118,7 +118,7 @@ class Cluster:
 
 
 class Actor:
-    """After one of the `open` methods, `work` does that kind of work.
+    """Call one of the `open` methods first, which sets what `work` does.
 
     A model is looked for in the driver's folder, which a node may share, and else by its name.
     """
@@ -129,7 +129,7 @@ class Actor:
         name = pinned.folder if os.path.isdir(pinned.folder) else pinned.name
         found = find_embedder(name, pinned.digest)
         _require_same(version, pinned, found.digest)
-        embed = ThisProcess().embedding(found, threads=1)
+        embed = LocalWorkers().load_embedder(found, threads=1)
         self._work = lambda page: embed([page])
 
     def open_model(
@@ -142,11 +142,11 @@ class Actor:
         _require_same(version, pinned, model.digest)
         encoder = ChunkEncoder(model, settings)
         encoder.calibration = Calibration.from_bytes(calibration) if calibration else None
-        read = ThisProcess().reading(encoder)
+        read = LocalWorkers().load_encoder(encoder)
         # As plain dicts, or each state would take its calibration along.
         self._work = lambda texts: (it._replace(packed=dict(it.packed)) for it in read(texts))
 
-    def work(self, job: Page | list[Keyed]) -> list[dict[int, Floats]] | list[ChunkState]:
+    def work(self, job: Page | list[KeyedText]) -> list[dict[int, Floats]] | list[ChunkState]:
         return list(self._work(job))
 
 
@@ -175,7 +175,7 @@ def check_address(address: str) -> bool:
     if not (host and port) or parts.netloc != address:
         raise UsageError(f"--ray cannot be {address!r}: give {LOCAL}, or the head node's HOST:PORT")
     try:
-        with socket.create_connection((host, port), PATIENCE_S) as head:
+        with socket.create_connection((host, port), CONNECT_TIMEOUT_S) as head:
             return ip_address(head.getpeername()[0]).is_loopback
     except OSError as error:
         raise _no_cluster(address, error.strerror or error) from error
@@ -187,7 +187,7 @@ def connected(address: str, cores: int) -> Iterator[None]:
     # Ray reads these as it is imported.
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", "1")
-    os.environ.setdefault("RAY_py_gcs_connect_timeout_s", str(PATIENCE_S))
+    os.environ.setdefault("RAY_py_gcs_connect_timeout_s", str(CONNECT_TIMEOUT_S))
     if check_address(address):
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on Linux too, it means loopback
     from unittest.mock import patch

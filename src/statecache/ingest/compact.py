@@ -1,4 +1,4 @@
-"""Giving back the space of states and vectors that nothing needs, and leaving no trace of them."""
+"""Garbage collection: reclaiming the space of unused states and vectors, and erasing them."""
 
 from collections.abc import Iterable
 
@@ -7,7 +7,7 @@ from statecache.progress import Reporter, counted
 from statecache.store.shards import Pending
 from statecache.store.store import Store
 
-MOST_DEAD_SHARE = 1 / 3
+MAX_DEAD_SHARE = 1 / 3
 
 
 def drop_unwanted(store: Store) -> None:
@@ -17,7 +17,7 @@ def drop_unwanted(store: Store) -> None:
 
 
 def scrub(store: Store, budget: Budget, reporter: Reporter) -> None:
-    """Leave no trace of removed text: its words can be told from its state and its vector too."""
+    """Erase removed text, with its states and vectors, from which its words can be recovered."""
     with store.transaction():
         drop_unwanted(store)
     store.tidy()
@@ -30,11 +30,11 @@ def scrub(store: Store, budget: Budget, reporter: Reporter) -> None:
 
 
 def make_room(store: Store, pending: Pending, budget: Budget, reporter: Reporter) -> Pending:
-    """Returns what is pending then, with any states that turned out to be damaged."""
+    """Compact if need be. Returns the pending states, including any found to be damaged."""
     with store.transaction():
         live, dead = store.shards.usage()
         total = live + dead + pending.bytes(store.state_size())
-        is_crowded = dead >= MOST_DEAD_SHARE * total or total > store.state_limit()
+        is_crowded = dead >= MAX_DEAD_SHARE * total or total > store.state_limit()
     if not (dead and is_crowded):
         return pending
     compact_shards(store, budget, reporter)
@@ -66,5 +66,5 @@ def merge_shards(store: Store, groups: Iterable[list[str]], count: int, reporter
 
 
 def release_free_pages(store: Store) -> None:
-    if store.catalog.free_share() >= MOST_DEAD_SHARE:
+    if store.catalog.free_share() >= MAX_DEAD_SHARE:
         store.catalog.release_free_pages()

@@ -32,7 +32,7 @@ from statecache.ingest.compact import (
 )
 from statecache.ingest.left_out import LeftOut, LeftOutCounter
 from statecache.ingest.load import DocumentCounts, FileLoader
-from statecache.ingest.sources import Scope, keep_piped, require_text
+from statecache.ingest.sources import SourceTree, keep_piped, require_text
 from statecache.ingest.sync import Failure, Sync
 from statecache.progress import Reporter, counted, human_bytes
 from statecache.session import Session
@@ -49,10 +49,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Options:
-    """How one `encode` goes. docs/reference.md has the flags that these stand for."""
+    """The options of one `encode`. docs/reference.md describes their flags."""
 
     rules: Rules = field(default_factory=Rules)  # remembered with the sources that are named
-    standing_rules: Rules = field(default_factory=Rules)  # remembered for them all
+    global_rules: Rules = field(default_factory=Rules)  # remembered for them all
     max_state_bytes: int | None = None
     max_time_s: float = math.inf
     wait_s: float = 0.0
@@ -65,12 +65,12 @@ class Options:
     @classmethod
     def of(cls, overrides: Overrides, **others: Any) -> "Options":
         settings = overrides.resolve()
-        flagged, standing = (
+        flagged, configured = (
             Rules(*map(values.get, Rules.__struct_fields__))
-            for values in (overrides.flags, overrides.standing)
+            for values in (overrides.flags, overrides.configured)
         )
         limits = settings.max_state_size, settings.max_time, settings.wait
-        return cls(flagged, standing, *limits, **others)
+        return cls(flagged, configured, *limits, **others)
 
 
 class ChunkCounts(msgspec.Struct):
@@ -137,7 +137,7 @@ def encode(
             work = embed_and_encode(session, budget, reporter, workers)
 
         with store.transaction():
-            if not (budget.ran_out or sync.out_of_reach):
+            if not (budget.ran_out or sync.unreachable):
                 store.catalog.set_fact("last_run", datetime.now(UTC).isoformat(timespec="seconds"))
             chunks, changed_ns = _count_chunks(store, work), store.catalog.changed_ns()
         if options.stamp and not options.dry_run:
@@ -147,15 +147,15 @@ def encode(
     result = Encoded(
         sync.counts, chunks, tokens, seconds, sync.failures, not budget.ran_out, left_out.result()
     )
-    if sync.out_of_reach:
-        raise InputError(_out_of_reach(sync.out_of_reach, store.folder), result)
+    if sync.unreachable:
+        raise InputError(_unreachable_message(sync.unreachable, store.folder), result)
     return result
 
 
 def embed_and_encode(
     session: Session, budget: Budget, reporter: Reporter, workers: "Workers | None" = None
 ) -> Work:
-    """Make all that the catalog's texts still lack. `repair` ends with this too."""
+    """Compute the missing vectors and states. `repair` ends with this too."""
     store = session.store
     with store.transaction():
         must_scrub = store.must_scrub()
@@ -238,19 +238,17 @@ def _remember(store: Store, paths: Sequence[Path], reporter: Reporter, options: 
     """Note the sources and the size limit. Returns when the contents last changed."""
     with store.transaction():
         named = [*paths, keep_piped(store, options.spool)] if options.spool else paths
-        store.sources.set_standing_rules(
-            options.standing_rules.over(store.sources.standing_rules())
-        )
+        store.sources.set_global_rules(options.global_rules.over(store.sources.global_rules()))
         if options.max_state_bytes is not None:
             store.set_state_limit(options.max_state_bytes)
-        for path in Scope(store.sources).name(named, options.rules):
+        for path in SourceTree(store.sources).remember(named, options.rules):
             verb = "would add" if options.dry_run else "adding"
             reporter.note(f"{verb} {path} to the store {store.folder}")
         return store.catalog.changed_ns()
 
 
 def _plan(session: Session, reporter: Reporter) -> Pending | None:
-    """Settle in the catalog alone which states are wanted. None if there is nothing to do."""
+    """Decide from the catalog which states are wanted. None if there is nothing to do."""
     store = session.store
     with store.transaction():
         for file in store.inventory.listed():
@@ -294,13 +292,13 @@ def _count_chunks(store: Store, work: Work) -> ChunkCounts:
 
 
 def _stamp(path: Path, changed_ns: int, *, surely: bool) -> None:
-    """Going by the store's own record also covers `rm`, and a run that was killed before this."""
+    """Comparing with the store's change time also covers `rm`, and a run that was killed."""
     if surely or not path.exists() or path.stat().st_mtime_ns < changed_ns:
         time.sleep(FINE_TICK_NS / 1e9)  # file times lag the clock by up to a tick
         path.touch()
 
 
-def _out_of_reach(paths: Sequence[Path], store: Path) -> str:
+def _unreachable_message(paths: Sequence[Path], store: Path) -> str:
     def how_absent(path: Path) -> str:
         if not os.path.exists(path):
             return f"{path} is missing"
@@ -320,8 +318,8 @@ def _check_arguments(
     options: Options,
     sandbox: Sandbox,
 ) -> bool:
-    """Before the store is made or changed. Returns whether there is a new source to read."""
-    options.rules.within(options.standing_rules).check()
+    """Call it before the store is changed. Returns whether there is a new source to read."""
+    options.rules.within(options.global_rules).check()
     if options.stamp and not options.stamp.parent.is_dir():
         raise InputError(f"the folder of --stamp {options.stamp} does not exist: make it")
     if address := overrides.resolve().ray:
@@ -344,7 +342,7 @@ def _check_arguments(
     if not is_new:
         with Store.reading(folder, reporter.warn) as store, store.transaction():
             known = {source.path for source in store.sources.all()}
-            remembered = Scope(store.sources).reading_at(named[0])
+            remembered = SourceTree(store.sources).inherited_rules(named[0])
     if has_new := not known.issuperset(named):
-        require_text(named, options.rules.within(options.standing_rules.over(remembered)), sandbox)
+        require_text(named, options.rules.within(options.global_rules.over(remembered)), sandbox)
     return has_new

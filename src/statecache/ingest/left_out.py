@@ -28,7 +28,7 @@ REASONS: Mapping[Reason, Wording] = {
     "special": Wording("special", "it is a pipe, a socket or a device"),
     "empty": Wording("empty", "it holds no text"),
 }
-_UNWANTED = ("hidden", "gitignore", "pattern")  # by their owner's own word
+_UNWANTED = ("hidden", "gitignore", "pattern")  # excluded on purpose
 
 
 class LeftOutPath(msgspec.Struct):
@@ -50,21 +50,21 @@ class LeftOutCounter:
         self.counts = Counter[str]()  # by reason, but for `kind` by suffix
 
     def add(self, root: Path, reasons: Mapping[str, Reason]) -> Counter[str]:
-        """Returns their own counts."""
+        """Returns the counts of these paths alone."""
         counts = Counter(_suffix(path) if it == "kind" else it for path, it in reasons.items())
         self.counts.update(counts)
         if self.lists_paths:
             self._paths += (LeftOutPath(str(root), *each) for each in reasons.items())
         return counts
 
-    def tell_evicted(self, root: Path, path: str, reason: Reason) -> None:
-        if reason in ("secret", "link", "gitignore"):  # the others are the user's own doing
+    def report_evicted(self, root: Path, path: str, reason: Reason) -> None:
+        if reason in ("secret", "link", "gitignore"):  # the user asked for the others
             self._reporter.warn(
                 f"{root / path} {'would leave' if self.lists_paths else 'has left'} the store, as "
                 f"{REASONS[reason].why}: to have it read, give `encode` that very path"
             )
 
-    def tell_kinds(self) -> None:
+    def report_kinds(self) -> None:
         if kinds := [f"{count:,} {suffix}" for suffix, count in self._kinds().items()]:
             rest = f" and {len(kinds) - KINDS_NAMED:,} more kinds" * (len(kinds) > KINDS_NAMED)
             named = ", ".join(kinds[:KINDS_NAMED])

@@ -13,17 +13,17 @@ from statecache.corpus.patterns import Rules
 from statecache.corpus.readers import Kind
 from statecache.corpus.sandbox import GaveUp, Job, ReaderFailed, Sandbox
 from statecache.corpus.secrets import holds_secret
-from statecache.files import digest, file_digest, outwait_tick, signature
+from statecache.files import digest, file_digest, signature, wait_for_clock_tick
 from statecache.ingest.budget import Budget
 from statecache.session import Session
 from statecache.settings import DEFAULT_TEXT_FIELD
-from statecache.store.documents import File, Known, Place
+from statecache.store.documents import File, KnownDocument, Place
 from statecache.store.words import label_of
 
 READERS_VERSION = 2  # raise it when a fix changes what a file gives: all are then read again
 PROBLEMS_NAMED = 3  # for each file; the rest are counted
 CHUNK_ID_CHARS = 16
-LEAST_WAIT_S = 5.0  # for a reader, before a time limit is held against its file
+MIN_WAIT_S = 5.0  # for a parser, before its file counts as too slow for --max-time
 
 _WORD = re.compile(r"(?<!\S)(?!(?:#+|`{3,})(?!\S))\S+")  # but not the marks of headings and code
 
@@ -46,14 +46,14 @@ class Target(NamedTuple):
 
 
 class Bookmark(msgspec.Struct):
-    """How far a reading has come. The next run goes on from there, if the file is the same."""
+    """Progress through a file. The next run resumes from it, if the file is unchanged."""
 
     signature: str
     read_as: str
     documents: int = 0  # that are done with
     document_id: int | None = None  # of the next, if it is begun,
     parts: int = 0  # and how many of its parts are done
-    too_short_s: float | None = None  # a time limit under which it has come no further
+    too_short_s: float | None = None  # a time limit under which it made no progress
 
 
 class Part(NamedTuple):
@@ -63,7 +63,7 @@ class Part(NamedTuple):
 
 
 def read_as(rules: Rules) -> str:
-    """All but its bytes that decides what a file gives."""
+    """Everything besides a file's bytes that affects its documents."""
     return f"{READERS_VERSION}:{rules.encoding or ''}:{rules.text_field or DEFAULT_TEXT_FIELD}"
 
 
@@ -87,11 +87,11 @@ class FileLoader:
         mark = msgspec.json.decode(known.bookmark or "null", type=Bookmark | None)
         if not mark or (mark.signature, mark.read_as) != (seen, way):
             mark = Bookmark(seen, way)
-        is_hopeless = mark.too_short_s is not None and self._max_time_s <= mark.too_short_s
-        if is_hopeless or self._budget.is_spent():
+        is_too_slow = mark.too_short_s is not None and self._max_time_s <= mark.too_short_s
+        if is_too_slow or self._budget.is_spent():
             return known
 
-        outwait_tick(stat)
+        wait_for_clock_tick(stat)
         if not _has_same_bytes(location, seen, known):
             file = known._replace(modified=stat.st_mtime, signature=None, digest=None)
             file = self._read(target, file, mark)
@@ -105,7 +105,7 @@ class FileLoader:
 
     def _read(self, target: Target, file: File, mark: Bookmark) -> File:
         """A long file spans commits, and counts as unread until its last."""
-        file = file._replace(read_as=file.read_as and "")  # partly in one way, partly in another
+        file = file._replace(read_as=file.read_as and "")  # until it is wholly read in one way
         if not (mark.documents or mark.parts):
             file = file._replace(reading=file.reading + 1, has_secret=False)
         # After a kill the bookmark would lag behind the commits, so only a clean stop saves it.
@@ -137,8 +137,8 @@ class FileLoader:
         except ReaderFailed as error:
             problems.append(str(error))
             is_refused = True
-        # With a digest it has not changed, so what it gave before is still true.
-        removed = 0 if is_refused and file.digest else self._documents.remove_unmet(file)
+        # A file with a digest is unchanged, so its earlier documents are still valid.
+        removed = 0 if is_refused and file.digest else self._documents.remove_unseen(file)
         self.counts.removed += removed
         problems += [f"and {unnamed:,} more"] if unnamed else []
 
@@ -147,15 +147,15 @@ class FileLoader:
         if problems and removed and not has_documents:
             problems.append("Its earlier text has left the store")
         hashed = (file.digest or file_digest(location)) if has_documents else None
-        held_still = signature(location.stat()) == mark.signature
-        file = file._replace(signature=mark.signature, digest=hashed if held_still else None)
+        is_unchanged = signature(location.stat()) == mark.signature
+        file = file._replace(signature=mark.signature, digest=hashed if is_unchanged else None)
         return file._replace(problem=". ".join(problems) or None, read_as=mark.read_as)
 
     def _gives_up(self, mark: Bookmark, waited_s: float) -> bool:
-        """A reader cannot be paused, so one that uses up a run would use up every run."""
-        if not (self._budget.is_spent() or waited_s > max(self._max_time_s, LEAST_WAIT_S)):
+        """A parser cannot be resumed, so one that outlasts this run would outlast every run."""
+        if not (self._budget.is_spent() or waited_s > max(self._max_time_s, MIN_WAIT_S)):
             return False
-        if waited_s > max(self._max_time_s / 2, LEAST_WAIT_S):
+        if waited_s > max(self._max_time_s / 2, MIN_WAIT_S):
             mark.too_short_s = self._max_time_s
         return True
 
@@ -163,9 +163,9 @@ class FileLoader:
         current = digest(document.text, document.metadata)
         if mark.document_id is None:
             self._begin_job()
-            known = self._documents.unmet(file, document.key)
+            known = self._documents.unseen(file, document.key)
             is_kept = known and (
-                known.digest == current or self._was_read_so(file, known, document)
+                known.digest == current or self._matches_format_1(file, known, document)
             )
             line = document.row or (1 if target.kind.lines else None)
             document_id = self._documents.put(file, known, document, line, current * bool(is_kept))
@@ -190,8 +190,8 @@ class FileLoader:
             raise GaveUp
         self._budget.note_work()
 
-    def _was_read_so(self, file: File, known: Known, document: Document) -> bool:
-        """Whether the file is as it was in format 1, and its chunks have the words it gives now."""
+    def _matches_format_1(self, file: File, known: KnownDocument, document: Document) -> bool:
+        """Whether a file from a format 1 store is unchanged, and parses to the same words."""
         if file.read_as is not None or not file.digest:
             return False
         if known.digest == digest(document.text, known.metadata):
@@ -200,19 +200,19 @@ class FileLoader:
         return all(old == new for old, new in zip_longest(stored, _words(document.text)))
 
     def _add_chunks(self, target: Target, document: Document, document_id: int, part: Part) -> None:
-        for headed, place in self._cut(document, part, target.kind):
-            text_digest = digest(headed)
+        for full_text, place in self._cut(document, part, target.kind):
+            text_digest = digest(full_text)
             text_id = self._documents.text_id(text_digest)
             if text_id is None:
-                tokens, key = self._session.encoder.measure(headed)
+                tokens, key = self._session.encoder.measure(full_text)
                 labels = label_of(target.path)
-                text_id = self._documents.add_text(text_digest, tokens, key, headed, labels)
+                text_id = self._documents.add_text(text_digest, tokens, key, full_text, labels)
             name = digest(str(target.root), target.path, document.key, text_digest)
             self._documents.add_chunk(name[:CHUNK_ID_CHARS], document_id, text_id, place)
 
     def _cut(self, document: Document, part: Part, kind: Kind) -> Iterator[tuple[str, Place]]:
         """Each chunk as the model reads it, and its place."""
-        from statecache.corpus.chunker import cut  # needs numpy; an idle run does not
+        from statecache.corpus.chunker import cut  # needs numpy; a no-op run does not
 
         encoder, (text, page, lines), counted_to = self._session.encoder, part, 0
         limit = encoder.settings.chunk_tokens - len(encoder.prompts.separator)

@@ -23,17 +23,17 @@ from statecache.store.location import PIPED
 from statecache.store.sources import Source, Sources
 from statecache.store.store import Store
 
-LOOK_S = 3.0  # for some text; after that, the run itself finds out
+SEARCH_TIMEOUT_S = 3.0  # to look for some text; after that, the run goes ahead
 
 
-class Scope:
-    """Use it inside a transaction."""
+class SourceTree:
+    """A store's sources, and how they nest. Use it inside a transaction."""
 
     def __init__(self, sources: Sources) -> None:
-        self._sources, self._standing = sources, sources.standing_rules()
+        self._sources, self._global_rules = sources, sources.global_rules()
         self._by_path = {source.path: source for source in sources.all()}
 
-    def name(self, paths: Sequence[Path], given: Rules) -> list[Path]:
+    def remember(self, paths: Sequence[Path], given: Rules) -> list[Path]:
         """Remember `paths` with the `given` rules; with no paths, these go to every source.
 
         Returns the sources that are new.
@@ -48,28 +48,27 @@ class Scope:
                 if (rules := given.added_to(known.rules)) != known.rules:
                     self._sources.set_rules(known, rules)
                     self._by_path[path] = known._replace(rules=rules)
-            elif given.says_anything() or not self._is_reached(path):
+            elif given.is_set() or not self._is_reached(path):
                 self._add(path, given)
                 added.append(path)
         return added
 
-    def reading_at(self, path: Path) -> Rules:
+    def inherited_rules(self, path: Path) -> Rules:
         """The text field and the encoding that a new source there would have."""
         outer = next(self._above(path), None)
-        rules = self.rules(outer) if outer else self._standing
+        rules = self.rules(outer) if outer else self._global_rules
         return Rules(text_field=rules.text_field, encoding=rules.encoding)
 
-    def divide(self) -> tuple[dict[Source, list[str]], list[Source]]:
+    def partition(self) -> tuple[dict[Source, list[str]], list[Source]]:
         """The sources to read, each with the paths to skip; and those that others take over."""
         skipped = {source: self._sources.forgotten(source) for source in self._by_path.values()}
         merged = [
             source
             for source, forgotten in skipped.items()
-            if not (forgotten or source.rules.says_anything())
+            if not (forgotten or source.rules.is_set())
             and self._is_reached(source.path)
-            and any(
-                listing.names for listing in walk(source.path, PathFilter())
-            )  # else it is absent
+            # One that lists nothing may be an absent mount.
+            and any(listing.names for listing in walk(source.path, PathFilter()))
         ]
         for source in merged:
             del skipped[source]
@@ -79,10 +78,10 @@ class Scope:
         return skipped, merged
 
     def rules(self, source: Source) -> Rules:
-        return source.rules.within(self._standing)
+        return source.rules.within(self._global_rules)
 
     def _add(self, path: Path, given: Rules) -> None:
-        """What the folder around it leaves out stays out."""
+        """A new source inherits the exclusions of the source around it."""
         inherited, forgotten = Rules(), []
         if outer := next(self._above(path), None):
             inside = str(path.relative_to(outer.path))
@@ -112,7 +111,7 @@ def require_text(paths: Sequence[Path], rules: Rules, sandbox: Sandbox) -> None:
     for path in paths:
         if not path.exists():
             raise InputError(f"{path} does not exist: check the path")
-    first_problem, deadline = None, time.monotonic() + LOOK_S
+    first_problem, deadline = None, time.monotonic() + SEARCH_TIMEOUT_S
 
     def read(job: Job) -> Contents:
         return sandbox.read(job, lambda _: time.monotonic() > deadline)

@@ -1,4 +1,4 @@
-"""What a new or a rebuilt store will be made of."""
+"""The configuration of a new or a rebuilt store."""
 
 import os
 
@@ -16,23 +16,23 @@ from statecache.retrieve.embedder import find_embedder
 from statecache.session import pin
 from statecache.settings import ENGINE_CHOICES, NO_EMBEDDER, PACKAGED_MODELS, Settings
 from statecache.settings.overrides import Overrides
-from statecache.store.config import OF_CODEC, OF_READING, Pinned, StoreConfig
+from statecache.store.config import CHUNK_SETTINGS, CODEC_SETTINGS, Pinned, StoreConfig
 from statecache.store.shard_files import size_of
 from statecache.store.store import Originals, Store
 
-LEAST_TEXT_TOKENS = 6  # one character can take four
+MIN_TEXT_TOKENS = 6  # one character can take four
 
 
 def new_config(overrides: Overrides) -> tuple[StoreConfig, Originals]:
     """Downloads and checks the model and the embedder."""
     model = find_model(overrides.resolve().model)
     settings = overrides.resolve(model.settings)
-    _refuse_idle_flags(overrides, settings, model.config)
+    _refuse_unused_flags(overrides, settings, model.config)
     return _store_config(model, settings, _embedder(settings.embedder))
 
 
 def rebuilt_config(store: Store, overrides: Overrides) -> tuple[StoreConfig, Originals]:
-    """What is not chosen anew stays, but another model brings its own way of reading."""
+    """Settings that are not given stay, but another model brings its own chunk settings."""
     old = store.config()
     if "model" in overrides:
         model = find_model(overrides.resolve().model)
@@ -43,9 +43,9 @@ def rebuilt_config(store: Store, overrides: Overrides) -> tuple[StoreConfig, Ori
     else:
         model = find_model(old.model.name)
     is_same = model.digest == old.model.digest
-    kept = old.settings(OF_CODEC + (OF_READING if is_same else ()))
+    kept = old.settings(CODEC_SETTINGS + (CHUNK_SETTINGS if is_same else ()))
     settings = overrides.resolve(kept, model.settings)
-    _refuse_idle_flags(overrides, settings, model.config)
+    _refuse_unused_flags(overrides, settings, model.config)
     embedder = _embedder(settings.embedder) if "embedder" in overrides else old.embedder
     config, originals = _store_config(model, settings, embedder)
     if "precision" in overrides or overrides.flags.keys() & ENGINE_CHOICES:
@@ -57,7 +57,7 @@ def rebuilt_config(store: Store, overrides: Overrides) -> tuple[StoreConfig, Ori
     return config, originals
 
 
-def _refuse_idle_flags(overrides: Overrides, settings: Settings, config: Config) -> None:
+def _refuse_unused_flags(overrides: Overrides, settings: Settings, config: Config) -> None:
     if not config.has_mamba2:
         because = (
             "to a reader, unlike --model builtin" if config.hybrid else "without Mamba-2 layers"
@@ -80,23 +80,23 @@ def _store_config(
     plan_engine(settings, config)
     if settings.max_state_size != 0:  # or only the chunks that a question needs are ever read
         require_room(config, len(prompts.prefix) + settings.chunk_tokens, "lower --chunk-tokens")
-    least = len(prompts.separator) + LEAST_TEXT_TOKENS
-    if settings.chunk_tokens < least:
+    minimum = len(prompts.separator) + MIN_TEXT_TOKENS
+    if settings.chunk_tokens < minimum:
         raise UsageError(
-            f"the separator leaves no room for text: use --chunk-tokens {least} or more"
+            f"the separator leaves no room for text: use --chunk-tokens {minimum} or more"
         )
     state, longer = (
         pack(zero_state(config, n), ChunkEncoder(model, settings).codec) for n in (1, 2)
     )
     token_bytes = size_of(longer) - size_of(state)
-    fixed = {name: getattr(settings, name) for name in OF_CODEC + OF_READING}
+    fixed = {name: getattr(settings, name) for name in CODEC_SETTINGS + CHUNK_SETTINGS}
     can_calibrate = settings.codec == "auto" and config.has_mamba2
     if not can_calibrate:
         fixed |= {"codec_tolerance": None, "codec_size": None}
     elif settings.codec_size is not None:
         fixed["codec_tolerance"] = None
-        if settings.codec_size < (least := state["log_decay"].nbytes):
-            raise UsageError(f"a state's decays alone take {least:,} bytes: raise --codec-size")
+        if settings.codec_size < (minimum := state["log_decay"].nbytes):
+            raise UsageError(f"a state's decays alone take {minimum:,} bytes: raise --codec-size")
     made = StoreConfig(
         model=pin(model),
         embedder=embedder,

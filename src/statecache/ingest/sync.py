@@ -14,7 +14,7 @@ from statecache.files import digest
 from statecache.ingest.budget import Budget
 from statecache.ingest.left_out import LeftOutCounter
 from statecache.ingest.load import FileLoader, Target, read_as
-from statecache.ingest.sources import Scope, unreadable
+from statecache.ingest.sources import SourceTree, unreadable
 from statecache.progress import Advance, Reporter
 from statecache.store.documents import File
 from statecache.store.sources import Folder, Source
@@ -33,27 +33,28 @@ class Sync:
         self,
         store: Store,
         loader: FileLoader,
-        tally: LeftOutCounter,
+        counter: LeftOutCounter,
         budget: Budget,
         reporter: Reporter,
     ) -> None:
         self._store, self._sources, self._documents = store, store.sources, store.documents
-        self._loader, self._tally, self._budget, self._reporter = loader, tally, budget, reporter
+        self._loader, self._counter = loader, counter
+        self._budget, self._reporter = budget, reporter
         self.counts = loader.counts
         self.failures: list[Failure] = []
-        self.out_of_reach: list[Path] = []  # sources and folders whose documents were kept
+        self.unreachable: list[Path] = []  # sources and folders whose documents were kept
 
     def run(self) -> None:
         """Once the time is up nothing more is read, but what is gone is still removed."""
         with self._store.transaction(), self._reporter.task("reading", None, "files") as advance:
-            scope = Scope(self._sources)
-            skipped_by_source, merged = scope.divide()
+            tree = SourceTree(self._sources)
+            skipped_by_source, merged = tree.partition()
             for source, skipped in skipped_by_source.items():
-                self._sync_source(source, scope.rules(source), skipped, advance)
+                self._sync_source(source, tree.rules(source), skipped, advance)
             for source in () if self._budget.ran_out else merged:
                 self.counts.removed += self._sources.remove(source)  # the folder around it has all
-        self.counts.ignored = self._tally.count_ignored()
-        self._tally.tell_kinds()
+        self.counts.ignored = self._counter.count_ignored()
+        self._counter.report_kinds()
 
     def _sync_source(
         self, source: Source, rules: Rules, skipped: list[str], advance: Advance
@@ -62,7 +63,7 @@ class Sync:
             self.counts.unchanged += self._sources.count_documents(source)
             return  # a change to our own copy could only be damage
 
-        met: set[int] = set()
+        seen: set[int] = set()
         unlisted: list[str] = []
         passed_over: dict[str, Reason] = {}
         is_absent = True
@@ -73,19 +74,19 @@ class Sync:
             is_absent &= not (listing.names or listing.error or listing.has_sifted)
             passed_over.update(listing.passed_over)
             if listing.names or listing.error:
-                met.add((folder := self._sources.folder(source, listing.folder)).id)
+                seen.add((folder := self._sources.folder(source, listing.folder)).id)
                 if listing.error:
                     unlisted.append(listing.folder)
                     self._fail_to_list(source, folder, listing.folder, listing.error)
                 else:
                     self._sync_folder(source, folder, listing, rules, advance)
-        self._tally.add(source.root, passed_over)
+        self._counter.add(source.root, passed_over)
 
         # An absent mount looks like an emptied folder, and must not cost a store its states.
         if is_absent and self._sources.count_documents(source):
-            self.out_of_reach.append(source.path)
+            self.unreachable.append(source.path)
             return
-        for folder, path in self._sources.folders_but(source, met):
+        for folder, path in self._sources.folders_but(source, seen):
             if not path.startswith(tuple(unlisted)):
                 if self._remove_files_but(folder, set()):
                     above = (f"{it}/" for it in (Path(path), *Path(path).parents))
@@ -99,15 +100,15 @@ class Sync:
         self, source: Source, folder: Folder, listing: Listing, rules: Rules, advance: Advance
     ) -> None:
         fingerprint = listing.fingerprint and digest(listing.fingerprint, read_as(rules), SUFFIXES)
-        if fingerprint == folder.fingerprint and not self._tally.lists_paths:
+        if fingerprint == folder.fingerprint and not self._counter.lists_paths:
             self.counts.unchanged += folder.documents
             if folder.left_out:
-                self._tally.counts.update(json.loads(folder.left_out))
+                self._counter.counts.update(json.loads(folder.left_out))
             advance(len(listing.names))
             return
 
         self._sources.save_folder(folder := folder._replace(fingerprint=None, problem=None))
-        met: set[int] = set()
+        seen: set[int] = set()
         left_out: dict[str, Reason] = {}
         documents, failed = 0, self.counts.failed
         for path, kind in listing.files():
@@ -116,7 +117,7 @@ class Sync:
             elif not may_be_file(source.root / path):
                 left_out[path] = "special"
             else:
-                met.add((file := self._documents.file(folder, path)).id)
+                seen.add((file := self._documents.file(folder, path)).id)
                 is_named = listing.is_named or self._sources.is_named(source.root / path)
                 target = Target(source.root, path, kind, rules, is_named)
                 count, reason = self._sync_file(source, target, file)
@@ -124,13 +125,13 @@ class Sync:
                 left_out |= {path: reason} if reason else {}
             self._store.catalog.commit_if_due()
             advance(1)
-        emptied = self._remove_files_but(folder, met)
+        emptied = self._remove_files_but(folder, seen)
         self._evict(source, {path: left_out[path] for path in emptied if path in left_out})
-        counts = self._tally.add(source.root, left_out)
+        counts = self._counter.add(source.root, left_out)
         # A failure is reported by every run.
         if fingerprint and failed == self.counts.failed and not self._budget.ran_out:
-            tallied = json.dumps(counts) if counts else None
-            done = folder._replace(fingerprint=fingerprint, documents=documents, left_out=tallied)
+            encoded = json.dumps(counts) if counts else None
+            done = folder._replace(fingerprint=fingerprint, documents=documents, left_out=encoded)
             self._sources.save_folder(done)
 
     def _sync_file(self, source: Source, target: Target, known: File) -> tuple[int, Reason | None]:
@@ -170,9 +171,9 @@ class Sync:
         return emptied
 
     def _evict(self, source: Source, reasons: Mapping[str, Reason]) -> None:
-        """For what has just left the store although it is still there."""
+        """Report files that still exist but have left the store, and have their text erased."""
         for path, reason in reasons.items():
-            self._tally.tell_evicted(source.root, path, reason)
+            self._counter.report_evicted(source.root, path, reason)
             self._store.set_must_scrub()
 
     def _fail_to_list(self, source: Source, folder: Folder, path: str, error: OSError) -> None:
@@ -180,7 +181,7 @@ class Sync:
         self._fail(source, path or ".", problem, new=problem != folder.problem)
         self._sources.save_folder(folder._replace(fingerprint=None, problem=problem))
         if self._sources.count_documents(source, path):
-            self.out_of_reach.append(source.path / path)
+            self.unreachable.append(source.path / path)
 
     def _fail(self, source: Source, path: str, reason: str, *, new: bool) -> None:
         self.counts.failed += 1

@@ -27,10 +27,10 @@ from statecache.store.shards import PREFIX_KEY, Pending
 from statecache.store.store import Store
 
 PAGE_TEXTS = 64
-STRETCH_PAGES = 512
+PAGES_PER_YIELD = 512
 
 Page = list[tuple[int, str]]  # texts, each after its id
-Keyed = tuple[str, str]  # a state's key, and its text
+KeyedText = tuple[str, str]  # a state's key, and its text
 
 
 class ChunkState(NamedTuple):
@@ -40,34 +40,34 @@ class ChunkState(NamedTuple):
     summary: bytes
 
 
-# Both take their input only as they need it, and may answer in any order.
+# Both consume their input lazily, and may yield in any order.
 Embed = Callable[[Iterable[Page]], Iterator[dict[int, Floats]]]
-Read = Callable[[Iterable[Keyed]], Iterator[ChunkState]]
+Read = Callable[[Iterable[KeyedText]], Iterator[ChunkState]]
 
 
 class Workers(Protocol):
-    """`embedding` and `reading` each load a model, and return what puts it to work."""
+    """`load_embedder` and `load_encoder` each load a model, and return a function that runs it."""
 
     def precision(self, encoder: ChunkEncoder) -> Precision: ...
 
-    def embedding(self, pinned: Pinned, threads: int) -> Embed: ...
+    def load_embedder(self, pinned: Pinned, threads: int) -> Embed: ...
 
-    def reading(self, encoder: ChunkEncoder) -> Read: ...
+    def load_encoder(self, encoder: ChunkEncoder) -> Read: ...
 
 
-class ThisProcess:
+class LocalWorkers:
     def precision(self, encoder: ChunkEncoder) -> Precision:
         return plan_engine(encoder.chunk_settings, encoder.model.config).precision
 
-    def embedding(self, pinned: Pinned, threads: int) -> Embed:
+    def load_embedder(self, pinned: Pinned, threads: int) -> Embed:
         embedder = Embedder(pinned, threads, bulk=True)
         return lambda pages: ({id: embedder.embed(text) for id, text in page} for page in pages)
 
-    def reading(self, encoder: ChunkEncoder) -> Read:
+    def load_encoder(self, encoder: ChunkEncoder) -> Read:
         _ = encoder.chunk_engine  # or with no prefix, it would load in the first chunk's time
         prefix = encoder.read_prefix()
 
-        def read(texts: Iterable[Keyed]) -> Iterator[ChunkState]:
+        def read(texts: Iterable[KeyedText]) -> Iterator[ChunkState]:
             chunks = ((key, encoder.prompts.chunk(text)) for key, text in texts)
             for key, tokens, (packed, summary) in encoder.read_chunks(chunks, prefix):
                 yield ChunkState(key, len(tokens), packed, summary.tobytes())
@@ -78,10 +78,10 @@ class ThisProcess:
 def embed_chunks(
     session: Session, workers: Workers | None, missing: int, budget: Budget, reporter: Reporter
 ) -> Iterator[None]:
-    """Pauses after each stretch, when every text so far has its vectors and can be indexed."""
+    """Yields now and then, when every text so far has its vectors and can be indexed."""
     assert session.embedder
-    vectors, workers = session.store.vectors, workers or ThisProcess()
-    embed = workers.embedding(session.embedder, session.settings.threads)
+    vectors, workers = session.store.vectors, workers or LocalWorkers()
+    embed = workers.load_embedder(session.embedder, session.settings.threads)
 
     def all_pages() -> Iterator[Page]:
         last_id = 0
@@ -92,7 +92,7 @@ def embed_chunks(
     pages = budget.allow(all_pages())
     with reporter.task("embedding", missing, "chunks") as advance:
         for first in pages:
-            for windows in embed(chain([first], islice(pages, STRETCH_PAGES - 1))):
+            for windows in embed(chain([first], islice(pages, PAGES_PER_YIELD - 1))):
                 dimensions = next(iter(windows.values())).shape[1]
                 vectors.commit({id: it.tobytes() for id, it in windows.items()}, dimensions)
                 advance(len(windows))
@@ -104,7 +104,7 @@ def encode_states(
 ) -> tuple[int, int, float]:
     """Returns how many were made, from how many tokens, and in how many seconds, loading aside."""
     store, encoder, about = session.store, session.encoder, session.store.about_states()
-    workers = workers or ThisProcess()
+    workers = workers or LocalWorkers()
     _settle_precision(session, workers, reporter)
     with store.transaction():
         _require_space(store, pending.bytes(store.state_size()))
@@ -115,7 +115,7 @@ def encode_states(
         exact = {PREFIX_KEY: pack(encoder.read_prefix(), "fp32")}
         store.shards.commit(write_shard(store.shards.folder, exact, about), {})
 
-    read, started = workers.reading(encoder), time.perf_counter()
+    read, started = workers.load_encoder(encoder), time.perf_counter()
     states = tokens = 0
     with (
         reporter.task("encoding", pending.tokens, "tokens") as advance,

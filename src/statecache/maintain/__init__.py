@@ -1,1 +1,1 @@
-"""The commands that look at a store, or look after it."""
+"""The commands that inspect or maintain a store."""

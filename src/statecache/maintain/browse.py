@@ -10,7 +10,7 @@ import msgspec
 from statecache.corpus.walk import absolute
 from statecache.errors import InputError, UsageError
 from statecache.progress import Reporter
-from statecache.settings import MOST_GLOB_CHARS
+from statecache.settings import MAX_GLOB_CHARS
 from statecache.store.chunks import Chunk, FileSummary
 from statecache.store.store import Store
 
@@ -45,8 +45,8 @@ class Shown(msgspec.Struct):
 
 def list_files(folder: Path, glob: str | None, reporter: Reporter) -> list[ListedFile]:
     """A glob matches as `--path` does; a folder's path stands for all that is in it."""
-    if len(glob or "") > MOST_GLOB_CHARS:
-        raise UsageError(f"the glob is over {MOST_GLOB_CHARS:,} characters: shorten it")
+    if len(glob or "") > MAX_GLOB_CHARS:
+        raise UsageError(f"the glob is over {MAX_GLOB_CHARS:,} characters: shorten it")
     with Store.reading(folder, reporter.warn) as store, store.transaction():
         files = store.chunks.files()
         if glob is not None and not (files := _matching(files, glob)):
@@ -87,7 +87,7 @@ def show(folder: Path, name: str, reporter: Reporter) -> Shown:
 
 
 def locate(files: list[FileSummary], name: Path) -> Path:
-    """The file or folder of the store that `name` means: as the shell has it, or else as `ls`."""
+    """The stored file or folder that `name` means: from the working folder, or else a root."""
     roots = sorted({file.origin.root for file in files})
     for candidates in ([absolute(name)], [Path(root, name) for root in roots]):
         places = [place for place in dict.fromkeys(candidates) if files_under(files, place)]

@@ -24,7 +24,7 @@ from statecache.settings.overrides import Overrides
 from statecache.store.location import has_store
 from statecache.store.store import Store
 
-MOST_DISAGREEMENT = 0.25  # in total variation; rounding gives far less, a wrong state far more
+MAX_DISAGREEMENT = 0.25  # in total variation; rounding gives far less, a wrong state far more
 
 
 class Check(msgspec.Struct):
@@ -104,9 +104,9 @@ def _describe_cache() -> str:
 
 
 def _try_model(encoder: ChunkEncoder) -> str:
-    """Going on from a state must equal reading the whole text: all of statecache rests on that."""
+    """Resuming from a state must give the same result as reading the whole text."""
     model, engine, prefix = encoder.model, encoder.engine, encoder.read_prefix()
-    if isinstance(engine, HybridEngine):  # whose adapter reads a text otherwise than its base
+    if isinstance(engine, HybridEngine):  # its adapter and its base give different logits
         engine = engine.base
     chunk = encoder.prompts.chunk(" ".join(sample_questions()))
     prompt = encoder.prompts.question("?")
@@ -115,7 +115,7 @@ def _try_model(encoder: ChunkEncoder) -> str:
         np.exp(log_softmax(engine.stream(start).feed(tokens)[0]))
         for start, tokens in ((state, prompt), (prefix, chunk + prompt))
     )
-    if not np.abs(resumed - whole).sum() / 2 < MOST_DISAGREEMENT:  # NaN fails too
+    if not np.abs(resumed - whole).sum() / 2 < MAX_DISAGREEMENT:  # NaN fails too
         raise ModelError(
             f"{model.name} answers differently from a state than from its text: "
             "try --backend reference --precision fp32"

@@ -1,4 +1,4 @@
-"""`rm` and `gc`: taking documents out, and giving their space back. Neither loads a model."""
+"""`rm` and `gc`: removing documents, and reclaiming their space. Neither loads a model."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +15,7 @@ from statecache.store.store import Store
 
 
 def forget(folder: Path, names: Sequence[Path], reporter: Reporter, wait_s: float = 0) -> int:
-    """Returns the number of documents that went."""
+    """Returns the number of documents removed."""
     require_store(folder)
     with Store.writing(folder, reporter.warn, wait_s) as store:
         with store.transaction():

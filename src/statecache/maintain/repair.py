@@ -1,4 +1,4 @@
-"""`check` and `repair`: find damage, and make again from the text all that it has touched."""
+"""`check` and `repair`: find damage, and recompute what is damaged from the stored text."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -15,8 +15,8 @@ from statecache.session import Session
 from statecache.settings import PACKAGED_MODELS
 from statecache.settings.overrides import Overrides
 from statecache.store.catalog import START_AFRESH, DamagedCatalogError
-from statecache.store.check import Findings, examine, mend_catalog
-from statecache.store.inventory import Listed
+from statecache.store.check import Findings, examine, repair_catalog
+from statecache.store.inventory import StoreFile
 from statecache.store.location import CATALOG, MODELS, SHARDS, require_store
 from statecache.store.store import Store
 
@@ -54,21 +54,21 @@ def repair(
     try:
         require_store(folder)
         with Store.writing(folder, reporter.warn, wait_s) as store:
-            mended = _mend(store, reporter)
+            repaired = _repair_damage(store, reporter)
             work = embed_and_encode(Session(store, overrides), budget, reporter)
     except DamagedCatalogError as error:
         raise DamagedStoreError(
             f"{folder / CATALOG} is beyond repair ({error.reason}): {START_AFRESH}"
         ) from error
-    return Repaired(mended, work.states, not budget.ran_out)
+    return Repaired(repaired, work.states, not budget.ran_out)
 
 
-def _mend(store: Store, reporter: Reporter) -> list[Damage]:
-    findings, mended = examine(store, reporter, deep=True), []
+def _repair_damage(store: Store, reporter: Reporter) -> list[Damage]:
+    findings, repaired = examine(store, reporter, deep=True), []
     if findings.catalog_faults:
-        mended = _damage(findings)
+        repaired = _damage(findings)
         with store.transaction():
-            if mend_catalog(store.catalog):
+            if repair_catalog(store.catalog):
                 reporter.warn("damaged text was dropped: run `statecache encode` to read it again")
         findings = examine(store, reporter, deep=True)
         if findings.catalog_faults:
@@ -82,16 +82,16 @@ def _mend(store: Store, reporter: Reporter) -> list[Damage]:
                 f"{store.folder / file.path} is damaged, and came from stdin: pipe it in again, "
                 f"or forget it with `statecache rm {Path(file.path).name}`"
             )
-        elif file.path.startswith(SHARDS):  # its sound states are kept
+        elif file.path.startswith(SHARDS):  # its intact states are kept
             merge_shards(store, [[Path(file.path).name]], 1, reporter)
         else:
             with store.transaction():
                 store.inventory.unlist(file)
                 store.set_settled(False)
-    return mended + _damage(findings)
+    return repaired + _damage(findings)
 
 
-def _restore_copy(store: Store, file: Listed) -> None:
+def _restore_copy(store: Store, file: StoreFile) -> None:
     from statecache.model.folder import find_model
     from statecache.retrieve.embedder import find_embedder
 

@@ -12,7 +12,7 @@ from statecache.progress import SILENT, Reporter
 from statecache.session import Session
 from statecache.settings.overrides import Overrides
 from statecache.store.catalog import Catalog
-from statecache.store.inventory import Listed
+from statecache.store.inventory import StoreFile
 from statecache.store.store import Originals, Store
 
 
@@ -51,7 +51,7 @@ def _models(session: Session) -> Originals:
 def _write(store: Store, target: Store, models: Originals) -> None:
     """An earlier snapshot in `target` is replaced in one commit, so its readers may go on."""
     if not target.catalog.format:
-        with target.catalog.creating():  # from here on it is a sound store, if an empty one
+        with target.catalog.creating():  # from here on it is a valid store, if an empty one
             target.set_config(store.config())
             target.set_state_limit(0)
             target.catalog.set_fact("snapshot_of", 0)
@@ -69,7 +69,7 @@ def _write(store: Store, target: Store, models: Originals) -> None:
 
     with Catalog.private(target.catalog.path) as catalog:
         with store.transaction():
-            catalog.become(store.catalog)
+            catalog.copy_from(store.catalog)
             for file in store.inventory.listed():
                 if fault := file.fault(store.folder, deep=False):
                     raise DamagedStoreError(
@@ -79,11 +79,11 @@ def _write(store: Store, target: Store, models: Originals) -> None:
         with catalog.transaction():
             Store(catalog, SILENT.warn).set_config(config, copies)
             catalog.set_fact("snapshot_of", catalog.changed_ns())
-        target.catalog.become(catalog)
+        target.catalog.copy_from(catalog)
     target.tidy()
 
 
-def _share(file: Listed, store: Path, target: Path) -> None:
+def _share(file: StoreFile, store: Path, target: Path) -> None:
     """A listed file never changes, so a hard link is as good as a copy."""
     original, path = store / file.path, target / file.path
     if not file.fault(target, deep=False):

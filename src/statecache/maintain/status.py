@@ -8,7 +8,7 @@ import msgspec
 from statecache.corpus.patterns import Rules
 from statecache.progress import Reporter
 from statecache.settings import NO_EMBEDDER
-from statecache.store.calibrations import Origin
+from statecache.store.calibrations import CalibrationOrigin
 from statecache.store.store import Store
 
 
@@ -25,7 +25,7 @@ class Status(msgspec.Struct):
     model: str
     embedder: str
     codec: str
-    calibration: Origin | Literal["unsuited"] | None  # what `auto` has come to
+    calibration: CalibrationOrigin | Literal["unsuited"] | None  # what `auto` has come to
     state_bytes: int  # of a full chunk's
     chunk_tokens: int
     sources: list[str]
@@ -48,13 +48,13 @@ def status(folder: Path, reporter: Reporter) -> Status:
         with store.transaction():
             sources, files = store.sources.all(), store.chunks.documents_by_origin()
             forgotten = [str(s.path / it) for s in sources for it in store.sources.forgotten(s)]
-            standing = store.sources.standing_rules()
+            global_rules = store.sources.global_rules()
             chunks, states = store.counted_chunks(), store.shards.count()
             usage, limit = store.shards.usage(), store.state_limit()
             calibrated, state_bytes = store.calibrations.current(), store.state_bytes()
             last_run = store.catalog.fact("last_run")
         is_unsuited = store_config.codec == "auto" and not store_config.can_calibrate
-        rules = {source.path: source.rules.within(standing) for source in sources}
+        rules = {source.path: source.rules.within(global_rules) for source in sources}
         return Status(
             store=str(store.folder),
             format=store.catalog.format,
@@ -65,7 +65,7 @@ def status(folder: Path, reporter: Reporter) -> Status:
             state_bytes=state_bytes,
             chunk_tokens=store_config.chunk_tokens,
             sources=[str(source.path) for source in sources],
-            rules={str(path): it for path, it in rules.items() if it.says_anything()},
+            rules={str(path): it for path, it in rules.items() if it.is_set()},
             forgotten=forgotten,
             documents=sum(count for _, count in files),
             chunks=chunks.total,

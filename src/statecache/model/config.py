@@ -17,7 +17,7 @@ from statecache.model.layers import (
     require_sizes,
 )
 
-Described = Mapping[str, Any]  # a config.json
+HfConfig = Mapping[str, Any]  # a config.json
 Spec = TypeVar("Spec")
 
 EMBEDDINGS, FINAL_NORM = "backbone.embeddings.weight", "backbone.norm_f.weight"
@@ -26,7 +26,7 @@ HEAD = "lm_head.weight"
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    described: Described = field(compare=False, repr=False)  # in the transformers format
+    hf_config: HfConfig = field(compare=False, repr=False)  # in the transformers format
     d_model: int
     vocab_size: int  # rows of the embedding, which may pad the tokenizer's vocabulary
     blocks: tuple[BlockSpec, ...]
@@ -43,7 +43,7 @@ class Config:
 
     @property
     def family(self) -> str:
-        return str(self.described["model_type"])
+        return str(self.hf_config["model_type"])
 
     @property
     def layers(self) -> int:
@@ -113,11 +113,11 @@ def identity(value: Any) -> Any:
     return sorted((it.name, identity(given)) for it, given in own if given != it.default)
 
 
-def require(described: Described, **implemented: object) -> None:
+def require(hf_config: HfConfig, **implemented: object) -> None:
     """Each key is absent, null, or has that value."""
     for key, value in implemented.items():
-        if described.get(key) not in (None, value):
-            raise UnsupportedModelError(f"{key} = {described[key]!r} is not implemented")
+        if hf_config.get(key) not in (None, value):
+            raise UnsupportedModelError(f"{key} = {hf_config[key]!r} is not implemented")
 
 
 def _shared(specs: Iterable[Spec]) -> Spec | None:

@@ -125,13 +125,13 @@ def write_model(
 ) -> None:
     """Write a folder that `--model` takes and transformers loads."""
     end = min(tokenizer.control_ids, default=None)
-    described = {f"{use}_token_id": end for use in ("bos", "eos", "pad")}
-    described |= {key: value for key, value in config.described.items() if "dtype" not in key}
+    hf_config = {f"{use}_token_id": end for use in ("bos", "eos", "pad")}
+    hf_config |= {key: value for key, value in config.hf_config.items() if "dtype" not in key}
     contents = {
         SINGLE_FILE: serialise(as_stored(config, tensors)),
         **{path.name: path.read_bytes() for path in tokenizer.files},
         SETTINGS_FILE: as_toml(settings),
-        CONFIG_FILE: json.dumps(described, indent=2).encode() + b"\n",  # last: it marks a model
+        CONFIG_FILE: json.dumps(hf_config, indent=2).encode() + b"\n",  # last: it marks a model
     }
     write_files(folder, contents)
 

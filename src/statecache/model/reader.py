@@ -59,7 +59,7 @@ class Pointer(NamedTuple, Generic[Array]):
     from_attention: Array  # (STATISTICS, query heads, 2 + hidden)
     from_traits: Array  # (TRAITS, 2 + hidden)
     from_hidden: Array  # (hidden,)
-    from_summary: Array  # (d_model + 1, OPINIONS)
+    from_summary: Array  # (d_model + 1, SUMMARY_LOGITS)
 
 
 class Description(msgspec.Struct, forbid_unknown_fields=True):
@@ -72,10 +72,10 @@ class Description(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class ReaderParameters:
-    def __init__(self, folder: Path, described: Description) -> None:
-        self.folder, self.described, self._path = folder, described, folder / TENSORS_FILE
-        self.base, self.base_sha256 = described.base, described.base_sha256
-        self.hybrid = Hybrid(described.kv_heads, described.state_heads, described.d_state)
+    def __init__(self, folder: Path, description: Description) -> None:
+        self.folder, self.description, self._path = folder, description, folder / TENSORS_FILE
+        self.base, self.base_sha256 = description.base, description.base_sha256
+        self.hybrid = Hybrid(description.kv_heads, description.state_heads, description.d_state)
         try:
             self._file = safe_open(self._path, "numpy")
         except (SafetensorError, OSError) as error:
@@ -118,8 +118,8 @@ class ReaderParameters:
     def require_fit(self, base: Config) -> None:
         heads = sorted((*self.hybrid.kv_heads, *self.hybrid.state_heads))
         count = base.layers * base.attention.kv_heads if base.attention else 0
-        is_sound = heads == sorted({*heads} & {*range(count)}) and self.hybrid.kv_heads
-        if base.recurrent or not is_sound or len(self.pointer.from_summary) != base.d_model + 1:
+        is_valid = heads == sorted({*heads} & {*range(count)}) and self.hybrid.kv_heads
+        if base.recurrent or not is_valid or len(self.pointer.from_summary) != base.d_model + 1:
             raise ModelError(f"the reader in {self.folder} does not fit {self.base}: {_REMEDY}")
 
 
@@ -134,17 +134,17 @@ def read_reader(folder: Path) -> ReaderParameters | None:
 
 
 def write_reader(
-    folder: Path, described: Description, tensors: Mapping[str, NDArray[Any]], settings: Values
+    folder: Path, description: Description, tensors: Mapping[str, NDArray[Any]], settings: Values
 ) -> None:
     arrays = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
     write_files(
         folder, {TENSORS_FILE: safetensors.numpy.save(arrays), SETTINGS_FILE: as_toml(settings)}
     )
-    write_description(folder, described)  # last: it marks a model
+    write_description(folder, description)  # last: it marks a model
 
 
-def write_description(folder: Path, described: Description) -> None:
-    text = msgspec.json.format(msgspec.json.encode(described)) + b"\n"
+def write_description(folder: Path, description: Description) -> None:
+    text = msgspec.json.format(msgspec.json.encode(description)) + b"\n"
     write_files(folder, {DESCRIPTION_FILE: text})
 
 

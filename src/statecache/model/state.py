@@ -96,7 +96,7 @@ def zero_state(config: Config, tokens: int = 0) -> State:
     return state
 
 
-def weighed(values: Any, weights: Any) -> Any:
+def weighted(values: Any, weights: Any) -> Any:
     """`values` times weights of their leading axes, or times weights like their `log_decay`."""
     return (values.reshape(*weights.shape, -1) * weights[..., None]).reshape(values.shape)
 
@@ -109,5 +109,5 @@ def require_room(
     config: Config, tokens: int, remedy: str = "lower -k, or shorten the text"
 ) -> None:
     """Attention layers were trained on so many tokens at most, and their memory grows with each."""
-    if config.attention and tokens > (most := config.attention.max_positions):
-        raise UsageError(f"{tokens:,} tokens are past the model's {most:,} positions: {remedy}")
+    if config.attention and tokens > (limit := config.attention.max_positions):
+        raise UsageError(f"{tokens:,} tokens are past the model's {limit:,} positions: {remedy}")

@@ -35,7 +35,7 @@ def write_random_weights(folder: Path, config: Config, seed: int = 0) -> Weights
         for name, shape in config.tensor_shapes().items()
     }
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config.described))
+    (folder / "config.json").write_text(json.dumps(config.hf_config))
     (folder / SINGLE_FILE).write_bytes(serialise(as_stored(config, tensors)))
     return Weights(config, folder)
 

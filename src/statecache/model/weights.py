@@ -25,7 +25,7 @@ from statecache.store.shard_files import safetensors_pieces
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 PICKLE_FILE = "pytorch_model.bin"
-IDLE_BUFFERS = ("rotary_emb.inv_freq",)  # which old releases of transformers saved
+UNUSED_BUFFERS = ("rotary_emb.inv_freq",)  # which old releases of transformers saved
 
 Readers = dict[str, Callable[[], NDArray[Any]]]
 
@@ -69,7 +69,7 @@ class Weights:
 
     def _hash_values(self) -> str:
         unused = self._readers.keys() - stored_names(self.config) - {HEAD}
-        if unused := {name for name in unused if not name.endswith(IDLE_BUFFERS)}:
+        if unused := {name for name in unused if not name.endswith(UNUSED_BUFFERS)}:
             raise ModelError(
                 f"{self.folder} has a tensor {min(unused)} that its config.json does not use: "
                 "use the config.json that came with these weights"

@@ -1,1 +1,1 @@
-"""`query`, `search` and `choose`. query.py is the whole way of a question."""
+"""`query`, `search` and `choose`. Start with query.py."""

@@ -12,7 +12,7 @@ import numpy as np
 from statecache.answer import check_question
 from statecache.arrays import Floats, Tokens, log_softmax
 from statecache.compose.sets import Arranged, Scheme, arrange
-from statecache.decode.reply import NOT_FINITE
+from statecache.decode.answer_generator import NOT_FINITE
 from statecache.engine.chunk_encoder import ChunkEncoder
 from statecache.errors import ModelError, UsageError
 from statecache.model.folder import Model, find_model
@@ -29,11 +29,11 @@ if TYPE_CHECKING:
 
 # Only torch takes a mask and positions, and rounding to fewer bits makes the order show.
 ENGINE_SETTINGS = {"backend": "reference", "precision": "fp32"}
-MOST_TOKENS = 16_384  # a mask takes their square
-MOST_CHARS = 16 * MOST_TOKENS  # known before anything is tokenised
+MAX_TOKENS = 16_384  # a mask takes their square
+MAX_CHARS = 16 * MAX_TOKENS  # known before anything is tokenised
 
 
-class Weighed(msgspec.Struct):
+class ScoredOption(msgspec.Struct):
     option: str
     probability: float
 
@@ -41,7 +41,7 @@ class Weighed(msgspec.Struct):
 class Chosen(msgspec.Struct):
     question: str
     answer: str
-    options: list[Weighed]  # in the order given
+    options: list[ScoredOption]  # in the order given
     backend: str
 
 
@@ -59,7 +59,7 @@ class SetPrompts:
         self._scheme = Scheme(settings.mask, settings.positions)
 
     def answer(self, text: str) -> list[int]:
-        """With an end, or a longer option could never be likelier than its own beginning."""
+        """Ends in a newline, or an option could never be likelier than a prefix of it."""
         return self._tokenizer.encode(f" {text}\n")
 
     def arrange(
@@ -83,8 +83,8 @@ class SetPrompts:
         endings = [*map(self.answer, answers)]
         tokens = sum(len(element) for elements in prompt for element in elements)
         require_room(self._model.config, tokens + max(map(len, endings)), "shorten the text")
-        if (tokens := tokens + sum(map(len, endings))) > MOST_TOKENS:
-            raise UsageError(f"{tokens:,} tokens are more than {MOST_TOKENS:,}: shorten the text")
+        if (tokens := tokens + sum(map(len, endings))) > MAX_TOKENS:
+            raise UsageError(f"{tokens:,} tokens are more than {MAX_TOKENS:,}: shorten the text")
         return arrange(prompt, endings, self._scheme)
 
 
@@ -111,7 +111,7 @@ class Chooser:
     def choose(self, question: str, options: Sequence[str], context: Sequence[str] = ()) -> Chosen:
         check_choice(question, options, context)
         [logprobs] = self.in_orders(question, [options], context)
-        weighed = map(Weighed, options, np.exp(logprobs).tolist())
+        weighed = map(ScoredOption, options, np.exp(logprobs).tolist())
         return Chosen(
             question, likeliest(options, logprobs), [*weighed], self._encoder.engine.backend
         )
@@ -134,14 +134,12 @@ def check_choice(question: str, options: Sequence[str], context: Sequence[str] =
     if not all(option.strip() for option in options):
         raise UsageError("an option is empty: give it text, or leave it out")
     texts = [*options, *context]
-    if sum(map(len, texts)) > MOST_CHARS:
-        raise UsageError(
-            f"the options and context are over {MOST_CHARS:,} characters: shorten them"
-        )
+    if sum(map(len, texts)) > MAX_CHARS:
+        raise UsageError(f"the options and context are over {MAX_CHARS:,} characters: shorten them")
     if any(text.encode(errors="replace").decode() != text for text in texts):
         raise UsageError("an option or the context is not valid Unicode: give it as UTF-8")
 
 
 def likeliest(options: Sequence[str], scores: Floats) -> str:
-    """A tie goes by the text, and so not by the order."""
+    """Ties are broken by the text, so that the order has no effect."""
     return max(zip(scores.tolist(), options, strict=True))[1]

@@ -1,4 +1,4 @@
-"""What a question is read from: a composed state, then any chunks that are read as text."""
+"""A question's context: a composed state, followed by any chunks that are read as text."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -9,7 +9,7 @@ from statecache.answer import Attribution
 from statecache.arrays import Tokens, log_softmax
 from statecache.codec.packing import unpacked
 from statecache.compose.methods import method_named
-from statecache.compose.mixing import Composed, add_up, compose, equalised
+from statecache.compose.mixing import Composed, add_up, compose, normalise_states
 from statecache.engine.chunk_encoder import ChunkEncoder
 from statecache.engine.interface import Stream
 from statecache.model.state import State, require_room, zero_state
@@ -47,18 +47,18 @@ class Context:
         on_host = on_host or normalise or method_named(self._method).needs_host
         self._states = states.packed(composed, misses, on_host=on_host)
         if normalise:
-            self._states = equalised(self._states)
+            self._states = normalise_states(self._states)
 
         cached = [(PREFIX_KEY, len(encoder.prompts.prefix))]
         cached += [(chunk.state_key, chunk.tokens) for chunk in composed]
         self.reused_tokens = sum(tokens for key, tokens in cached if key not in misses.keys)
         text = sum(each.hit.chunk.tokens for each in selected[len(composed) :])
-        readings = {"none": 0, "piconcat-r": len(selected)}.get(self._method, 1)
-        self.read_tokens = misses.tokens_read + readings * text
+        passes = {"none": 0, "piconcat-r": len(selected)}.get(self._method, 1)
+        self.read_tokens = misses.tokens_read + passes * text
 
     def chunk_tokens(self, only: Sequence[int] | None = None) -> list[list[int]]:
         chosen = self._selected if only is None else [self._selected[at] for at in only]
-        texts = [each.hit.chunk.headed for each in chosen if self._method != "none"]
+        texts = [each.hit.chunk.full_text for each in chosen if self._method != "none"]
         return [self._encoder.prompts.chunk(text) for text in texts]
 
     def open(self, only: Sequence[int] | None = None) -> tuple[Stream, list[int]]:
@@ -70,7 +70,7 @@ class Context:
         return engine.stream(start), as_text
 
     def state(self) -> State:
-        """After all the chunks, in float32 arrays of its own."""
+        """The state after all the chunks, as a float32 copy."""
         start, as_text = self._start(range(len(self._selected)))
         state = add_up(start, self._encoder.settings.threads)
         return unpacked(self._encoder.engine.read([as_text], [state])[0] if as_text else state)
@@ -120,7 +120,7 @@ class Context:
 def attribute_answer(
     context: Context, chunks: int, prompt: Tokens, answer: Tokens
 ) -> list[Attribution | None]:
-    """For each chunk in composition order. An empty answer rests on nothing."""
+    """For each chunk, in composition order. All are None for an empty answer."""
     if not answer:
         return [None] * chunks
 

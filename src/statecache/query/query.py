@@ -9,13 +9,13 @@ from math import inf
 import msgspec
 import numpy as np
 
-from statecache.answer import Answer, Timing, TokenCounts, Trace, WeighedSource, check_question
+from statecache.answer import Answer, Timing, TokenCounts, Trace, WeightedSource, check_question
 from statecache.arrays import Floats
 from statecache.compose.methods import method_named
 from statecache.compose.mixing import check_method
+from statecache.decode.answer_extractor import SPAN_TOKENS, AnswerExtractor, Proposal, can_point
+from statecache.decode.answer_generator import AnswerGenerator, Reply
 from statecache.decode.generate import TextStreamer
-from statecache.decode.reader_reply import SPAN_TOKENS, Proposal, ReaderReplier, can_point
-from statecache.decode.reply import Replier, Reply
 from statecache.engine.hybrid import HybridStream
 from statecache.errors import UsageError
 from statecache.model.state import State, positions_left, zero_state
@@ -51,19 +51,21 @@ class Answerer:
         """
         clock, encoder = _Clock(), session.encoder
         model, settings = encoder.model, encoder.settings
-        _refuse_idle_flags(session, bool(chunk_ids))
+        _refuse_unused_flags(session, bool(chunk_ids))
         check_method(model.config, settings, "compose" in session.overrides.flags)
         self.settings, self._encoder, self._chunk_ids = settings, encoder, chunk_ids
         self.states = states or StateLoader(session.store, encoder, reporter, keeps_stored=many)
         self.selector = Selector(session, self.states, reporter, many)
-        self._replier, self.pointing = Replier(model, settings), None
+        self._generator, self.extractor = AnswerGenerator(model, settings), None
         if model.reader and can_point(settings):
-            self.pointing = ReaderReplier(model.reader, encoder.prompts, settings, self._replier)
+            self.extractor = AnswerExtractor(
+                model.reader, encoder.prompts, settings, self._generator
+            )
 
-        # Load all that is slow, so that none of it counts as the first question's time.
+        # Load everything now, so that it does not count towards the first question's time.
         if not chunk_ids:
             _ = self.selector.searcher
-        if states is None:  # the first to use this engine pages it in
+        if states is None:  # the first user of this engine warms it up
             encoder.engine.stream(zero_state(model.config)).feed([0])
         if settings.unmix and settings.decode == "free":
             reporter.warn("this model was trained to quote: expect little of --decode free")
@@ -90,7 +92,7 @@ class Answerer:
 
         def show(text: str) -> None:
             timing.first_token = timing.first_token or clock.total()
-            if not settings.min_confidence:  # or it may have to be taken back
+            if not settings.min_confidence:  # otherwise the answer may yet be declined
                 streamer.grow(text)
 
         selected = (select or self._select)(question, misses)  # the most relevant last
@@ -104,23 +106,23 @@ class Answerer:
         timing.compose = clock.lap()
 
         prompt = prompts.question(question)
-        if selected and self.pointing and isinstance(stream, HybridStream):
-            reply, order = self.pointing.reply(question, selected, stream, bool(self._chunk_ids))
+        if selected and self.extractor and isinstance(stream, HybridStream):
+            reply, order = self.extractor.reply(question, selected, stream, bool(self._chunk_ids))
             show(reply.text)
         elif selected or (settings.compose, settings.decode) == ("none", "free"):
             [logits] = stream.feed(as_text + prompt)
             room = positions_left(self._encoder.model.config, context.tokens + len(prompt))
             listed = [selected[at] for at in order]
-            reply = self._replier.reply(question, listed, stream, logits, show, room)
+            reply = self._generator.reply(question, listed, stream, logits, show, room)
         else:  # there is nothing to quote
             prompt, reply = [], Reply()
         streamer.finish(reply.text)
 
         sources = [self._describe(each, misses) for each in selected]
         if attribute:
-            # A reader has learnt to say only so much of a passage.
-            said = reply.tokens[:SPAN_TOKENS] if self.pointing else reply.tokens
-            attributions = attribute_answer(context, len(selected), prompt, said)
+            # A reader is trained to generate only the first tokens of a passage.
+            scored = reply.tokens[:SPAN_TOKENS] if self.extractor else reply.tokens
+            attributions = attribute_answer(context, len(selected), prompt, scored)
             for source, found in zip(sources, attributions, strict=True):
                 source.attribution = found
         timing.total = clock.total()
@@ -144,15 +146,15 @@ class Answerer:
         return answer
 
     def proposals(self, question: str) -> list[Proposal]:
-        """Every answer that a reader weighs."""
+        """A reader's candidate answers, for calibrating its confidence."""
         selected = self._select(question, misses := Misses())
         stream, _ = Context(self._encoder, self.states, selected, misses).open()
-        if not (selected and self.pointing and isinstance(stream, HybridStream)):
+        if not (selected and self.extractor and isinstance(stream, HybridStream)):
             return []
-        return self.pointing.proposals(question, selected, stream)
+        return self.extractor.proposals(question, selected, stream)
 
     def composed(self, relevance: Sequence[float] | None) -> State:
-        """Of the named chunks, which by default are equally relevant."""
+        """The composed state of the named chunks, which by default are equally relevant."""
         relevance = [1.0] * len(self._chunk_ids) if relevance is None else relevance
         are_positive = all(0 < each < inf for each in relevance)
         if not (are_positive and 0 < len(relevance) == len(self._chunk_ids)):
@@ -167,11 +169,11 @@ class Answerer:
             return self.selector.named(self._chunk_ids)
         return self.selector.retrieve(question, misses)
 
-    def _describe(self, selected: Selected, misses: Misses) -> WeighedSource:
+    def _describe(self, selected: Selected, misses: Misses) -> WeightedSource:
         fields = msgspec.structs.asdict(describe(selected.hit))
         fields["cached"] &= selected.hit.chunk.state_key not in misses.keys
-        weighed = self.settings.compose not in TEXT_METHODS
-        return WeighedSource(**fields, weight=selected.relevance if weighed else None)
+        has_weights = self.settings.compose not in TEXT_METHODS
+        return WeightedSource(**fields, weight=selected.relevance if has_weights else None)
 
 
 def _likeliest(logprobs: Floats) -> list[tuple[int, float]]:
@@ -179,7 +181,7 @@ def _likeliest(logprobs: Floats) -> list[tuple[int, float]]:
     return list(zip(ids.tolist(), logprobs[ids].tolist(), strict=True))
 
 
-def _refuse_idle_flags(session: Session, chunks_are_named: bool) -> None:
+def _refuse_unused_flags(session: Session, chunks_are_named: bool) -> None:
     overrides, settings = session.overrides, session.encoder.settings
     method = settings.compose
     if chunks_are_named:

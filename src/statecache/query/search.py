@@ -60,7 +60,7 @@ class Searcher:
         return Found(question, [describe(hit) for hit in self.hits(question, self._settings.k)])
 
     def hits(self, question: str, k: int, among: Collection[int] | None = None) -> list[Hit]:
-        """Best first. With `among`, the ids of some texts, only those, and all of them count."""
+        """Best first. With `among`, exactly those texts are ranked, however badly they match."""
         settings = self._settings
         words = None if settings.retriever == "dense" else question
         vector = self._embedder.embed_question(question) if self._embedder else None

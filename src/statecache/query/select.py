@@ -50,25 +50,25 @@ class Selector:
         return Searcher(self._session, self._settings, self._reporter, many=self._many)
 
     def retrieve(self, question: str, misses: Misses, but: Collection[str] = ()) -> list[Selected]:
-        """The best k of the store `but` the texts of these digests, the most relevant last."""
+        """The top k chunks, the most relevant last. Texts whose digest is in `but` are skipped."""
         k = self._settings.k
         wanted = max(k, self._settings.candidates) if self._kind in LEARNED else k
         hits = self.searcher.hits(question, wanted + len(but))
         hits = self._usable([hit for hit in hits if hit.chunk.text_digest not in but][:wanted])
         logits = self._logits(question, hits, misses)
         best = np.argsort(-logits, kind="stable")[:k][::-1]
-        return _weighed([hits[at] for at in best], logits[best])
+        return _with_relevance([hits[at] for at in best], logits[best])
 
     def weigh(self, question: str, hits: Sequence[Hit], misses: Misses) -> list[Selected]:
-        """These very chunks, in this order."""
-        return _weighed(hits, self._logits(question, hits, misses))
+        """Weight the given chunks, and keep their order."""
+        return _with_relevance(hits, self._logits(question, hits, misses))
 
     def named(self, chunk_ids: Sequence[str]) -> list[Selected]:
-        """Equally relevant, in this order."""
+        """The chunks with these ids, in this order and equally relevant."""
         with self._session.store.transaction():
             hits = [*map(self._hit, chunk_ids)]
         hits = self._usable(hits)
-        return _weighed(hits, np.zeros(len(hits), np.float32))
+        return _with_relevance(hits, np.zeros(len(hits), np.float32))
 
     def _usable(self, hits: list[Hit]) -> list[Hit]:
         if self._settings.compose in TEXT_METHODS:
@@ -98,6 +98,6 @@ class Selector:
         return relevance.router_logits(self._weigher.router, summaries, stream.summary())
 
 
-def _weighed(hits: Sequence[Hit], logits: Floats) -> list[Selected]:
+def _with_relevance(hits: Sequence[Hit], logits: Floats) -> list[Selected]:
     shares = relevance.from_logits(logits).tolist() if hits else []
     return [Selected(*pair) for pair in zip(hits, shares, strict=True)]

@@ -1,4 +1,4 @@
-"""States for queries: from the store if they are there and sound, or else read now."""
+"""Loading chunks' states from the store, and encoding those that are missing or damaged."""
 
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,16 +9,16 @@ from cachetools import LRUCache
 
 from statecache.arrays import Floats
 from statecache.codec.calibration import Coded
-from statecache.codec.packing import calibration_of, viewed
+from statecache.codec.packing import calibration_of, view_as_state
 from statecache.engine.chunk_encoder import ChunkEncoder, stored_calibration
-from statecache.engine.interface import Reading
+from statecache.engine.interface import EncodedChunk
 from statecache.errors import DamagedStoreError, MissError
 from statecache.model.state import Packed, State, zero_state
 from statecache.progress import Reporter, counted
 from statecache.settings import OnMiss
-from statecache.store.calibrations import Calibrated
+from statecache.store.calibrations import CalibrationRecord
 from statecache.store.chunks import Chunk
-from statecache.store.shard_files import Stored, size_of
+from statecache.store.shard_files import MappedState, size_of
 from statecache.store.shards import PREFIX_KEY
 from statecache.store.store import Store
 
@@ -37,18 +37,18 @@ class Misses:
 
 
 class StateLoader:
-    """Keeps the states that it had to read and used last, up to the setting `keep_states`."""
+    """Has an LRU cache of the states that it encoded, of at most `keep_states` bytes."""
 
     def __init__(
         self, store: Store, encoder: ChunkEncoder, reporter: Reporter, keeps_stored: bool = False
     ) -> None:
-        """With `keeps_stored` it keeps the store's too, which then need no disk and no checksum."""
+        """With `keeps_stored` it caches stored states too, which saves reading and checksums."""
         self._store, self._encoder, self._reporter = store, encoder, reporter
-        self._kept = LRUCache[str, Reading](encoder.settings.keep_states, _size_of)
+        self._kept = LRUCache[str, EncodedChunk](encoder.settings.keep_states, _size_of)
         self._keeps_stored, self._used = keeps_stored, LRUCache[str, bool](REMEMBERED_USES)
         self._prefix: State | None = None
         self._checkers = ThreadPoolExecutor(encoder.settings.threads)
-        self._calibrated: Calibrated | None = None
+        self._calibrated: CalibrationRecord | None = None
         with store.transaction():
             self._follow_calibration()
 
@@ -57,8 +57,8 @@ class StateLoader:
         if self._prefix is None:
             if not self._encoder.prompts.prefix:
                 self._prefix = zero_state(self._encoder.model.config)
-            elif stored := self._sound([PREFIX_KEY]).get(PREFIX_KEY):
-                self._prefix = viewed(stored)
+            elif stored := self._load_intact([PREFIX_KEY]).get(PREFIX_KEY):
+                self._prefix = view_as_state(stored)
             else:
                 self._prefix = self._encoder.read_prefix()
                 misses.keys.add(PREFIX_KEY)
@@ -71,8 +71,8 @@ class StateLoader:
         """Which of them `policy` lets a query use."""
         if policy == "encode":
             return [True] * len(chunks)
-        sound = self._sound(chunk.state_key for chunk in chunks)
-        missing = [chunk for chunk in chunks if chunk.state_key not in sound]
+        intact = self._load_intact(chunk.state_key for chunk in chunks)
+        missing = [chunk for chunk in chunks if chunk.state_key not in intact]
         if missing and policy == "fail":
             first = missing[0]
             remedy = "raise --max-state-size" if first.capped else "run `statecache encode`"
@@ -81,18 +81,20 @@ class StateLoader:
             raise MissError(f"chunk {first.id} of {first.origin.path} has no state: {remedy}")
         if missing:
             self._reporter.warn(f"skipped {counted(len(missing), 'chunk')} with no state")
-        return [chunk.state_key in sound for chunk in chunks]
+        return [chunk.state_key in intact for chunk in chunks]
 
     def packed(self, chunks: Sequence[Chunk], misses: Misses, *, on_host: bool) -> list[Packed]:
-        """Unless they are wanted `on_host`, some may be states that the engine has kept."""
+        """Without `on_host`, some may be the engine's own copies on its device."""
         keys, engine = dict.fromkeys(chunk.state_key for chunk in chunks), self._encoder.engine
         found = {} if on_host else {key: kept for key in keys if (kept := engine.resident(key))}
-        stored = self._sound(key for key in keys if key not in found and key not in self._kept)
+        stored = self._load_intact(
+            key for key in keys if key not in found and key not in self._kept
+        )
         found = {key: it for key, it in (found | stored).items() if self._is_current(it)}
         read = self._read([chunk for chunk in chunks if chunk.state_key not in found], misses)
         for key, packed in stored.items() if self._keeps_stored else ():
             if self._used.get(key):  # a copy takes longer than a use, and most are used once
-                self._keep(key, Reading(_copied(packed), _NO_SUMMARY))
+                self._keep(key, EncodedChunk(_copied(packed), _NO_SUMMARY))
             self._used[key] = True
         return [found.get(chunk.state_key) or read[chunk.state_key].packed for chunk in chunks]
 
@@ -106,19 +108,19 @@ class StateLoader:
             if key in self._kept and self._kept[key].summary is _NO_SUMMARY:
                 del self._kept[key]
         read = self._read(lacking, misses)
-        found |= {key: reading.summary for key, reading in read.items()}
+        found |= {key: encoded.summary for key, encoded in read.items()}
         return np.stack([found[chunk.state_key] for chunk in chunks])
 
     def _is_current(self, packed: Packed) -> bool:
         """The calibration may have changed since it was loaded or read."""
         return calibration_of(packed) is self._encoder.calibration
 
-    def _keep(self, key: str, reading: Reading) -> None:
-        if self._is_current(reading.packed) and _size_of(reading) <= self._kept.maxsize:
-            self._kept[key] = reading
+    def _keep(self, key: str, encoded: EncodedChunk) -> None:
+        if self._is_current(encoded.packed) and _size_of(encoded) <= self._kept.maxsize:
+            self._kept[key] = encoded
 
     def _follow_calibration(self) -> None:
-        """A running `encode` may settle it after a query has begun."""
+        """A running `encode` may calibrate the codec after a query has begun."""
         if (current := self._store.calibrations.current()) != self._calibrated:
             self._calibrated, self._encoder.calibration = current, None
             self._kept.clear()
@@ -127,42 +129,42 @@ class StateLoader:
             except DamagedStoreError as error:  # its states are then misses
                 self._reporter.warn(str(error))
 
-    def _sound(self, keys: Iterable[str]) -> dict[str, Packed]:
+    def _load_intact(self, keys: Iterable[str]) -> dict[str, Packed]:
         with self._store.transaction():
             mapped = self._store.shards.map(set(keys))
             self._follow_calibration()
-        sound: dict[str, Packed] = {}
-        for state, is_sound in zip(
-            mapped, self._checkers.map(Stored.is_sound, mapped), strict=True
+        intact: dict[str, Packed] = {}
+        for state, is_intact in zip(
+            mapped, self._checkers.map(MappedState.is_intact, mapped), strict=True
         ):
-            if not is_sound:
+            if not is_intact:
                 self._reporter.warn(f"a state in {state.path} is unreadable or damaged: {REPAIR}")
             elif "planes" not in state.arrays:
-                sound[state.key] = state.arrays
+                intact[state.key] = state.arrays
             elif self._encoder.calibration:
-                sound[state.key] = Coded(self._encoder.calibration, state.arrays)
-        return sound
+                intact[state.key] = Coded(self._encoder.calibration, state.arrays)
+        return intact
 
-    def _read(self, chunks: Sequence[Chunk], misses: Misses) -> dict[str, Reading]:
+    def _read(self, chunks: Sequence[Chunk], misses: Misses) -> dict[str, EncodedChunk]:
         by_key = {chunk.state_key: chunk for chunk in chunks}
-        readings = {key: self._kept[key] for key in by_key if key in self._kept}
-        if unread := [chunk for key, chunk in by_key.items() if key not in readings]:
+        encodings = {key: self._kept[key] for key in by_key if key in self._kept}
+        if unread := [chunk for key, chunk in by_key.items() if key not in encodings]:
             if pending := sum(not (chunk.cached or chunk.capped) for chunk in unread):
                 self._reporter.warn(
                     f"{counted(pending, 'chunk')} had no state yet and had to be read: "
                     "run `statecache encode`"
                 )
-            wanted = ((it.state_key, self._encoder.prompts.chunk(it.headed)) for it in unread)
-            for key, tokens, reading in self._encoder.read_chunks(wanted, self.prefix(misses)):
-                readings[key] = reading
-                self._keep(key, reading)
+            wanted = ((it.state_key, self._encoder.prompts.chunk(it.full_text)) for it in unread)
+            for key, tokens, encoded in self._encoder.read_chunks(wanted, self.prefix(misses)):
+                encodings[key] = encoded
+                self._keep(key, encoded)
                 misses.keys.add(key)
                 misses.tokens_read += len(tokens)
-        return readings
+        return encodings
 
 
-def _size_of(reading: Reading) -> int:
-    return size_of(reading.packed)
+def _size_of(encoded: EncodedChunk) -> int:
+    return size_of(encoded.packed)
 
 
 def _copied(packed: Packed) -> Packed:

@@ -30,7 +30,7 @@ class Reranker:
 
     def rerank(self, question: str, hits: Sequence[Hit]) -> list[Hit]:
         """Best first, with the model's logit as the score."""
-        scores = (self._logits(question, hit.chunk.headed).item() for hit in hits)
+        scores = (self._logits(question, hit.chunk.full_text).item() for hit in hits)
         return best_first(hit._replace(score=s) for hit, s in zip(hits, scores, strict=True))
 
     def _logits(self, question: str, text: str) -> Floats:

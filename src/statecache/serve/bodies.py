@@ -9,13 +9,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from statecache.errors import StatecacheError, UsageError
-from statecache.serve.protocol import MOST, STATUSES
+from statecache.serve.protocol import REQUEST_LIMITS, STATUSES
 from statecache.settings import SETTING_NAMES
 from statecache.settings.overrides import check_settings
 
 Kind = TypeVar("Kind")
 
-MOST_BODY_BYTES = 2**20
+MAX_BODY_BYTES = 2**20
 OPENAI_ROUTES = "/v1/"
 
 
@@ -42,21 +42,21 @@ class Fields(msgspec.Struct):
         return [self.chunk] if isinstance(self.chunk, str) else self.chunk
 
 
-class Asked(NamedTuple):
+class ParsedRequest(NamedTuple):
     fields: Fields
     options: dict[str, Any]
 
 
 async def read_object(request: Request) -> dict[str, Any]:
     too_large = RequestError(
-        413, "too_large", f"the body is over {MOST_BODY_BYTES:,} bytes: shorten it"
+        413, "too_large", f"the body is over {MAX_BODY_BYTES:,} bytes: shorten it"
     )
-    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     body = bytearray()
     async for part in request.stream():
         body += part
-        if len(body) > MOST_BODY_BYTES:
+        if len(body) > MAX_BODY_BYTES:
             raise too_large
     try:
         value = json.loads(body)
@@ -73,14 +73,16 @@ def converted(value: object, kind: type[Kind], what: str = "the body") -> Kind:
         raise UsageError(f"{what} is malformed ({error}): correct it".replace("`", "")) from error
 
 
-async def read_asked(request: Request, own: tuple[str, ...], settings: tuple[str, ...]) -> Asked:
+async def parse_request(
+    request: Request, own: tuple[str, ...], settings: tuple[str, ...]
+) -> ParsedRequest:
     """A route takes its `own` of the `Fields`, and those `settings`."""
     body = await read_object(request)
     fields = converted({name: body.pop(name) for name in own if name in body}, Fields)
-    if len(fields.chunks) > MOST["k"]:
-        raise UsageError(f"the server accepts at most {MOST['k']} chunks: name fewer")
+    if len(fields.chunks) > REQUEST_LIMITS["k"]:
+        raise UsageError(f"the server accepts at most {REQUEST_LIMITS['k']} chunks: name fewer")
     fields.defaults = within_limits(fields.defaults, settings)
-    return Asked(fields, within_limits(body, (*own, *settings)))
+    return ParsedRequest(fields, within_limits(body, (*own, *settings)))
 
 
 def within_limits(options: dict[str, Any], allowed: tuple[str, ...]) -> dict[str, Any]:
@@ -90,9 +92,9 @@ def within_limits(options: dict[str, Any], allowed: tuple[str, ...]) -> dict[str
             why = "cannot be set here" if name in SETTING_NAMES else "is not an option here"
             raise UsageError(f"{name[:80]} {why}: use {', '.join(allowed)}")
     options = check_settings(options, "the request")
-    for name, most in MOST.items():
-        if options.get(name, 0) > most:
-            raise UsageError(f"the server accepts a {name} of at most {most:,}: lower it")
+    for name, limit in REQUEST_LIMITS.items():
+        if options.get(name, 0) > limit:
+            raise UsageError(f"the server accepts a {name} of at most {limit:,}: lower it")
     if options.get("template", "").count("{question}") > 1:
         raise UsageError("the server accepts a template that holds {question} once: shorten it")
     return options

@@ -27,12 +27,12 @@ from statecache.serve.bodies import (
     read_object,
     within_limits,
 )
-from statecache.serve.protocol import CLOSEST, DECLINED, MOST, REQUEST_SETTINGS, Warnings
+from statecache.serve.protocol import CLOSEST, DECLINED, REQUEST_LIMITS, REQUEST_SETTINGS, Warnings
 from statecache.serve.workers import Workers, unless_hung_up
 from statecache.settings import SETTING_NAMES
 
 MODEL = "statecache"  # a request's own `model` is ignored: it can load nothing
-MOST_STOPS = 4
+MAX_STOPS = 4
 
 # Fields that ask for what cannot be had, and those of their values that ask for nothing. The rest
 # of OpenAI's are hints or labels, or offer tools, which a model is free not to call.
@@ -111,7 +111,7 @@ class Chat:
         return json_response(head | whole | finished.extras)
 
     def _ask(
-        self, asked: Completion, cancel: threading.Event, give: Callable[[str], None] | None = None
+        self, asked: Completion, cancel: threading.Event, emit: Callable[[str], None] | None = None
     ) -> _Finished:
         cache, stops = self._cache.using(warnings := Warnings(), **asked.options), asked.stops or []
         settings = cache.load()
@@ -120,7 +120,7 @@ class Chat:
         if asked.stops is not None and settings.decode == "free":
             # A quoting model keeps its own, which is how it has learnt to end an answer.
             cache = cache.using(stop=next(iter(stops), ""))
-        stream = CutStream(stops, give)
+        stream = CutStream(stops, emit)
         answer = cache.query(asked.question, on_text=stream.add, cancel=cancel)
         stream.finish(content := cut(_content(answer), stops))
         ran_out = content == answer.answer and answer.tokens.generated >= settings.max_tokens
@@ -133,7 +133,7 @@ class Chat:
         head = head | {"object": "chat.completion.chunk"}
         head |= {"usage": None} if asked.include_usage else {}
 
-        def give(piece: str) -> None:
+        def emit(piece: str) -> None:
             loop.call_soon_threadsafe(pieces.put_nowait, piece)
 
         def event(delta: object, reason: str | None = None, **others: object) -> str:
@@ -154,7 +154,7 @@ class Chat:
                 yield event({}, choices=[], usage=finished.usage)
             yield "data: [DONE]\n\n"
 
-        result = self._workers.start(lambda cancel: self._ask(asked, cancel, give))
+        result = self._workers.start(lambda cancel: self._ask(asked, cancel, emit))
         result.add_done_callback(lambda _: pieces.put_nowait(None))
         first = asyncio.ensure_future(pieces.get())
         try:  # until the first piece, a failure can still have its own status
@@ -210,19 +210,21 @@ def _read_completion(fields: dict[str, Any]) -> Completion:
         with _blaming(name):
             return converted(fields[name], kind, name) if name in fields else default
 
-    for name, idle in UNSUPPORTED.items():
-        if name in fields and fields[name] not in idle:
-            raise _unsupported(name, *idle)
+    for name, neutral in UNSUPPORTED.items():
+        if name in fields and fields[name] not in neutral:
+            raise _unsupported(name, *neutral)
     with _blaming("messages"):
         check_question(question := _question(read("messages", list[_Message], [])))
 
     options = _settings(fields)
     for name in ("max_tokens", "max_completion_tokens"):
-        if most := read(name, Annotated[int, Meta(ge=1)]):
-            options["max_tokens"] = min(most, MOST["max_tokens"])  # a ceiling, not a wish
+        if limit := read(name, Annotated[int, Meta(ge=1)]):
+            options["max_tokens"] = min(
+                limit, REQUEST_LIMITS["max_tokens"]
+            )  # a ceiling, not a wish
     if (seed := read("seed", int)) is not None:
         options["seed"] = seed % 2**64
-    stops = read("stop", str | Annotated[list[str], Meta(max_length=MOST_STOPS)])
+    stops = read("stop", str | Annotated[list[str], Meta(max_length=MAX_STOPS)])
     return Completion(
         question,
         options,
@@ -233,8 +235,8 @@ def _read_completion(fields: dict[str, Any]) -> Completion:
     )
 
 
-def _unsupported(name: str, *idle: object) -> RequestError:
-    others = "".join(f", or give {json.dumps(value)}" for value in idle)
+def _unsupported(name: str, *neutral: object) -> RequestError:
+    others = "".join(f", or give {json.dumps(value)}" for value in neutral)
     return RequestError(400, "usage", f"this {name} is not supported: leave it out{others}", name)
 
 
@@ -277,8 +279,8 @@ def cut(text: str, stops: Sequence[str]) -> str:
 class CutStream:
     """Passes on the pieces of `cut(text)`, holding back what may be the beginning of a stop."""
 
-    def __init__(self, stops: Sequence[str], give: Callable[[str], None] | None) -> None:
-        self._stops, self._streamer, self._text = stops, TextStreamer("", give), ""
+    def __init__(self, stops: Sequence[str], emit: Callable[[str], None] | None) -> None:
+        self._stops, self._streamer, self._text = stops, TextStreamer("", emit), ""
         self._beginnings = {stop[:n] for stop in stops for n in range(1, len(stop))}
 
     def add(self, piece: str) -> None:

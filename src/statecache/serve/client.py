@@ -32,9 +32,9 @@ class Remote:
         fixed = ("model", "embedder", "reranker", "device", "backend", "precision")
         overrides.forbid(*fixed, because="with a server, which has its own")
         self._url, self._store, self._reporter = overrides.resolve().server, store, reporter
-        self._standing = overrides.standing
+        self._configured = overrides.configured
         self._said_on_loading: list[str] = []  # the server repeats those with every question
-        if "reranker" in overrides.standing:
+        if "reranker" in overrides.configured:
             reporter.warn("the setting reranker has no effect with a server, which has its own")
         try:
             parts = urlsplit(self._url if "//" in self._url else f"http://{self._url}")
@@ -67,7 +67,7 @@ class Remote:
 
     def _post(self, route: str, fields: dict[str, Any], kind: type[Result]) -> Result:
         known = protocol.SEARCH_SETTINGS if route == "/search" else protocol.REQUEST_SETTINGS
-        defaults = {name: value for name, value in self._standing.items() if name in known}
+        defaults = {name: value for name, value in self._configured.items() if name in known}
         for _ in range(ATTEMPTS):
             response, body = self._exchange(route, json.dumps({**fields, "defaults": defaults}))
             if not response.getheader("Retry-After"):

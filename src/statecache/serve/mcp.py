@@ -15,10 +15,12 @@ from pydantic import AfterValidator, Field
 from statecache import __version__
 from statecache.api import StateCache
 from statecache.errors import StatecacheError
-from statecache.serve.protocol import DECLINED, MOST, Warnings
+from statecache.serve.protocol import DECLINED, REQUEST_LIMITS, Warnings
 
 Question = Annotated[str, Field(description="A question in plain words.")]
-Count = Annotated[int | None, Field(ge=1, le=MOST["k"], description="How many passages to use.")]
+Count = Annotated[
+    int | None, Field(ge=1, le=REQUEST_LIMITS["k"], description="How many passages to use.")
+]
 Glob = Annotated[
     str | None,
     Field(description="Only documents whose path matches, such as *.md. Empty, it is as absent."),

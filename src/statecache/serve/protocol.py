@@ -11,7 +11,7 @@ STORE_HEADER = "Statecache-Store"  # its resolved path, as a JSON string
 # A request may set these. A reranker is a model, which a request cannot name.
 REQUEST_SETTINGS = tuple(name for name in QUESTION_SETTINGS if name != "reranker")
 SEARCH_SETTINGS = ("k", "retriever", "path", "candidates")
-MOST = {"k": 128, "candidates": 256, "max_tokens": 1024, "beam": 32}
+REQUEST_LIMITS = {"k": 128, "candidates": 256, "max_tokens": 1024, "beam": 32}
 
 # The errors that a command could raise too, and their statuses.
 STATUSES: dict[type[errors.StatecacheError], int] = {
@@ -32,7 +32,7 @@ STATUSES: dict[type[errors.StatecacheError], int] = {
 DECLINED = "The documents do not seem to answer this."
 CLOSEST = 3
 
-MOST_WARNINGS, MOST_WARNING_CHARS = 8, 400  # they travel in a header
+MAX_WARNINGS, MAX_WARNING_CHARS = 8, 400  # they travel in a header
 
 
 class Warnings(Reporter):
@@ -42,6 +42,6 @@ class Warnings(Reporter):
         self.messages: list[str] = []
 
     def warn(self, message: str) -> None:
-        message = message[:MOST_WARNING_CHARS]
-        if len(self.messages) < MOST_WARNINGS and message not in self.messages:
+        message = message[:MAX_WARNING_CHARS]
+        if len(self.messages) < MAX_WARNINGS and message not in self.messages:
             self.messages.append(message)

@@ -17,7 +17,13 @@ from starlette.routing import Route
 from statecache import __version__
 from statecache.api import StateCache
 from statecache.errors import ServerError, StatecacheError, UsageError
-from statecache.serve.bodies import Asked, RequestError, error_response, json_response, read_asked
+from statecache.serve.bodies import (
+    ParsedRequest,
+    RequestError,
+    error_response,
+    json_response,
+    parse_request,
+)
 from statecache.serve.chat import Chat
 from statecache.serve.guard import Guard, is_loopback
 from statecache.serve.protocol import (
@@ -30,7 +36,7 @@ from statecache.serve.protocol import (
 )
 from statecache.serve.workers import Workers
 
-MOST_CONNECTIONS = 512
+MAX_CONNECTIONS = 512
 DRAINING_S = 10  # for requests in flight, after SIGTERM or Ctrl-C
 
 
@@ -51,7 +57,7 @@ def serve(
             lifespan="off",
             ws="none",
             proxy_headers=False,
-            limit_concurrency=MOST_CONNECTIONS,
+            limit_concurrency=MAX_CONNECTIONS,
             timeout_graceful_shutdown=DRAINING_S,
         )
         on_ready(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
@@ -75,7 +81,9 @@ def _listening(host: str, port: int) -> socket.socket:
 
 def make_app(cache: StateCache, workers: Workers, token: str, is_local: bool) -> Starlette:
     async def respond(
-        request: Request, asked: Asked, work: Callable[[StateCache, threading.Event], object]
+        request: Request,
+        asked: ParsedRequest,
+        work: Callable[[StateCache, threading.Event], object],
     ) -> Response:
         own = cache.using(warnings := Warnings(), **asked.fields.defaults)
         try:
@@ -88,7 +96,7 @@ def make_app(cache: StateCache, workers: Workers, token: str, is_local: bool) ->
 
     async def query(request: Request) -> Response:
         own = ("question", "chunk", "trace", "attribute", "defaults")
-        fields, options = asked = await read_asked(request, own, REQUEST_SETTINGS)
+        fields, options = asked = await parse_request(request, own, REQUEST_SETTINGS)
         options |= {"chunks": fields.chunks, "trace": fields.trace, "attribute": fields.attribute}
 
         def work(cache: StateCache, cancel: threading.Event) -> object:
@@ -97,13 +105,15 @@ def make_app(cache: StateCache, workers: Workers, token: str, is_local: bool) ->
         return await respond(request, asked, work)
 
     async def search(request: Request) -> Response:
-        fields, options = asked = await read_asked(
+        fields, options = asked = await parse_request(
             request, ("question", "defaults"), SEARCH_SETTINGS
         )
         return await respond(request, asked, lambda it, _: it.search(fields.question, **options))
 
     async def settings(request: Request) -> Response:
-        fields, options = asked = await read_asked(request, ("chunk", "defaults"), REQUEST_SETTINGS)
+        fields, options = asked = await parse_request(
+            request, ("chunk", "defaults"), REQUEST_SETTINGS
+        )
 
         def work(cache: StateCache, cancel: threading.Event) -> object:
             found = cache.load(chunks=fields.chunks, **options)

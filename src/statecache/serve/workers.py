@@ -12,22 +12,20 @@ from statecache.serve.bodies import RequestError
 
 Result = TypeVar("Result")
 
-MOST_AT_ONCE = 8  # which share the model's passes, and each hold a state
-MOST_WAITING = 64
+MAX_CONCURRENT = 8  # which share the model's passes, and each hold a state
+MAX_QUEUED = 64
 
 
 class Workers:
     """Call its methods on the event loop."""
 
     def __init__(self) -> None:
-        self._threads, self.pending = ThreadPoolExecutor(MOST_AT_ONCE), 0
+        self._threads, self.pending = ThreadPoolExecutor(MAX_CONCURRENT), 0
 
     def start(self, work: Callable[[threading.Event], Result]) -> "asyncio.Future[Result]":
         """Cancelling the result takes `work` out of the queue, or sets its event."""
-        if self.pending >= MOST_AT_ONCE + MOST_WAITING:
-            raise RequestError(
-                503, "busy", f"{MOST_WAITING} requests are waiting already: try again"
-            )
+        if self.pending >= MAX_CONCURRENT + MAX_QUEUED:
+            raise RequestError(503, "busy", f"{MAX_QUEUED} requests are waiting already: try again")
         cancel, loop = threading.Event(), asyncio.get_running_loop()
         running = self._threads.submit(work, cancel)
         self.pending += 1

@@ -21,8 +21,8 @@ ENVIRONMENT_PREFIX = "STATECACHE_"
 BUILTIN, READER = PACKAGED_MODELS = "builtin", "reader"
 DEFAULT_TEXT_FIELD = "text"
 NO_EMBEDDER = NO_RERANKER = "none"
-MOST_GLOB_CHARS = 1000  # matching can take the square of that
-LEAST_RIDGE = 1e-6
+MAX_GLOB_CHARS = 1000  # matching can take the square of that
+MIN_RIDGE = 1e-6
 
 Backend = Literal["auto", "reference", "native", "mamba-ssm"]
 # It must end in text of its own, as an answer's first token is read off the prompt's last.
@@ -98,13 +98,13 @@ def _globs(value: object) -> object:
 
 def _ridge(value: object) -> float:
     ridge = msgspec.convert(value, float, strict=False)
-    if 0 < ridge < LEAST_RIDGE:
-        raise ValueError(f"use 0, or at least {LEAST_RIDGE:g}")
+    if 0 < ridge < MIN_RIDGE:
+        raise ValueError(f"use 0, or at least {MIN_RIDGE:g}")
     return ridge
 
 
 def _text_encoding(value: object) -> str:
-    """By Python's own name for it, so that another spelling has no file read again."""
+    """The codec's canonical name, so that another spelling does not cause files to be reread."""
     if not (name := msgspec.convert(value, str)):
         return name
     try:
@@ -210,7 +210,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         _question("NAME", "Search by embeddings, keywords or both; bm25 if there is no embedder."),
     ] = "hybrid"
     path: Annotated[
-        Annotated[str, Meta(max_length=MOST_GLOB_CHARS)] | None,
+        Annotated[str, Meta(max_length=MAX_GLOB_CHARS)] | None,
         _question("GLOB", "Search only files whose path matches; * also matches /."),
     ] = None
     reranker: Annotated[

@@ -37,19 +37,19 @@ _MODELS = ("model", "embedder", "reranker")
 
 @dataclass(frozen=True)
 class Overrides:
-    """What the user has set: by `flags`, or `standing` in the environment and the file.
+    """What the user has set: by `flags`, or `configured` in the environment and the settings file.
 
-    A flag that cannot apply is an error; a standing value is not.
+    A flag that cannot apply is an error; a configured value is ignored.
     """
 
     flags: Values = field(default_factory=dict)
-    standing: Values = field(default_factory=dict)
+    configured: Values = field(default_factory=dict)
 
     @classmethod
     def gather(
         cls, flags: Values, file: Path | None, if_found: Callable[[str], None] | None = None
     ) -> "Overrides":
-        """A `file` that was found may be anyone's. `if_found` is told what it may not set."""
+        """With `if_found`, the `file` is untrusted: unsafe settings are dropped and reported."""
         from_environment = {
             name: _checked(name, value, variable)
             for name in SETTING_NAMES
@@ -57,7 +57,7 @@ class Overrides:
         }
         from_file = _with_folders_beside(file, read_settings(file)) if file else {}
         if file and if_found:
-            for name in _reaching_out(file, from_file):
+            for name in _unsafe_settings(file, from_file):
                 del from_file[name]
                 if name not in flags and name not in from_environment:
                     if_found(
@@ -71,21 +71,23 @@ class Overrides:
 
     def resolve(self, *fallbacks: Values) -> Settings:
         outranked = {"codec_size": None} if "codec_tolerance" in self.flags else {}
-        return Settings(**ChainMap(*map(dict, (self.flags, outranked, self.standing, *fallbacks))))
+        return Settings(
+            **ChainMap(*map(dict, (self.flags, outranked, self.configured, *fallbacks)))
+        )
 
     def with_flags(self, **flags: Any) -> "Overrides":
-        return Overrides({**self.flags, **flags}, self.standing)
+        return Overrides({**self.flags, **flags}, self.configured)
 
     def for_question(self, options: Values) -> "Overrides":
-        """`options` are the flags now, and all that was chosen before stands behind them."""
+        """`options` become the flags, and the earlier flags become configured values."""
         given = {name: value for name, value in options.items() if value is not None}
         flags = {name: _checked(name, value, flag_name(name)) for name, value in given.items()}
         if fixed := [name for name in flags if name not in QUESTION_SETTINGS]:
             raise UsageError(f"{fixed[0]} is fixed once a store is open: leave it out")
-        return Overrides(flags, {**self.standing, **self.flags})
+        return Overrides(flags, {**self.configured, **self.flags})
 
     def __contains__(self, name: str) -> bool:
-        return name in self.flags or name in self.standing
+        return name in self.flags or name in self.configured
 
     def forbid(self, *names: str, because: str) -> None:
         for name in names:
@@ -98,10 +100,10 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def own_settings(model_folder: Path) -> Values:
-    """A model is a stranger's work, so it too has no say in where text goes or what is loaded."""
+    """A model's statecache.toml. It is untrusted, so its unsafe settings are dropped."""
     path = model_folder / SETTINGS_FILE
     values = read_settings(path) if os.path.isfile(path) else {}
-    barred = _reaching_out(path, values)
+    barred = _unsafe_settings(path, values)
     return {name: value for name, value in values.items() if name not in barred}
 
 
@@ -135,8 +137,8 @@ def _with_folders_beside(file: Path, values: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def _reaching_out(file: Path, values: Values) -> list[str]:
-    """Those that send text to a server or a cluster, or load what does not lie beside `file`."""
+def _unsafe_settings(file: Path, values: Values) -> list[str]:
+    """Settings that send text to a server or a cluster, or load a model from elsewhere."""
 
     def is_harmless(name: str, value: Any) -> bool:
         if name in ("server", "ray"):

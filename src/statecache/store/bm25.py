@@ -28,7 +28,7 @@ CANDIDATES = 200  # beyond those that are asked for
 SCORED_POSTINGS, SEEN_POSTINGS = 30_000, 500_000
 COUNTED_POSTINGS = 20_000  # a word with more is counted in a sample
 WINDOWS, WINDOW_IDS = 16, 1024
-K1, B, LEAST_IDF = 1.2, 0.75, 1e-6  # as in FTS5
+K1, B, MIN_IDF = 1.2, 0.75, 1e-6  # as in FTS5
 
 # Common in questions but rare in documents, so BM25 would take them for telling words.
 _QUESTION_WORDS = "what which who whom whose when where why how do does did i me my we our you your"
@@ -110,7 +110,7 @@ class Bm25:
 
     def _idf(self, term: str) -> float:
         count = min(self._counts[term], self._texts)
-        return max(math.log((self._texts - count + 0.5) / (count + 0.5)), LEAST_IDF)
+        return max(math.log((self._texts - count + 0.5) / (count + 0.5)), MIN_IDF)
 
     def _candidates(self, count: int, among: Ids | None) -> Ids:
         estimates, postings = np.zeros(self._last_id + 1, np.float32), 0.0

@@ -11,11 +11,11 @@ from statecache.store.catalog import Tables
 SAMPLE_TEXTS = 256
 MIN_OVERLAP = 0.1
 
-Origin = Literal["corpus", "model", "int8"]
+CalibrationOrigin = Literal["corpus", "model", "int8"]
 
 
-class Calibrated(msgspec.Struct, frozen=True):
-    origin: Origin
+class CalibrationRecord(msgspec.Struct, frozen=True):
+    origin: CalibrationOrigin
     state_bytes: int
     digest: str | None  # of its bytes; int8 has none
 
@@ -27,10 +27,10 @@ class Calibrations(Tables):
         with self._catalog.transaction():
             return self._catalog.column(sql, SAMPLE_TEXTS)
 
-    def current(self) -> Calibrated | None:
+    def current(self) -> CalibrationRecord | None:
         """None until it is settled, and for the other codecs."""
         rows = self._catalog.rows("SELECT origin, state_bytes, digest FROM calibration")
-        return Calibrated(*rows[0]) if rows else None
+        return CalibrationRecord(*rows[0]) if rows else None
 
     def read(self) -> bytes | None:
         sql = "SELECT digest, CAST(data AS BLOB) FROM calibration WHERE origin != 'int8'"
@@ -42,7 +42,9 @@ class Calibrations(Tables):
             return data
         return None
 
-    def commit(self, origin: Origin, state_bytes: int, data: bytes | None = None) -> None:
+    def commit(
+        self, origin: CalibrationOrigin, state_bytes: int, data: bytes | None = None
+    ) -> None:
         with self._catalog.transaction():
             self.drop()
             row = (origin, state_bytes, data and bytes_digest(data), data)

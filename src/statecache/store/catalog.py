@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 FORMAT = 2
 APPLICATION_ID = int.from_bytes(b"stca")
 COMMIT_EVERY_S = 2.0
-PATIENCE_S = 60.0
+BUSY_TIMEOUT_S = 60.0
 # A writer that waits for readers to leave keeps new ones out, so it waits in short turns.
 WRITER_TIMEOUT_S = 0.5
 PAGES_FREED_AT_ONCE = 4096
@@ -42,11 +42,11 @@ class DamagedCatalogError(DamagedStoreError):
 
 def require_sqlite(*, writer: bool) -> None:
     # The first has RETURNING, and the second FILTER.
-    least, use = ((3, 35), "writing") if writer else ((3, 30), "reading")
-    if sqlite3.sqlite_version_info < least:
+    minimum, use = ((3, 35), "writing") if writer else ((3, 30), "reading")
+    if sqlite3.sqlite_version_info < minimum:
         raise StatecacheError(
             f"this Python has SQLite {sqlite3.sqlite_version}, and {use} a store needs "
-            f"{least[0]}.{least[1]} or later: upgrade SQLite, or use a Python from uv or conda"
+            f"{minimum[0]}.{minimum[1]} or later: upgrade SQLite, or use a Python from uv or conda"
         )
 
 
@@ -66,7 +66,7 @@ class Catalog:
                 uri=True,
                 isolation_level=None,
                 check_same_thread=False,  # threads that share a store take turns
-                timeout=WRITER_TIMEOUT_S if writer else PATIENCE_S,
+                timeout=WRITER_TIMEOUT_S if writer else BUSY_TIMEOUT_S,
             )
             self._stat = None if is_private else path.stat()
             is_ours = self.value("PRAGMA application_id") == APPLICATION_ID
@@ -87,7 +87,7 @@ class Catalog:
 
     @classmethod
     def private(cls, path: Path) -> "closing[Catalog]":
-        """An empty stand-in for the one at `path`. Work on it holds up no other process."""
+        """An empty temporary catalog in place of the one at `path`. It blocks no other process."""
         return closing(cls(path, writer=True, is_private=True))
 
     @property
@@ -115,9 +115,9 @@ class Catalog:
             yield
             self._commit()
 
-    def become(self, other: "Catalog") -> None:
-        """Take the whole of `other`, in one commit."""
-        deadline = time.monotonic() + PATIENCE_S
+    def copy_from(self, other: "Catalog") -> None:
+        """Replace the contents with those of `other`, in one commit."""
+        deadline = time.monotonic() + BUSY_TIMEOUT_S
 
         def stop_waiting(status: int, *_pages: int) -> None:
             if status == sqlite3.SQLITE_BUSY and time.monotonic() > deadline:
@@ -205,7 +205,7 @@ class Catalog:
         if self._has_changed:
             self.set_fact("changed_ns", max(time.time_ns(), self.changed_ns() + 1))
             self._has_changed = False
-        deadline = time.monotonic() + PATIENCE_S
+        deadline = time.monotonic() + BUSY_TIMEOUT_S
         while True:
             try:
                 return self._connection.commit()

@@ -13,7 +13,7 @@ from statecache.progress import Reporter, counted
 from statecache.store.calibrations import Calibrations
 from statecache.store.catalog import Catalog
 from statecache.store.documents import UNREAD
-from statecache.store.inventory import Inventory, Listed
+from statecache.store.inventory import Inventory, StoreFile
 from statecache.store.location import SHARDS
 from statecache.store.shards import Needs
 from statecache.store.store import Store
@@ -27,13 +27,13 @@ _BAD_SUMMARIES = "FROM summaries WHERE checksum != checksum(CAST(residual AS BLO
 
 class Findings(NamedTuple):
     catalog_faults: list[str]
-    file_faults: dict[Listed, str]
-    files: list[Listed]  # none if the catalog cannot be trusted to list them
+    file_faults: dict[StoreFile, str]
+    files: list[StoreFile]  # none if the catalog cannot be trusted to list them
 
 
 def examine(store: Store, reporter: Reporter, *, deep: bool) -> Findings:
     with Catalog.private(store.catalog.path) as copy:
-        copy.become(store.catalog)
+        copy.copy_from(store.catalog)
         if faults := catalog_faults(copy, deep=deep):
             return Findings(faults, {}, [])
         files = Inventory(copy).listed()
@@ -49,10 +49,10 @@ def examine(store: Store, reporter: Reporter, *, deep: bool) -> Findings:
     return Findings([], file_faults, files)
 
 
-def _misplaced(store: Store, file: Listed) -> str | None:
-    """The file may be sound, and the catalog's record of its states not."""
+def _misplaced(store: Store, file: StoreFile) -> str | None:
+    """The file may be intact, and the catalog's record of its states wrong."""
     folder, _, name = file.path.partition("/")
-    if folder == SHARDS and not all(state.is_sound() for state in store.shards.map_whole(name)):
+    if folder == SHARDS and not all(state.is_intact() for state in store.shards.map_whole(name)):
         return "lacks a state that the catalog lists"
     return None
 
@@ -70,7 +70,7 @@ def catalog_faults(copy: Catalog, *, deep: bool) -> list[str]:
     return faults
 
 
-def mend_catalog(catalog: Catalog) -> int:
+def repair_catalog(catalog: Catalog) -> int:
     """Drop damaged rows, and make all that is derived again. Returns how many texts were lost."""
     catalog.execute("REINDEX")
     for text_id in (lost := _bad_texts(catalog)):

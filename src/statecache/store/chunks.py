@@ -28,7 +28,7 @@ class Origin(NamedTuple):
     path: str
     signature: str | None
     digest: str | None
-    is_elsewhere: bool  # the store is a snapshot, so the file may lie on another machine
+    in_snapshot: bool  # the store is a snapshot, so the file may lie on another machine
 
     def is_stale(self) -> bool:
         file = Path(self.root, self.path)
@@ -38,7 +38,7 @@ class Origin(NamedTuple):
                 return False
             return not (self.digest and file.is_file() and _digest_as_of(file, now) == self.digest)
         except OSError:
-            return not self.is_elsewhere
+            return not self.in_snapshot
 
 
 @lru_cache(maxsize=1024)
@@ -54,7 +54,7 @@ class Chunk(NamedTuple):
     heading: str | None
     text: str  # the document's own
     lead: str  # a line with as much of the heading as `text` lacks, or nothing
-    tokens: int  # of `headed`, with the separator
+    tokens: int  # of `full_text`, with the separator
     text_digest: str
     state_key: str
     cached: bool
@@ -63,7 +63,7 @@ class Chunk(NamedTuple):
     origin: Origin
 
     @property
-    def headed(self) -> str:
+    def full_text(self) -> str:
         """What the models read."""
         return self.lead + self.text
 

@@ -8,8 +8,8 @@ import msgspec
 from statecache.settings import CodecName, Precision
 
 # The settings that a store fixes, beside its model and embedder.
-OF_CODEC = ("codec", "codec_tolerance", "codec_size")
-OF_READING = ("chunk_tokens", "prefix", "separator")
+CODEC_SETTINGS = ("codec", "codec_tolerance", "codec_size")
+CHUNK_SETTINGS = ("chunk_tokens", "prefix", "separator")
 
 
 class StateSize(NamedTuple):

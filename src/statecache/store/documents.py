@@ -24,7 +24,7 @@ class File(NamedTuple):
     bookmark: str | None
 
 
-class Known(NamedTuple):
+class KnownDocument(NamedTuple):
     """A document, as an earlier reading left it."""
 
     id: int
@@ -81,18 +81,23 @@ class Documents:
             self._catalog.note_change()
         return count
 
-    def unmet(self, file: File, key: str) -> Known | None:
-        """A document of that key which this reading of `file` has not met yet."""
+    def unseen(self, file: File, key: str) -> KnownDocument | None:
+        """A document with that key which this reading of `file` has not seen yet."""
         sql = """
             SELECT id, digest, metadata FROM documents
             WHERE file_id = ? AND key = ? AND reading < ? LIMIT 1"""
         rows = self._catalog.rows(sql, file.id, key, file.reading)
-        return Known(*rows[0]) if rows else None
+        return KnownDocument(*rows[0]) if rows else None
 
     def put(
-        self, file: File, known: Known | None, document: Document, line: int | None, digest: str
+        self,
+        file: File,
+        known: KnownDocument | None,
+        document: Document,
+        line: int | None,
+        digest: str,
     ) -> int:
-        """Note a document as met in this reading. With no `digest` it is left without chunks."""
+        """Mark a document as seen in this reading. With no `digest` it is left without chunks."""
         document_id: int = self._catalog.value(
             """INSERT INTO documents VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)
             ON CONFLICT (id) DO UPDATE SET reading = ?4, digest = ?5, line = ?6, metadata = ?7
@@ -116,8 +121,8 @@ class Documents:
             WHERE document_id = ? ORDER BY chunks.rowid"""
         return self._catalog.column(sql, document_id)
 
-    def remove_unmet(self, file: File) -> int:
-        """Remove the documents that this reading of `file` did not meet; returns how many."""
+    def remove_unseen(self, file: File) -> int:
+        """Remove the documents that this reading of `file` did not see; returns how many."""
         sql = "DELETE FROM documents WHERE file_id = ? AND reading < ?"
         if count := self._catalog.execute(sql, file.id, file.reading).rowcount:
             self._catalog.note_change()

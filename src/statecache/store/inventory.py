@@ -17,7 +17,7 @@ _OUR_FILES = (
 )
 
 
-class Listed(NamedTuple):
+class StoreFile(NamedTuple):
     path: str  # relative to the store
     bytes: int
     checksum: str
@@ -28,7 +28,7 @@ class Listed(NamedTuple):
         return not self.path.startswith((MODELS, PIPED))
 
     def fault(self, store: Path, *, deep: bool) -> str | None:
-        """A file that is out of reach raises, as it may well be sound."""
+        """What is wrong with it. An unreadable file raises, as it may be intact."""
         try:
             if (size := (store / self.path).stat().st_size) != self.bytes:
                 return f"has {size:,} bytes, not {self.bytes:,}"
@@ -40,30 +40,30 @@ class Listed(NamedTuple):
 
 
 class Inventory(Tables):
-    def listed(self) -> list[Listed]:
-        return [Listed(*row) for row in self._catalog.rows("SELECT * FROM listed_files")]
+    def listed(self) -> list[StoreFile]:
+        return [StoreFile(*row) for row in self._catalog.rows("SELECT * FROM listed_files")]
 
-    def is_listed(self, file: Listed) -> bool:
+    def is_listed(self, file: StoreFile) -> bool:
         return bool(self._catalog.value("SELECT 1 FROM listed_files WHERE path = ?", file.path))
 
-    def unlist(self, file: Listed) -> None:
+    def unlist(self, file: StoreFile) -> None:
         """A shard takes its states along."""
         self._catalog.execute("DELETE FROM indexes WHERE name = ?", file.path)
         sql = f"DELETE FROM shards WHERE '{SHARDS}/' || name = ?"
         if self._catalog.execute(sql, file.path).rowcount:
             self._catalog.note_change()
 
-    def copy_in(self, files: Mapping[str, Path], under: str = MODELS) -> list[Listed]:
+    def copy_in(self, files: Mapping[str, Path], under: str = MODELS) -> list[StoreFile]:
         """Copy files, by their new names, to a folder that is named by its contents."""
         sums = {name: file_digest(path) for name, path in files.items()}
         folder, copies = f"{under}/{digest(*sorted(sums.items()))[:16]}", []
         for name, path in files.items():
-            copies.append(Listed(f"{folder}/{name}", path.stat().st_size, sums[name]))
+            copies.append(StoreFile(f"{folder}/{name}", path.stat().st_size, sums[name]))
             if copies[-1].fault(self._store, deep=True):
                 copy_file(path, self._store / copies[-1].path)
         return copies
 
-    def list_copies(self, copies: Iterable[Listed]) -> None:
+    def list_copies(self, copies: Iterable[StoreFile]) -> None:
         self._catalog.execute_many("REPLACE INTO copies VALUES (?, ?, ?)", copies)
 
     def unlist_models_but(self, in_use: Iterable[str]) -> None:

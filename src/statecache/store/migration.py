@@ -32,7 +32,7 @@ def migrate(catalog: Catalog) -> bool:
     if catalog.format in (0, FORMAT):
         return False
     with Catalog.private(catalog.path) as copy:
-        copy.become(catalog)
+        copy.copy_from(catalog)
         with copy.transaction():
             for statement in _TO_FORMAT_2:
                 copy.execute(statement)
@@ -41,5 +41,5 @@ def migrate(catalog: Catalog) -> bool:
             copy.set_fact("verified", None)  # so that `encode` reads the embedder's settings
             copy.set_fact("must_scrub", True)  # the `rm` of format 1 left words behind
             copy.execute(f"PRAGMA user_version = {FORMAT}")
-        catalog.become(copy)
+        catalog.copy_from(copy)
     return True

@@ -99,7 +99,7 @@ class Nearest:
         return list(best)
 
     def map_indexes(self) -> dict[IndexFile, MappedIndex]:
-        """The sound ones. Each file is mapped once."""
+        """The intact index files. Each is mapped once."""
         listed, known = self._files.listed(), self._index_by_name
         if sum(file.texts for file in listed) <= indexes.FEW_TEXTS:
             listed = []

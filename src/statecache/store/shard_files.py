@@ -30,7 +30,7 @@ class Entry(NamedTuple):
     layout: str  # JSON: each part's dtype, shape and offset. A shard's header is slow to parse
 
 
-class Written(NamedTuple):
+class WrittenShard(NamedTuple):
     """A shard that is safely on disk."""
 
     name: str
@@ -39,7 +39,7 @@ class Written(NamedTuple):
     states: list[Entry]
 
 
-class Stored(NamedTuple):
+class MappedState(NamedTuple):
     """A state that has been mapped but not yet checked. It outlives its file."""
 
     key: str
@@ -47,11 +47,13 @@ class Stored(NamedTuple):
     checksum: str
     arrays: Arrays
 
-    def is_sound(self) -> bool:
+    def is_intact(self) -> bool:
         return checksum(self.key, self.arrays) == self.checksum
 
 
-def write_shard(folder: Path, states: Mapping[str, Arrays], about: Mapping[str, str]) -> Written:
+def write_shard(
+    folder: Path, states: Mapping[str, Arrays], about: Mapping[str, str]
+) -> WrittenShard:
     name = f"{secrets.token_hex(8)}.safetensors"
     sums = {key: checksum(key, arrays) for key, arrays in states.items()}
     tensors = {f"{key}/{part}": arrays[part] for key, arrays in states.items() for part in arrays}
@@ -66,7 +68,7 @@ def write_shard(folder: Path, states: Mapping[str, Arrays], about: Mapping[str, 
         Entry(key, size_of(it), sums[key], json.dumps({p: places[f"{key}/{p}"] for p in it}))
         for key, it in states.items()
     ]
-    return Written(name, size, whole.hexdigest(), entries)
+    return WrittenShard(name, size, whole.hexdigest(), entries)
 
 
 def safetensors_pieces(
@@ -94,12 +96,12 @@ def safetensors_pieces(
     return chain([len(text).to_bytes(8, "little"), text], contents), places
 
 
-def map_states(path: Path, entries: Collection[Entry]) -> list[Stored]:
+def map_states(path: Path, entries: Collection[Entry]) -> list[MappedState]:
     """Views, which the library's reader would copy. A state that is not there has no arrays."""
     mapped: mmap.mmap | bytes = b""
     with suppress(FileNotFoundError, ValueError), path.open("rb") as file:  # the second if empty
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    return [Stored(it.key, path, it.checksum, _views(mapped, it.layout)) for it in entries]
+    return [MappedState(it.key, path, it.checksum, _views(mapped, it.layout)) for it in entries]
 
 
 def _views(mapped: mmap.mmap | bytes, layout: str) -> Arrays:

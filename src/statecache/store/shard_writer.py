@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from statecache.store.catalog import COMMIT_EVERY_S
-from statecache.store.shard_files import Arrays, Written, size_of, write_shard
+from statecache.store.shard_files import Arrays, WrittenShard, size_of, write_shard
 from statecache.store.shards import Shards, Usage
 from statecache.store.store import Store
 
@@ -23,7 +23,7 @@ class ShardWriter:
         self._states: dict[str, Arrays] = {}
         self._summaries: dict[str, bytes] = {}
         self._begun = time.monotonic()
-        self._in_flight: tuple[Future[Written], dict[str, bytes]] | None = None
+        self._in_flight: tuple[Future[WrittenShard], dict[str, bytes]] | None = None
 
     def add(self, key: str, arrays: Arrays, summary: bytes) -> None:
         self._states[key], self._summaries[key] = arrays, summary
@@ -72,10 +72,10 @@ def wasteful_groups(usage: Mapping[str, Usage]) -> Iterator[list[str]]:
 def merge(store: Store, names: Collection[str]) -> int:
     """Replace these shards by one. Returns how many states were damaged, and so dropped."""
     listed = [state for name in names for state in store.shards.map_whole(name)]
-    sound = {state.key: state.arrays for state in listed if state.is_sound()}
+    intact = {state.key: state.arrays for state in listed if state.is_intact()}
     about = store.about_states()
-    written = write_shard(store.shards.folder, sound, about) if sound else None
+    written = write_shard(store.shards.folder, intact, about) if intact else None
     store.shards.commit_merged(names, written)
     for name in names:  # at once, as the disk may be nearly full
         (store.shards.folder / name).unlink(missing_ok=True)
-    return len(listed) - len(sound)
+    return len(listed) - len(intact)

@@ -12,7 +12,7 @@ from statecache.store.config import StateSize
 from statecache.store.location import SHARDS
 
 if TYPE_CHECKING:
-    from statecache.store.shard_files import Entry, Stored, Written
+    from statecache.store.shard_files import Entry, MappedState, WrittenShard
 
 PREFIX_KEY = "prefix"  # the state after the shared prefix, from which every chunk was read
 
@@ -34,7 +34,7 @@ class Shards(Tables):
         return self._store / SHARDS
 
     def expect_prefix(self, expected: bool) -> None:
-        """Only the tokenizer knows whether there is one, and an idle `encode` does not load it."""
+        """Only the tokenizer knows if there is a prefix, and a no-op `encode` does not load it."""
         self._catalog.set_fact("has_prefix", expected)
 
     def lacks_prefix(self) -> bool:
@@ -61,7 +61,7 @@ class Shards(Tables):
         self._catalog.execute("DELETE FROM shards")
         self.expect_prefix(False)
 
-    def commit(self, shard: "Written", summaries: Mapping[str, bytes]) -> None:
+    def commit(self, shard: "WrittenShard", summaries: Mapping[str, bytes]) -> None:
         with self._catalog.transaction():
             self._list(shard)
             states = ((key, shard.name, *rest) for key, *rest in shard.states)
@@ -70,7 +70,7 @@ class Shards(Tables):
             self._catalog.execute_many(sql, summaries.items())
             self._catalog.note_change()
 
-    def commit_merged(self, old: Collection[str], new: "Written | None") -> None:
+    def commit_merged(self, old: Collection[str], new: "WrittenShard | None") -> None:
         """Move states from the `old` shards to `new`. Any that it lacks are lost."""
         with self._catalog.transaction():
             if new:
@@ -96,30 +96,30 @@ class Shards(Tables):
         return Usage(*map(sum, zip((0, 0), *self.usage_by_shard().values(), strict=True)))
 
     def summaries(self, keys: Collection[str]) -> dict[str, bytes]:
-        """Those that are there and sound."""
+        """Of the states among `keys`, if their checksums match."""
         sql = f"""
             SELECT key, residual FROM summaries
             WHERE {_KEY_IS_GIVEN} AND checksum = checksum(residual)"""
         return dict(self._catalog.rows(sql, json.dumps(list(keys))))
 
-    def map(self, keys: Collection[str]) -> list["Stored"]:
+    def map(self, keys: Collection[str]) -> list["MappedState"]:
         """Those of `keys` that are listed. One that cannot be read has no arrays.
 
         Call it inside a transaction. The writer deletes a shard only after a commit, and cannot
         commit while a reader is inside, so the files are still there.
         """
-        from statecache.store.shard_files import Stored, map_states
+        from statecache.store.shard_files import MappedState, map_states
 
         stored = []
         for path, entries in self._entries(_KEY_IS_GIVEN, json.dumps(list(keys))).items():
             try:
                 stored += map_states(path, entries)
             except OSError:
-                stored += [Stored(entry.key, path, entry.checksum, {}) for entry in entries]
+                stored += [MappedState(entry.key, path, entry.checksum, {}) for entry in entries]
         return stored
 
-    def map_whole(self, name: str) -> list["Stored"]:
-        """For the writer. A shard that is out of reach raises, as its states may well be sound."""
+    def map_whole(self, name: str) -> list["MappedState"]:
+        """For the writer. An unreadable shard raises, as its states may be intact."""
         from statecache.store.shard_files import map_states
 
         with self._catalog.transaction():
@@ -135,7 +135,7 @@ class Shards(Tables):
             found[self.folder / name].append(Entry(*entry))
         return found
 
-    def _list(self, shard: "Written") -> None:
+    def _list(self, shard: "WrittenShard") -> None:
         row = (shard.name, shard.bytes, shard.checksum, sum(it.bytes for it in shard.states))
         self._catalog.execute("INSERT INTO shards VALUES (?, ?, ?, ?)", *row)
 

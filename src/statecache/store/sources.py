@@ -74,11 +74,11 @@ class Sources(Tables):
         sql = "DELETE FROM named WHERE path = ?1 OR substr(path, 1, length(?2)) = ?2"
         self._catalog.execute(sql, os.fsencode(place), os.fsencode(f"{place}/"))
 
-    def standing_rules(self) -> Rules:
+    def global_rules(self) -> Rules:
         return msgspec.convert(self._catalog.fact("standing_rules") or {}, Rules)
 
-    def set_standing_rules(self, rules: Rules) -> None:
-        if rules != self.standing_rules():
+    def set_global_rules(self, rules: Rules) -> None:
+        if rules != self.global_rules():
             self._catalog.set_fact("standing_rules", msgspec.to_builtins(rules))
 
     def remove(self, source: Source) -> int:

@@ -19,7 +19,7 @@ from statecache.store.chunks import Chunks
 from statecache.store.config import StateSize, StoreConfig
 from statecache.store.documents import Documents
 from statecache.store.indexes import Indexes, Vectors
-from statecache.store.inventory import Inventory, Listed
+from statecache.store.inventory import Inventory, StoreFile
 from statecache.store.migration import migrate
 from statecache.store.shards import Counts, Needs, Shards
 from statecache.store.sources import Sources
@@ -97,7 +97,7 @@ class Store:
         with Catalog.private(folder / location.CATALOG) as copy:
             if location.has_store(folder):
                 with cls.reading(folder, warn) as store:
-                    copy.become(store.catalog)
+                    copy.copy_from(store.catalog)
             migrate(copy)
             yield cls(copy, warn)
 
@@ -163,16 +163,16 @@ class Store:
 
     def copy_in(
         self, config: StoreConfig, originals: Originals
-    ) -> tuple[StoreConfig, list[Listed]]:
+    ) -> tuple[StoreConfig, list[StoreFile]]:
         """`config` with those copies in the originals' place, and the files to list with it."""
-        copies: list[Listed] = []
+        copies: list[StoreFile] = []
         for role, files in originals.items():
             copies += self.inventory.copy_in(files)
             folder = str(Path(*Path(copies[-1].path).parts[:2]))
             config = replace(config, **{role: replace(getattr(config, role), folder=folder)})
         return config, copies
 
-    def set_config(self, config: StoreConfig, copies: list[Listed] | None = None) -> None:
+    def set_config(self, config: StoreConfig, copies: list[StoreFile] | None = None) -> None:
         self.catalog.set_fact("makeup", msgspec.to_builtins(config))
         in_use = (pinned.folder for pinned in (config.model, config.embedder) if pinned)
         self.inventory.list_copies(copies or ())
@@ -228,12 +228,12 @@ class Store:
     def scrub_catalog(self) -> None:
         """The last step of scrubbing. It works on a copy, so that readers go on meanwhile."""
         with Catalog.private(self.catalog.path) as copy:
-            copy.become(self.catalog)
+            copy.copy_from(self.catalog)
             with copy.transaction():
                 Words(copy).compact()
                 copy.execute("DELETE FROM facts WHERE name = 'must_scrub'")
             copy.vacuum()
-            self.catalog.become(copy)
+            self.catalog.copy_from(copy)
 
     def tidy(self) -> None:
         """Delete what a killed run or an earlier commit left, and make what holds no data."""

@@ -267,5 +267,5 @@ def read_recipe(path: Path, overrides: Mapping[str, Any]) -> Recipe | ReaderReci
         is_reader = raw.get("objective") == "reader"
         recipe = msgspec.convert(raw, ReaderRecipe) if is_reader else msgspec.convert(raw, Recipe)
     except msgspec.ValidationError as error:
-        raise UsageError(f"mend the recipe {path}: {error}") from error
+        raise UsageError(f"correct the recipe {path}: {error}") from error
     return msgspec.structs.replace(recipe, settings=check_settings(recipe.settings, str(path)))

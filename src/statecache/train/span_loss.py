@@ -15,7 +15,7 @@ CANDIDATES = 2048  # in the sampled softmax
 
 class SpanQuestion(NamedTuple):
     pool: Sequence[list[int]]  # the tokens of its chunks, the most relevant last
-    presence: Sequence[float]  # their relevance, over the best one's
+    strength: Sequence[float]  # each one's relevance, over the best one's
     answer: list[int]
 
 
@@ -35,7 +35,7 @@ def list_choices(
     chunk_prior: float,
     rng: np.random.Generator,
 ) -> SpanChoices:
-    masses = [token_masses(asked.pool, asked.presence) | {end: 1.0} for asked in questions]
+    masses = [token_masses(asked.pool, asked.strength) | {end: 1.0} for asked in questions]
     used = set().union(*masses, *(question.answer for question in questions))
     keys = rng.random(vocabulary)
     keys[list(used)] = -1
@@ -63,7 +63,7 @@ def _allowed(asked: SpanQuestion, end: int, chunk_prior: float) -> Iterator[dict
 
     A quotation has the prior of the best chunk that holds it.
     """
-    priors = (chunk_prior * np.log(asked.presence)).tolist()
+    priors = (chunk_prior * np.log(asked.strength)).tolist()
     chunks = zip(asked.pool, priors, strict=True)
     live = [(tokens, at, prior) for tokens, prior in chunks for at in range(len(tokens))]
     paid = 0.0

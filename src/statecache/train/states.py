@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from statecache.compose.methods import state_weights, tail_weights
 from statecache.engine.nn.memory import Keys, Memory
 from statecache.engine.nn.model import LanguageModel
-from statecache.model.state import Recurrent, weighed
+from statecache.model.state import Recurrent, weighted
 from statecache.settings import Settings
 from statecache.train.data.batches import Batch
 from statecache.train.recipe import Recipe
@@ -80,9 +80,9 @@ class ChunkStates:
             return torch.cat([before.expand(pools.shape[1], *before.shape[1:]), *pooled], axis)
 
         keys, values, bias = (tensor[pools] for tensor in self._gather(keys_of))
-        presence = relevance / relevance.amax(0)
-        bias = bias + presence.log()[..., None]
-        length = (presence * self._batch.chunk_lengths[pools]).sum(0).round().long()
+        strength = relevance / relevance.amax(0)
+        bias = bias + strength.log()[..., None]
+        length = (strength * self._batch.chunk_lengths[pools]).sum(0).round().long()
         return Keys(
             after_prefix(prefix.keys, keys, -2),
             after_prefix(prefix.values, values, -2),
@@ -108,7 +108,7 @@ class ChunkStates:
         for more_ssm, more_conv in shares:
             ssm, conv = ssm + more_ssm, conv + more_conv
         if self._has_prefix:  # every chunk's state holds the prefix, which must count once
-            ssm = ssm + weighed(self._start.states.ssm.expand_as(ssm), 1 - weights.sum(0))
+            ssm = ssm + weighted(self._start.states.ssm.expand_as(ssm), 1 - weights.sum(0))
         return Recurrent(ssm, conv, torch.zeros_like(weights[0]))
 
     def concatenate(self, pools: Tensor) -> Memory:

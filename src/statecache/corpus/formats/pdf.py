@@ -261,12 +261,12 @@ def _without_running_lines(pages: Sequence[_Page]) -> Iterator[str]:
     for number, page in enumerate(pages, 1):
         for form in (form for line in page.head + page.foot for form in _forms(line, number)):
             pages_with[form].add(number)
-    least = max(2, min(MIN_PAGES, len(pages)))
+    minimum = max(2, min(MIN_PAGES, len(pages)))
     for number, page in enumerate(pages, 1):
         text = page.text
         for lines, end in ((page.head, 0), (page.foot, -1)):
             for line in lines:
-                runs = [form for form in _forms(line, number) if len(pages_with[form]) >= least]
+                runs = [form for form in _forms(line, number) if len(pages_with[form]) >= minimum]
                 is_title = end == 0 and runs == [line] and number == min(pages_with[line])
                 found = [*re.finditer(rf"(?<!\S){loosely(line)}(?!\S)", text)] if runs else []
                 if found and not is_title:

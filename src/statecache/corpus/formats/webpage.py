@@ -284,8 +284,8 @@ def _integer(element: LexborNode, name: str, default: int) -> int:
 
 def _span(cell: LexborNode, name: str) -> int:
     """A rowspan of 0 reaches to the end."""
-    most = 1000 if name == "colspan" else 65534
-    return max(1, min(most, _integer(cell, name, 1) or most * (name == "rowspan")))
+    limit = 1000 if name == "colspan" else 65534
+    return max(1, min(limit, _integer(cell, name, 1) or limit * (name == "rowspan")))
 
 
 def _formula(element: LexborNode) -> str:

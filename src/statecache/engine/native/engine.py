@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from statecache.arrays import Floats, Tokens
 from statecache.codec.packing import Codec, pack
 from statecache.compose.mixing import Composed, add_up
-from statecache.engine.interface import Reading
+from statecache.engine.interface import EncodedChunk
 from statecache.engine.native.packing import LAYOUT_VERSION, cached_arrays, pack_weights
 from statecache.engine.native.passes import Passes, Piece, Stored, StoredSegment
 from statecache.kernels.compiled import PASS_TOKENS, LanguageModel
@@ -49,12 +49,14 @@ class NativeEngine:
     def read(self, batch: Sequence[Tokens], starts: Sequence[State]) -> list[State]:
         return [self._read(*pair)[0] for pair in zip(batch, starts, strict=True)]
 
-    def encode(self, chunks: Iterable[Tokens], start: State, codec: Codec) -> Iterator[Reading]:
+    def encode(
+        self, chunks: Iterable[Tokens], start: State, codec: Codec
+    ) -> Iterator[EncodedChunk]:
         # A dozen tokens already make arithmetic the limit, not the weights' trip from memory. So
         # chunks are read one by one, and none can affect another.
         for tokens in chunks:
             end, summary = self._read(tokens, start)
-            yield Reading(pack(end, codec, self._threads), summary)
+            yield EncodedChunk(pack(end, codec, self._threads), summary)
 
     def stream(self, start: State | Composed) -> "NativeStream":
         recurrent, attended = add_up(start, self._threads)

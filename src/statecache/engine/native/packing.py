@@ -2,7 +2,7 @@
 
 They are then mapped from the user's cache. The file holds the arrays, each starting a cache line,
 then a JSON index, the index's offset, and a checksum of all that. Damaged weights would give wrong
-states, which a store would keep as sound.
+states, which a store would keep as valid.
 """
 
 import json

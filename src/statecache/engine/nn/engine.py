@@ -17,7 +17,7 @@ from statecache.codec.calibration import Coded
 from statecache.codec.packing import NOT_FINITE, Codec, calibration_of, pack_parts
 from statecache.compose.mixing import Composed, Mixture
 from statecache.compose.sets import Arranged
-from statecache.engine.interface import Reading
+from statecache.engine.interface import EncodedChunk
 from statecache.engine.nn import packing
 from statecache.engine.nn.layers import Attention
 from statecache.engine.nn.memory import Keys, Memory
@@ -47,7 +47,7 @@ from statecache.model.weights import Weights
 # The most tokens in a batch, and the most bytes that its packed states may take. On a GPU these
 # also keep every tensor within the 32-bit offsets of mamba-ssm's kernels.
 BATCH_LIMITS = {"cpu": (2048, 32 * 2**20), "cuda": (8192, 1280 * 2**20)}
-MOST_BATCH_CHUNKS = 256
+MAX_BATCH_CHUNKS = 256
 RESIDENT_SHARE = 0.25  # of the GPU memory that the weights leave free
 MIXED_AT_ONCE = 16  # states, which bounds the memory that a mixture needs
 
@@ -57,20 +57,20 @@ Result = TypeVar("Result")
 def in_batches(
     read: Callable[[list[Tokens]], Result],
     chunks: Iterable[Tokens],
-    most_chunks: int,
-    most_tokens: int,
+    max_chunks: int,
+    max_tokens: int,
     release_memory: Callable[[], bool],
 ) -> Iterator[Result]:
-    """`read` of each batch, in order. `most_tokens` counts padding; one chunk may exceed it.
+    """`read` of each batch, in order. `max_tokens` counts padding; one chunk may exceed it.
 
     When memory runs out and `release_memory` says that it had none, batches are halved for good.
     """
     source, waiting = iter(chunks), list[Tokens]()
     while True:
-        waiting += islice(source, max(0, most_chunks - len(waiting)))
+        waiting += islice(source, max(0, max_chunks - len(waiting)))
         if not waiting:
             return
-        batch = _longest_batch(waiting[:most_chunks], most_tokens)
+        batch = _longest_batch(waiting[:max_chunks], max_tokens)
         try:
             result = read(batch)
         except torch.OutOfMemoryError as error:
@@ -78,15 +78,15 @@ def in_batches(
                 continue
             if len(batch) == 1:
                 raise _no_room(f"even one chunk of {len(batch[0])} tokens") from error
-            most_chunks = len(batch) // 2
+            max_chunks = len(batch) // 2
         else:
             del waiting[: len(batch)]
             yield result
 
 
-def _longest_batch(chunks: list[Tokens], most_tokens: int) -> list[Tokens]:
+def _longest_batch(chunks: list[Tokens], max_tokens: int) -> list[Tokens]:
     widths = accumulate(map(len, chunks), max)
-    fitting = sum(count * width <= most_tokens for count, width in enumerate(widths, 1))
+    fitting = sum(count * width <= max_tokens for count, width in enumerate(widths, 1))
     return chunks[: max(1, fitting)]
 
 
@@ -144,10 +144,12 @@ class TorchEngine:
                 states.append(State(Recurrent(**row) if row else None, attended))
         return states
 
-    def encode(self, chunks: Iterable[Tokens], start: State, codec: Codec) -> Iterator[Reading]:
+    def encode(
+        self, chunks: Iterable[Tokens], start: State, codec: Codec
+    ) -> Iterator[EncodedChunk]:
         if isinstance(codec, str) and codec not in packing.BYTES_PER_VALUE:
             for exact, summary in self.encode(chunks, start, "fp32"):
-                yield Reading(pack_parts(exact, codec), summary)
+                yield EncodedChunk(pack_parts(exact, codec), summary)
             return
         on_device = cache(lambda: self._upload([start]))  # a query seldom has chunks to encode
 
@@ -163,7 +165,7 @@ class TorchEngine:
                 raise ModelError(NOT_FINITE)
             summary = row.pop("summary")
             row |= pack_parts(take_kv(row), codec)
-            yield Reading(row if isinstance(codec, str) else Coded(codec, row), summary)
+            yield EncodedChunk(row if isinstance(codec, str) else Coded(codec, row), summary)
 
     @needing_room_for("the states that are being composed")
     def stream(self, start: State | Composed) -> "TorchStream":
@@ -216,13 +218,13 @@ class TorchEngine:
         self, launch: Callable[[list[Tokens]], Download], chunks: Iterable[Tokens], codec: Codec
     ) -> Iterator[Download]:
         """Keys and values need no bound of their own: that on the tokens is one."""
-        most_tokens, most_bytes = BATCH_LIMITS[self.device.type]
+        max_tokens, max_bytes = BATCH_LIMITS[self.device.type]
         per_value = (
             packing.BYTES_PER_VALUE[codec] if isinstance(codec, str) else packing.CODING_BYTES
         )
         values = math.prod(recurrent_shapes(self.config).ssm) if self.config.recurrent else 1
-        most_chunks = min(max(1, most_bytes // (per_value * values)), MOST_BATCH_CHUNKS)
-        return in_batches(launch, chunks, most_chunks, most_tokens, self.residents.release)
+        max_chunks = min(max(1, max_bytes // (per_value * values)), MAX_BATCH_CHUNKS)
+        return in_batches(launch, chunks, max_chunks, max_tokens, self.residents.release)
 
     def _read_slice(self, rows: Sequence[Tokens], start: Memory) -> tuple[list[Tensor], Memory]:
         """Each row's residuals, (its length, d_model), and the new memory. A row may be empty."""

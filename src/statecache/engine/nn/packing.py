@@ -67,11 +67,11 @@ class Coder:
 
     def __init__(self, calibration: Calibration, device: torch.device) -> None:
         self.calibration = calibration
-        survey, put = calibration.survey, partial(upload, device=device)
+        profile, put = calibration.profile, partial(upload, device=device)
         self._row_scales = put(calibration.row_scales)
-        self._bases = put(survey.bases).float()  # (layers, groups, d_state, d_state)
-        self._mean_ssm = put(survey.mean_ssm) * put(survey.mean_scale)
-        self._mean_conv, self._mean_columns = put(survey.mean_conv), put(calibration.mean_columns)
+        self._bases = put(profile.bases).float()  # (layers, groups, d_state, d_state)
+        self._mean_ssm = put(profile.mean_ssm) * put(profile.mean_scale)
+        self._mean_conv, self._mean_columns = put(profile.mean_conv), put(calibration.mean_columns)
         self._kept, self._spreads = put(calibration.kept), put(calibration.spreads)
         self._top = 2 ** put(calibration.depths).float() - 1
         self._width = padded(calibration.head_dim)
@@ -120,7 +120,7 @@ class Coder:
         total.conv.add_(self._mean_conv, alpha=shares[1])
 
     def _columns(self, memory: Recurrent[Tensor]) -> Tensor:
-        """(batch, every column of the survey, width)."""
+        """(batch, every column of the profile, width)."""
         grouped = memory.ssm.unflatten(2, (self._bases.shape[1], -1))
         heads = torch.einsum("lgcn,blghpn->blghcp", self._bases, grouped).flatten(1, 4)
         tails = memory.conv.mT.flatten(2)

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Protocol
 
 from statecache.errors import UnsupportedModelError
-from statecache.model.config import Config, Described, require
+from statecache.model.config import Config, HfConfig, require
 from statecache.model.families import state_spaces
 
 
@@ -17,7 +17,7 @@ class Family(Protocol):
     # that come to one name lie in it one above the other.
     RENAMES: dict[str, str]
 
-    def parse(self, described: Described) -> Config: ...
+    def parse(self, hf_config: HfConfig) -> Config: ...
 
 
 @cache
@@ -28,15 +28,15 @@ def families() -> dict[str, Family]:
     return {name: module for module in modules for name in getattr(module, "MODEL_TYPES", ())}
 
 
-def parse_config(described: Described) -> Config:
-    if "model_type" not in described:
-        if "d_model" not in described:
+def parse_config(hf_config: HfConfig) -> Config:
+    if "model_type" not in hf_config:
+        if "d_model" not in hf_config:
             raise ValueError("it has neither model_type nor d_model")
-        described = state_spaces.to_transformers(described)
-    if (family := families().get(described["model_type"])) is None:
-        raise UnsupportedModelError(f"the architecture {described['model_type']} is not supported")
-    require(described, hidden_act="silu", quantization_config=None)
-    return family.parse(described)
+        hf_config = state_spaces.to_transformers(hf_config)
+    if (family := families().get(hf_config["model_type"])) is None:
+        raise UnsupportedModelError(f"the architecture {hf_config['model_type']} is not supported")
+    require(hf_config, hidden_act="silu", quantization_config=None)
+    return family.parse(hf_config)
 
 
 def stored_names(config: Config) -> dict[str, list[str]]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from statecache.errors import UnsupportedModelError
-from statecache.model.config import Config, Described, require
+from statecache.model.config import Config, HfConfig, require
 from statecache.model.families import llama
 from statecache.model.families.mamba2 import step_limits
 from statecache.model.layers import AttentionLayer, BlockSpec, Mamba2Layer, MlpLayer
@@ -16,8 +16,8 @@ RENAMES = llama.RENAMES | {
 }
 
 
-def parse(described: Described) -> Config:
-    get = described.get
+def parse(hf_config: HfConfig) -> Config:
+    get = hf_config.get
     if experts := get("num_local_experts", 8):
         raise UnsupportedModelError(
             f"granitemoehybrid as a mixture of experts (num_local_experts = {experts}) is not "
@@ -29,10 +29,10 @@ def parse(described: Described) -> Config:
         raise ValueError(f"it has {len(kinds)} layer_types for {layers} layers")
     mlp = MlpLayer(get("shared_intermediate_size", 1024))
     return Config(
-        described=described,
+        hf_config=hf_config,
         d_model=get("hidden_size", 4096),
         vocab_size=get("vocab_size", 32000),
-        blocks=tuple(BlockSpec(_MIXERS[kind](described), mlp) for kind in kinds),
+        blocks=tuple(BlockSpec(_MIXERS[kind](hf_config), mlp) for kind in kinds),
         norm_eps=float(get("rms_norm_eps", 1e-6)),
         tied=get("tie_word_embeddings", False),
         embedding_scale=float(get("embedding_multiplier", 1)),
@@ -41,15 +41,15 @@ def parse(described: Described) -> Config:
     )
 
 
-def _attention_layer(described: Described) -> AttentionLayer:
-    has_positions = described.get("position_embedding_type") == "rope"  # or rope_theta is idle
-    rotary = llama.rotary_positions(described) if has_positions else None
-    return llama.attention_layer(described, rotary, float(described.get("attention_multiplier", 1)))
+def _attention_layer(hf_config: HfConfig) -> AttentionLayer:
+    has_positions = hf_config.get("position_embedding_type") == "rope"  # or rope_theta is unused
+    rotary = llama.rotary_positions(hf_config) if has_positions else None
+    return llama.attention_layer(hf_config, rotary, float(hf_config.get("attention_multiplier", 1)))
 
 
-def _mamba2_layer(described: Described) -> Mamba2Layer:
-    require(described, mamba_proj_bias=False)
-    get = described.get
+def _mamba2_layer(hf_config: HfConfig) -> Mamba2Layer:
+    require(hf_config, mamba_proj_bias=False)
+    get = hf_config.get
     d_inner = get("mamba_expand", 2) * get("hidden_size", 4096)
     heads, head_dim = get("mamba_n_heads", 128), get("mamba_d_head", "auto")
     return Mamba2Layer(
@@ -59,11 +59,11 @@ def _mamba2_layer(described: Described) -> Mamba2Layer:
         groups=get("mamba_n_groups", 1),
         d_conv=get("mamba_d_conv", 4),
         conv_bias=get("mamba_conv_bias", True),
-        **step_limits(described),
+        **step_limits(hf_config),
     )
 
 
-_MIXERS: dict[str, Callable[[Described], Mamba2Layer | AttentionLayer]] = {
+_MIXERS: dict[str, Callable[[HfConfig], Mamba2Layer | AttentionLayer]] = {
     "mamba": _mamba2_layer,
     "attention": _attention_layer,
     # transformers 5 saves the published names as these.

@@ -3,7 +3,7 @@
 import math
 
 from statecache.errors import UnsupportedModelError
-from statecache.model.config import Config, Described, require
+from statecache.model.config import Config, HfConfig, require
 from statecache.model.layers import AttentionLayer, BlockSpec, MlpLayer, Rotary
 
 MODEL_TYPES = ("llama",)
@@ -17,13 +17,13 @@ RENAMES = {
 }
 
 
-def parse(described: Described) -> Config:
-    require(described, mlp_bias=False, rope_interleaved=False)
-    get = described.get
-    attention = attention_layer(described, rotary_positions(described))
+def parse(hf_config: HfConfig) -> Config:
+    require(hf_config, mlp_bias=False, rope_interleaved=False)
+    get = hf_config.get
+    attention = attention_layer(hf_config, rotary_positions(hf_config))
     block = BlockSpec(attention, MlpLayer(get("intermediate_size", 11008)))
     return Config(
-        described=described,
+        hf_config=hf_config,
         d_model=get("hidden_size", 4096),
         vocab_size=get("vocab_size", 32000),
         blocks=(block,) * get("num_hidden_layers", 32),
@@ -33,10 +33,10 @@ def parse(described: Described) -> Config:
 
 
 def attention_layer(
-    described: Described, rotary: Rotary | None, scale: float | None = None
+    hf_config: HfConfig, rotary: Rotary | None, scale: float | None = None
 ) -> AttentionLayer:
-    require(described, attention_bias=False)
-    get = described.get
+    require(hf_config, attention_bias=False)
+    get = hf_config.get
     heads = get("num_attention_heads", 32)
     head_dim = get("head_dim") or get("hidden_size", 4096) // heads
     return AttentionLayer(
@@ -49,11 +49,11 @@ def attention_layer(
     )
 
 
-def rotary_positions(described: Described) -> Rotary:
+def rotary_positions(hf_config: HfConfig) -> Rotary:
     """transformers 5 gathers rope_theta and rope_scaling into rope_parameters."""
-    given = described.get("rope_scaling") or described.get("rope_parameters") or {}
-    require({**described, **given}, partial_rotary_factor=1)
-    theta = float(given.get("rope_theta") or described.get("rope_theta") or 10000)
+    given = hf_config.get("rope_scaling") or hf_config.get("rope_parameters") or {}
+    require({**hf_config, **given}, partial_rotary_factor=1)
+    theta = float(given.get("rope_theta") or hf_config.get("rope_theta") or 10000)
     kind = given.get("rope_type", given.get("type", "default"))
     if kind == "default":
         return Rotary(theta)

@@ -3,17 +3,17 @@
 import math
 from typing import Any
 
-from statecache.model.config import Config, Described, require
+from statecache.model.config import Config, HfConfig, require
 from statecache.model.layers import BlockSpec, Mamba2Layer
 
 MODEL_TYPES = ("mamba2",)
 RENAMES: dict[str, str] = {}
 
 
-def parse(described: Described) -> Config:
+def parse(hf_config: HfConfig) -> Config:
     # norm_before_gate is not checked: transformers never reads it, and Codestral's is wrong.
-    require(described, use_bias=False, rms_norm=True)
-    get = described.get
+    require(hf_config, use_bias=False, rms_norm=True)
+    get = hf_config.get
     layer = Mamba2Layer(
         heads=get("num_heads", 128),
         head_dim=get("head_dim", 64),
@@ -21,10 +21,10 @@ def parse(described: Described) -> Config:
         groups=get("n_groups", 8),
         d_conv=get("conv_kernel", 4),
         conv_bias=get("use_conv_bias", True),
-        **step_limits(described),
+        **step_limits(hf_config),
     )
     return Config(
-        described=described,
+        hf_config=hf_config,
         d_model=get("hidden_size", 4096),
         vocab_size=get("vocab_size", 32768),
         blocks=(BlockSpec(layer),) * get("num_hidden_layers", 64),
@@ -33,11 +33,11 @@ def parse(described: Described) -> Config:
     )
 
 
-def step_limits(described: Described) -> dict[str, float]:
+def step_limits(hf_config: HfConfig) -> dict[str, float]:
     """transformers 5 writes infinity as {"__float__": "Infinity"}."""
-    limits = described.get("time_step_limit") or (0.0, math.inf)
-    least, most = (float(it["__float__"] if isinstance(it, dict) else it) for it in limits)
-    return {"dt_min": least, "dt_max": most}
+    limits = hf_config.get("time_step_limit") or (0.0, math.inf)
+    dt_min, dt_max = (float(it["__float__"] if isinstance(it, dict) else it) for it in limits)
+    return {"dt_min": dt_min, "dt_max": dt_max}
 
 
 def mamba2_config(
@@ -46,7 +46,7 @@ def mamba2_config(
     """Of a model that has no config.json yet. `sizes` are the fields of a `Mamba2Layer`."""
     layer = Mamba2Layer(**sizes)
     limits = [layer.dt_min, layer.dt_max]
-    described = {
+    hf_config = {
         "model_type": "mamba2",
         "architectures": ["Mamba2ForCausalLM"],
         "hidden_size": d_model,
@@ -63,4 +63,4 @@ def mamba2_config(
         # The default is left out, as strict JSON cannot spell its infinity.
         **({} if limits == [0, math.inf] else {"time_step_limit": limits}),
     }
-    return parse(described)
+    return parse(hf_config)

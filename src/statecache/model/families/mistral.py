@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from statecache.model.config import Config, Described
+from statecache.model.config import Config, HfConfig
 from statecache.model.families import llama
 
 MODEL_TYPES = ("mistral",)
@@ -15,9 +15,9 @@ _DEFAULTS = {  # where transformers' differ from those for Llama
 }
 
 
-def parse(described: Described) -> Config:
+def parse(hf_config: HfConfig) -> Config:
     """A window hides nothing from a sequence that fits in it, so it is taken for the limit."""
-    as_llama = {**_DEFAULTS, **described}
+    as_llama = {**_DEFAULTS, **hf_config}
     if window := as_llama["sliding_window"]:
         as_llama["max_position_embeddings"] = min(window, as_llama["max_position_embeddings"])
-    return replace(llama.parse(as_llama), described=described)
+    return replace(llama.parse(as_llama), hf_config=hf_config)

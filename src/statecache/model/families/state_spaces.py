@@ -3,11 +3,11 @@
 import math
 
 from statecache.errors import UnsupportedModelError
-from statecache.model.config import Described, require
+from statecache.model.config import HfConfig, require
 from statecache.model.families.mamba2 import mamba2_config
 
 
-def to_transformers(original: Described) -> Described:
+def to_transformers(original: HfConfig) -> HfConfig:
     ssm, d_model = original.get("ssm_cfg", {}), original["d_model"]
     d_inner, multiple = ssm.get("expand", 2) * d_model, original.get("pad_vocab_size_multiple", 8)
     require(ssm, bias=False, rmsnorm=True, norm_before_gate=False, D_has_hdim=False, d_ssm=d_inner)
@@ -44,4 +44,4 @@ def to_transformers(original: Described) -> Described:
         dt_min=dt_min,
         dt_max=dt_max,
         conv_bias=conv_bias,
-    ).described
+    ).hf_config

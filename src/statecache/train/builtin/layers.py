@@ -234,10 +234,8 @@ def frozen_entries(weights: Weights) -> Masks:
     freeze(f"{layers[0]}mixer.A_log", -1)
 
     heads = slice(0, math.ceil(token.stop / sizes.head_dim))
-    x_rows, dt_rows = (
-        _shifted(token, sizes.d_inner),
-        _shifted(heads, sizes.d_inner + sizes.channels),
-    )
+    x_rows = _shifted(token, sizes.d_inner)
+    dt_rows = _shifted(heads, sizes.d_inner + sizes.channels)
     for layer in layers:
         freeze(f"{layer}mixer.out_proj.weight", token)
         if not writes_tokens(layer):

@@ -110,11 +110,11 @@ class BatchDataset(torch.utils.data.Dataset[Batch]):
     def _choices(self, batch: Batch, rng: Random) -> SpanChoices:
         lengths = (batch.chunk_lengths - len(self.prompts.separator)).clamp(min=0).tolist()
         texts = [row[:n] for row, n in zip(batch.chunk_tokens.tolist(), lengths, strict=True)]
-        presence = batch.relevance / batch.relevance.amax(0)
+        strength = batch.relevance / batch.relevance.amax(0)
         questions = [
             SpanQuestion(
                 [texts[chunk] for chunk in batch.pools[:, at].tolist()],
-                presence[:, at].tolist(),
+                strength[:, at].tolist(),
                 tokens[batch.prompt_lengths[at] : batch.question_lengths[at] + 1],
             )
             for at, tokens in enumerate(batch.question_tokens.tolist())

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from statecache.arrays import Floats
-from statecache.store.bm25 import K1, LEAST_IDF, B
+from statecache.store.bm25 import K1, MIN_IDF, B
 
 STEM_LETTERS = 6
 _WORD = re.compile(r"[^\W_]+")
@@ -53,7 +53,7 @@ class InMemoryBm25:
         indexes = [self, self._background] if self._background else [self]
         total = sum(len(index._damping) for index in indexes)
         frequency = sum(len(index._postings.get(term, ())) for index in indexes)
-        idf = max(LEAST_IDF, math.log((total - frequency + 0.5) / (frequency + 0.5)))
+        idf = max(MIN_IDF, math.log((total - frequency + 0.5) / (frequency + 0.5)))
         texts, counts = np.array(self._postings[term]).T
         weights = idf * (K1 + 1) * counts / (counts + self._damping[texts])
         self._weights[term] = texts, weights.astype(np.float32)

@@ -18,9 +18,8 @@ from statecache.train.data.cloze import Cloze
 from statecache.train.data.sources import Labelled, LoadedSource, Record
 
 SHORTER_SHARE = 0.25  # of passages get a lower limit, so that their cuts differ between epochs
-SEARCHED_SHARE = (
-    0.55  # of a synthetic question's words find its chunk about as often as people's do
-)
+# With this share of its words, a synthetic question finds its chunk about as often as a person's.
+SEARCHED_SHARE = 0.55
 _ARTICLE = re.compile(r"(?:[Tt]he|an?)\s+")
 
 

@@ -13,9 +13,9 @@ from statecache.corpus.chunker import Span
 from statecache.corpus.contents import Document
 from statecache.corpus.patterns import Rules
 from statecache.errors import InputError
-from statecache.eval.paragraphs import Paragraph, read_paragraphs
 from statecache.eval.records import read_lines, read_records
 from statecache.eval.tasks import msmarco
+from statecache.eval.tasks.squad import Paragraph, read_paragraphs
 from statecache.eval.tasks.task import Example
 from statecache.ingest.sources import contents_of
 from statecache.progress import SILENT, Reporter

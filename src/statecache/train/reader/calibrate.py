@@ -7,8 +7,8 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from statecache.decode.answer_extractor import Proposal
 from statecache.decode.confidence import Evidence
-from statecache.decode.reader_reply import Proposal
 from statecache.eval.metrics import f1, first_word, has_phrases
 from statecache.model.reader import read_reader, write_description
 from statecache.progress import Reporter
@@ -47,7 +47,7 @@ def calibrate(
     reader = read_reader(folder)
     assert reader
     confidence = {form: fit(*zip(*own, strict=True)) for form, own in judged.items()}
-    write_description(folder, replace(reader.described, confidence=confidence))
+    write_description(folder, replace(reader.description, confidence=confidence))
 
 
 def is_right(corpus: Corpus, question: Question, proposal: Proposal) -> bool:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 
 from statecache.compose.head_states import rotated
-from statecache.compose.pointer import OPINIONS, STATISTICS, TRAITS
+from statecache.compose.pointer import STATISTICS, SUMMARY_LOGITS, TRAITS
 from statecache.files import sha256
 from statecache.model.folder import Model
 from statecache.model.reader import Description, HeadMemory, Pointer, write_reader
@@ -19,9 +19,7 @@ from statecache.train.task import Trainable
 
 POINTER_HIDDEN = 32
 INITIAL_DECAY = 1e-3  # for each token
-SLOW_ROTATION = (
-    1.5  # radians over a chunk; a key's channels that rotate faster mostly tell position
-)
+SLOW_ROTATION = 1.5  # radians over a chunk; channels that rotate faster mostly tell position
 CLUSTER_ROUNDS = 5
 # Gates start open. They are scaled so that they can close within some tens of steps.
 GATE_START, GATE_SCALE = 2.5, 50.0
@@ -90,15 +88,15 @@ class TrainableReader(Trainable):
     def save(self, folder: Path, settings: Values) -> None:
         tensors = {name: tensor.detach().cpu() for name, tensor in self.parameters.items()}
         if reader := self.base.reader:
-            described = replace(reader.described, confidence={})
+            description = replace(reader.description, confidence={})
             settings = {**self.base.settings, **settings}
         else:
-            described = self._convert(tensors)
+            description = self._convert(tensors)
         arrays = {
             name: tensor.numpy().astype(np.float16 if "_proj." in name else np.float32)
             for name, tensor in tensors.items()
         }
-        write_reader(folder, described, arrays, settings)
+        write_reader(folder, description, arrays, settings)
 
     def _convert(self, tensors: dict[str, Tensor]) -> Description:
         """Drops from `tensors` what belongs to the kind that a head has not become."""
@@ -123,7 +121,10 @@ def _initial_pointer(heads: int, d_model: int) -> Pointer[Tensor]:
     from_attention[:3, :, 1] = 2 / heads
     from_traits = torch.zeros(TRAITS, 2 + POINTER_HIDDEN)
     from_traits[1, 1] = 1
-    from_hidden, from_summary = torch.zeros(POINTER_HIDDEN), torch.zeros(d_model + 1, OPINIONS)
+    from_hidden, from_summary = (
+        torch.zeros(POINTER_HIDDEN),
+        torch.zeros(d_model + 1, SUMMARY_LOGITS),
+    )
     return Pointer(from_attention, from_traits, from_hidden, from_summary)
 
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from statecache.compose.head_states import UNSEEN, as_tokens, rotated
+from statecache.compose.head_states import MASKED, as_tokens, rotated
 from statecache.model.config import EMBEDDINGS, FINAL_NORM, HEAD
 from statecache.model.reader import adapted_weights
 from statecache.model.weights import Weights
@@ -129,10 +129,10 @@ class _Attention:
         self._prefix = [part.expand(len(rows.packed), -1, -1, -1).unbind(1) for part in prefix]
         self.by_region: list[Tensor] = []
 
-        own = torch.where(rows.visible, 0, UNSEEN).to(dtype).repeat_interleave(self._group, 1)
+        own = torch.where(rows.visible, 0, MASKED).to(dtype).repeat_interleave(self._group, 1)
         self._chunks_mask = _with_bias(pools.bias.to(dtype), own)
         self._prefix_mask = F.pad(own, (prefix[0].shape[1], 0))
-        self._padding = torch.where(pools.bias > UNSEEN, 0, UNSEEN).to(dtype)[:, None]
+        self._padding = torch.where(pools.bias > MASKED, 0, MASKED).to(dtype)[:, None]
         if heads.state:
             angles = pools.positions[:, None, None, None] * network.frequencies
             keys = rotated(parameters["adapter.W_C"], angles)

@@ -18,9 +18,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from statecache.compose.head_states import UNSEEN, chunk_state
+from statecache.compose.head_states import MASKED, chunk_state
 from statecache.compose.methods import state_weights
-from statecache.compose.pointer import FORMS, POINTING_TOKENS, Regions, opinion, region_logits
+from statecache.compose.pointer import (
+    FORMS,
+    POINTING_TOKENS,
+    Regions,
+    region_logits,
+    summary_logits,
+)
 from statecache.compose.sets import joined_length
 from statecache.decode.sentences import quotation, regions_of
 from statecache.model.tokenizer import Prompts
@@ -114,9 +120,8 @@ class Objective:
         has_key = key and example.evidence[0] == example.question.evidence[0]
         if not has_key or (is_quoted and row.form != "span"):
             return [], 0
-        return [*key, end][
-            :MAX_SPAN_TOKENS
-        ], SPAN_WEIGHT if row.form == "span" else AUXILIARY_WEIGHT
+        weight = SPAN_WEIGHT if row.form == "span" else AUXILIARY_WEIGHT
+        return [*key, end][:MAX_SPAN_TOKENS], weight
 
     def _quotation(self, example: Example, place: Place) -> list[int]:
         chunk, sentences = example.corpus.chunks[place[0]], example.corpus.sentences[place[0]]
@@ -170,11 +175,11 @@ class Objective:
             if example.question.evidence
         ]:
             at, form = map(self._tensor, zip(*forms, strict=True))
-            logits = opinion(pointer, residuals[at]).forms
+            logits = summary_logits(pointer, residuals[at]).forms
             total = total + FORM_WEIGHT * F.cross_entropy(logits, form, reduction="sum")
         if checks := [(first + at, it) for _, row, first in placed for at, it in row.checks]:
             at, answers = map(self._tensor, zip(*checks, strict=True))
-            logits = opinion(pointer, residuals[at]).supported
+            logits = summary_logits(pointer, residuals[at]).supported
             losses = F.binary_cross_entropy_with_logits(logits, answers.float(), reduction="sum")
             total = total + CHECK_WEIGHT * losses
         if targets := [(first + at, *it) for _, row, first in placed for at, *it in row.targets]:
@@ -195,10 +200,8 @@ class Objective:
         """The residuals of the rows' tokens, one row after another; and the pointer's logits."""
         asked = np.array([len(example.prompt) for example in examples])
         lengths = np.array([len(row.tokens) for row in rows])
-        firsts, steps = (
-            np.cumsum(lengths) - lengths,
-            np.arange(_round_up(lengths.max(), ROUND_OTHERS)),
-        )
+        firsts = np.cumsum(lengths) - lengths
+        steps = np.arange(_round_up(lengths.max(), ROUND_OTHERS))
         branch, offsets = np.full((2, len(rows), len(steps)), -1)
         for at, (row, count) in enumerate(zip(rows, asked, strict=True)):
             sizes = [count, *row.branches]
@@ -220,7 +223,7 @@ class Objective:
         parameters, pointer = self._model.parameters, self._model.pointer(heads)
         residuals, attention = self._network.forward(parameters, heads, self._prefix, pools, packed)
         shares = self._tensor((in_prompt >= 0) / asked[:, None].clip(max=pointing)).float()
-        no_answer = opinion(pointer, residuals[firsts + asked - 1]).no_answer
+        no_answer = summary_logits(pointer, residuals[firsts + asked - 1]).no_answer
         return residuals, region_logits(pointer, attention, shares, regions, no_answer)
 
     def _pools(self, examples: Sequence[Example], heads: Heads) -> tuple[Pools, Regions]:
@@ -234,7 +237,7 @@ class Objective:
         tokens = _round_up(max(len(owners) for _, owners in layouts), ROUND_KEYS)
         count = _round_up(max(len(regions.chunk) for regions, _ in layouts), 2 * ROUND_OTHERS)
         memory = prefix.new_empty(2, len(heads.kv), len(examples), tokens, prefix.shape[-1])
-        bias = np.full((len(examples), tokens), UNSEEN, np.float32)
+        bias = np.full((len(examples), tokens), MASKED, np.float32)
         membership = prefix.new_zeros(len(examples), tokens, count)
         positions = []
         for row, (example, (regions, owners)) in enumerate(zip(examples, layouts, strict=True)):

@@ -68,7 +68,9 @@ class ReaderTask(Task[Batch]):
             if not trained[-1]:
                 raise InputError(f"{source.glob} gives no question: check --data")
         if base.reader and (unknown := {*recipe.held_out} - {*held_out}):
-            raise InputError(f"held_out names {min(unknown)}, which is not in {args.data}: mend it")
+            raise InputError(
+                f"held_out names {min(unknown)}, which is not in {args.data}: correct it"
+            )
         self.data_digest = digest(*((it.row, it.hits) for _, it in chain(*trained)))
         self.dataset = dataset = ReaderDataset(recipe, trained, prompts, settings)
         examples = [dataset.as_queried((it, q)) for it in held_out.values() for q in it.questions]

@@ -8,10 +8,10 @@ import numpy as np
 
 from statecache.answer import Quote
 from statecache.arrays import log_softmax
+from statecache.decode.answer_generator import NOT_FINITE, AnswerGenerator, Reply
 from statecache.decode.confidence import Evidence, sigmoid
 from statecache.decode.generate import sampler
-from statecache.decode.pointing import Candidate, Pointed, point
-from statecache.decode.reply import NOT_FINITE, Replier, Reply
+from statecache.decode.pointing import Candidate, PointerOutput, point
 from statecache.engine.hybrid import HybridStream
 from statecache.errors import ModelError
 from statecache.model.reader import ReaderParameters
@@ -20,9 +20,9 @@ from statecache.retrieve.hybrid import Selected
 from statecache.settings import Settings
 
 SPAN_TOKENS = 20
-LEAST_SPAN_LOGPROB = -10.0
-# A short span is given only with this many times the least confidence; else its passage is.
-SPAN_CAUTION = 1.2
+MIN_SPAN_LOGPROB = -10.0
+# A short span needs this multiple of `min_confidence`; otherwise its passage is the answer.
+SPAN_CONFIDENCE_FACTOR = 1.2
 
 
 class Proposal(NamedTuple):
@@ -34,33 +34,40 @@ class Proposal(NamedTuple):
 
 
 def can_point(settings: Settings) -> bool:
-    """These two methods leave no keys of the chunks' own to attend to."""
+    """Pointing attends to the keys of each chunk, which `none` and `mean-kv` do not keep."""
     return settings.decode == "span" and settings.compose not in ("none", "mean-kv")
 
 
-class ReaderReplier:
+class AnswerExtractor:
     def __init__(
-        self, reader: ReaderParameters, prompts: Prompts, settings: Settings, spans: Replier
+        self,
+        reader: ReaderParameters,
+        prompts: Prompts,
+        settings: Settings,
+        generator: AnswerGenerator,
     ) -> None:
-        self._reader, self._prompts, self._settings, self._spans = reader, prompts, settings, spans
+        self._reader, self._prompts, self._settings = reader, prompts, settings
+        self._generator = generator
 
     def reply(
         self, question: str, selected: Sequence[Selected], stream: HybridStream, keeps_order: bool
     ) -> tuple[Reply, list[int]]:
-        """With the order to list the chunks in: those likeliest to hold the answer first.
+        """Also returns the order of the sources: those likeliest to hold the answer first.
 
         `stream` begins with the `selected` chunks.
         """
-        pointed, least = self._point(question, selected, stream), self._settings.min_confidence
+        pointed, threshold = self._point(question, selected, stream), self._settings.min_confidence
         best = self._best(pointed.form, question, pointed)
-        if pointed.form == "span" and (not best.text or self._chance(best) < SPAN_CAUTION * least):
+        if pointed.form == "span" and (
+            not best.text or self._confidence(best) < SPAN_CONFIDENCE_FACTOR * threshold
+        ):
             best = self._best("passage", question, pointed)
 
         order, quoted = [*range(len(selected))], selected.index(best.candidate.selected)
         if not keeps_order:
-            order.sort(key=lambda at: (at != quoted, -pointed.chances[at]))
-        confidence, logprobs = self._chance(best), log_softmax(pointed.logits)
-        if confidence < least:
+            order.sort(key=lambda at: (at != quoted, -pointed.probs[at]))
+        confidence, logprobs = self._confidence(best), log_softmax(pointed.logits)
+        if confidence < threshold:
             return Reply("", confidence, None, (), logprobs, pointed.checked), order
         (start, end), (first, last) = best.place, best.candidate.sentence
         text, tokens = self._within_max_tokens(best.text)
@@ -75,36 +82,38 @@ class ReaderReplier:
         """All that `reply` chooses among."""
         pointed = self._point(question, selected, stream)
         forms = ("span", "passage") if pointed.form == "span" else (pointed.form,)
-        return [self._worded(form, question, it) for form in forms for it in pointed.candidates]
+        return [self._propose(form, question, it) for form in forms for it in pointed.candidates]
 
-    def _point(self, question: str, selected: Sequence[Selected], stream: HybridStream) -> Pointed:
+    def _point(
+        self, question: str, selected: Sequence[Selected], stream: HybridStream
+    ) -> PointerOutput:
         pointed = point(self._reader.pointer, self._prompts, question, selected, stream)
         if not pointed.candidates:
             raise ModelError(NOT_FINITE)
         return pointed
 
-    def _best(self, form: str, question: str, pointed: Pointed) -> Proposal:
-        settings, weights = self._settings, self._reader.described.confidence.get(form)
+    def _best(self, form: str, question: str, pointed: PointerOutput) -> Proposal:
+        settings, weights = self._settings, self._reader.description.confidence.get(form)
         evidence = [candidate.evidence for candidate in pointed.candidates]
         scores = np.array(
             [e.log_odds(weights) + settings.chunk_prior * e.relevance for e in evidence]
         )
         if sample := sampler(settings.temperature, settings.seed):
             scores = sample(scores)
-        return self._worded(form, question, pointed.candidates[scores.argmax()])
+        return self._propose(form, question, pointed.candidates[scores.argmax()])
 
-    def _chance(self, proposal: Proposal) -> float:
-        odds = proposal.evidence.log_odds(self._reader.described.confidence.get(proposal.form))
+    def _confidence(self, proposal: Proposal) -> float:
+        odds = proposal.evidence.log_odds(self._reader.description.confidence.get(proposal.form))
         return sigmoid(self._settings.confidence_slope * odds + self._settings.confidence_bias)
 
-    def _worded(self, form: str, question: str, candidate: Candidate) -> Proposal:
+    def _propose(self, form: str, question: str, candidate: Candidate) -> Proposal:
         text, evidence, lead = candidate.selected.hit.chunk.text, candidate.evidence, ""
         if form == "span":
             (start, end), logprob = self._span(question, candidate)
             is_echo = all(
                 word in question.casefold() for word in text[start:end].casefold().split()
             )
-            evidence = evidence._replace(span=max(logprob, LEAST_SPAN_LOGPROB), echo=float(is_echo))
+            evidence = evidence._replace(span=max(logprob, MIN_SPAN_LOGPROB), echo=float(is_echo))
         elif form == "yes-no":
             (start, end), lead = candidate.statement, "Yes. " if candidate.says_yes else "No. "
         else:
@@ -114,18 +123,18 @@ class ReaderReplier:
         return Proposal(form, lead + text[start:end], candidate, (start, end), evidence)
 
     def _within_max_tokens(self, text: str) -> tuple[str, list[int]]:
-        most = self._settings.max_tokens
+        limit = self._settings.max_tokens
         tokens, spans = self._prompts.tokenizer.encode_with_spans(f" {text}")
-        return text[: max(1, spans[:most][-1][1] - 1)].rstrip(), tokens[:most]
+        return text[: max(1, spans[:limit][-1][1] - 1)].rstrip(), tokens[:limit]
 
     def _span(self, question: str, candidate: Candidate) -> tuple[tuple[int, int], float]:
         text, (start, end) = candidate.selected.hit.chunk.text, candidate.sentence
         start -= text[:start].endswith(" ")  # which belongs to the first word's token
-        most = min(SPAN_TOKENS, self._settings.max_tokens)
+        limit = min(SPAN_TOKENS, self._settings.max_tokens)
         stream, logits = candidate.stream.fork(), candidate.logits
-        found = self._spans.quotation(
-            question, [candidate.selected], [text[start:end]], stream, logits, most
+        found = self._generator.quotation(
+            question, [candidate.selected], [text[start:end]], stream, logits, limit
         )
-        if not found.places or len(found.tokens) == SPAN_TOKENS:  # that is no whole answer
+        if not found.places or len(found.tokens) == SPAN_TOKENS:  # none, or a truncated one
             return (end, end), -math.inf
         return (start + found.places[0].start, start + found.places[0].end), found.logprob

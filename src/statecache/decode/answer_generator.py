@@ -1,4 +1,4 @@
-"""From a stream that has read the question to an answer, by the decoding that the settings name."""
+"""Generating an answer, freely or constrained to a span, as the settings ask."""
 
 import math
 import re
@@ -22,7 +22,7 @@ from statecache.model.folder import Model
 from statecache.retrieve.hybrid import Selected
 from statecache.settings import TEXT_METHODS, Settings
 
-LEAST_PRESENCE = 0.02  # of the best chunk's relevance
+MIN_STRENGTH = 0.02  # of the best chunk's relevance
 NOT_FINITE = "the model's output is not finite: try --precision fp32"
 
 Show = Callable[[str], None]
@@ -41,10 +41,10 @@ class Decoded(NamedTuple):
     text: str
     places: Sequence[Place]
     tokens: Tokens
-    logprob: float  # that it is right, by the model's own account
+    logprob: float  # before calibration
 
 
-class Replier:
+class AnswerGenerator:
     def __init__(self, model: Model, settings: Settings) -> None:
         self._model, self._settings = model, settings
 
@@ -62,18 +62,18 @@ class Replier:
         The stream has `room` for so many more tokens.
         """
         settings, logprobs = self._settings, log_softmax(logits)
-        most = max(1, min(settings.max_tokens, room - LOOKAHEAD))
+        limit = max(1, min(settings.max_tokens, room - LOOKAHEAD))
         if not np.isfinite(logprobs).any():
             raise ModelError(NOT_FINITE)
 
-        # Quoting a chunk that the model hardly knows of would be a guess.
-        known = zip(listed, self._presence(listed), strict=True)
-        texts = [each.hit.chunk.text if share >= LEAST_PRESENCE else "" for each, share in known]
+        # A chunk with so little weight has hardly reached the state, so it is not quoted.
+        known = zip(listed, self._strengths(listed), strict=True)
+        texts = [each.hit.chunk.text if share >= MIN_STRENGTH else "" for each, share in known]
         if settings.decode == "span":
-            decoded = self.quotation(question, listed, texts, stream, logits, most, show)
+            decoded = self.quotation(question, listed, texts, stream, logits, limit, show)
         else:
             decoder = FreeDecoder(self._model.tokenizer, settings.stop)
-            decoded = self._token_by_token(decoder, stream, logprobs, most, show)
+            decoded = self._token_by_token(decoder, stream, logprobs, limit, show)
 
         text, places, tokens, logprob = decoded
         confidence = calibrated(logprob, settings.confidence_slope, settings.confidence_bias)
@@ -90,61 +90,61 @@ class Replier:
         texts: Sequence[str],
         stream: Stream,
         logits: Floats,
-        most: int,
+        limit: int,
         show: Show = lambda text: None,
     ) -> Decoded:
-        """The span of `texts`, one for each chunk, that the stream goes on with."""
+        """Continue the stream with a span of `texts`, of which each chunk has one."""
         settings, tokenizer = self._settings, self._model.tokenizer
         quotable = Quotable(tokenizer, settings.stop, texts)
         priors = self._priors(listed)
         penalties = echo_penalties(tokenizer, question, settings.echo_penalty)
         if settings.unmix:
-            masses = token_masses(quotable.tokens, self._presence(listed))
-            masses |= dict.fromkeys(quotable.endings, 1.0)
+            masses = token_masses(quotable.tokens, self._strengths(listed))
+            masses |= dict.fromkeys(quotable.end_tokens, 1.0)
             unmix = Unmixer(self._model.weights.head, masses, settings.unmix)
             stream, logits = UnmixedStream(stream, unmix), unmix(logits)
-        logits = logits + quotable.best_of(priors, len(logits))
+        logits = logits + quotable.token_priors(priors, len(logits))
         if settings.beam == 1 or settings.temperature:
             decoder = SpanDecoder(quotable, penalties)
             # Training never looks at the unmixed score of a token that cannot come next.
             allowed = decoder.allowed if settings.unmix else None
-            return self._token_by_token(decoder, stream, log_softmax(logits), most, show, allowed)
+            return self._token_by_token(decoder, stream, log_softmax(logits), limit, show, allowed)
 
         logprobs = log_softmax(penalised(logits, penalties))
-        found = Beam(quotable, priors, most).search(stream, logprobs, settings.beam)
+        found = Beam(quotable, priors, limit).search(stream, logprobs, settings.beam)
         if not found:
             return Decoded("", [], [], -math.inf)
         best, overlap = consensus(found, quotable)
         show(text := quotable.text_at(best.places[0]))
         return Decoded(text, best.places, best.tokens, math.log(overlap) if overlap else -math.inf)
 
-    def _presence(self, listed: Sequence[Selected]) -> list[float]:
-        """Of each chunk in the state, against the best one's."""
+    def _strengths(self, listed: Sequence[Selected]) -> list[float]:
+        """Each chunk's relevance relative to the best one's; 1 for a chunk that is read as text."""
         read = len(listed) if self._settings.compose in TEXT_METHODS else self._settings.reread
-        return [1.0] * len(listed[:read]) + _against_best(listed[read:])
+        return [1.0] * len(listed[:read]) + _relative_to_best(listed[read:])
 
     def _priors(self, listed: Sequence[Selected]) -> list[float]:
         """Added to the log-odds of quoting each chunk. The baselines know no relevance."""
         power = 0 if self._settings.compose in TEXT_METHODS else self._settings.chunk_prior
-        return [power * math.log(share) for share in _against_best(listed)]
+        return [power * math.log(share) for share in _relative_to_best(listed)]
 
     def _token_by_token(
         self,
         decoder: Decoder,
         stream: Stream,
         logprobs: Floats,
-        most: int,
+        limit: int,
         show: Show,
         allowed: Callable[[], list[int]] | None = None,
     ) -> Decoded:
         sample = sampler(self._settings.temperature, self._settings.seed)
         tokens, logprob = generate(
-            stream, logprobs, decoder, most, show, sample=sample, allowed=allowed
+            stream, logprobs, decoder, limit, show, sample=sample, allowed=allowed
         )
         return Decoded(decoder.answer(), decoder.places(), tokens, logprob)
 
 
-def _against_best(listed: Sequence[Selected]) -> list[float]:
+def _relative_to_best(listed: Sequence[Selected]) -> list[float]:
     best = max((each.relevance for each in listed), default=1)
     return [each.relevance / best for each in listed]
 

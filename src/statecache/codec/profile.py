@@ -1,4 +1,4 @@
-"""What a model's states look like on some corpus, what each part is worth, and the bits it gets."""
+"""A profile of a model's states on a corpus, and allocating bits by each column's importance."""
 
 from typing import Any, NamedTuple
 
@@ -13,25 +13,31 @@ from statecache.model.config import Config
 from statecache.model.state import Recurrent, recurrent_shapes
 
 TINY = 1e-30
-LEAST_ROW_SCALE = 1 / 64  # a row that the sample left quiet must not swamp a column if it speaks
+STORED_IMPORTANCE = "worths"  # its name in files
+MIN_ROW_SCALE = 1 / 64  # or a row that is near 0 in the sample could later swamp its column
 DEPTHS = np.array([0, 2, 3, 4, 5, 6, 7, 8], np.int8)
 # The share of a normal variable's variance that the best even steps lose (Max, 1960).
 LOST_AT_DEPTH = np.array([1, 0.119, 0.0374, 0.0115, 0.0035, 0.00104, 0.0003, 0.00009])
 
 
-class Survey(NamedTuple):
+class Profile(NamedTuple):
     mean_ssm: Bytes  # (layers, heads, head_dim, d_state), with `mean_scale` as in the int8 codec
     mean_scale: Floats
     mean_conv: Floats  # (layers, channels, d_conv - 1)
     # (layers, heads, head_dim), at most 1. A row that hardly varies may be read with a high gain,
     # so it is rounded as much more finely than its neighbours.
     row_scales: Floats
-    bases: Halves  # (layers, groups, d_state, d_state): orthonormal rows, the most telling first
+    bases: Halves  # (layers, groups, d_state, d_state): orthonormal rows, the most important first
     spreads: Floats  # (columns,): the root mean square of each
-    worths: Floats  # (columns,): the loss if it is dropped. Within a head they never rise
+    importance: Floats  # (columns,): the loss if it is dropped. Within a head it never rises
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, NDArray[Any]]) -> "Profile":
+        return cls(importance=arrays.pop(STORED_IMPORTANCE), **arrays)
 
     def to_bytes(self, **beside: NDArray[Any]) -> bytes:
         arrays = self._asdict() | beside
+        arrays[STORED_IMPORTANCE] = arrays.pop("importance")
         return safetensors.numpy.save({k: np.ascontiguousarray(a) for k, a in arrays.items()})
 
 
@@ -47,7 +53,7 @@ class Moments:
 
     def add(self, state: Recurrent[Floats]) -> None:
         if not self._count:
-            self._first = state  # sums are of differences from it, lest a large mean swamp them
+            self._first = state  # subtracted from all, or a large mean would cost precision
         self._count += 1
         ssm, conv, _ = moved = [part - base for part, base in zip(state, self._first, strict=True)]
         for total, part in zip(self._sums, moved, strict=True):
@@ -61,39 +67,43 @@ class Moments:
         pairs = zip(self._first, self._sums, strict=True)
         return Recurrent(*(base + total / np.float32(self._count) for base, total in pairs))
 
-    def survey(self, head_worths: Floats, tail_worths: Floats) -> Survey:
-        """The worths are (layers, heads) and (layers,). A column's goes by its share of energy."""
+    def profile(self, head_importance: Floats, tail_importance: Floats) -> Profile:
+        """The importances are (layers, heads) and (layers,). Columns share them by energy."""
         head_dim, mean = self._layer.head_dim, self.mean()
-        layers = [self._basis(layer, worths) for layer, worths in enumerate(head_worths)]
+        layers = [
+            self._basis(layer, importance) for layer, importance in enumerate(head_importance)
+        ]
         bases, heads = map(np.stack, zip(*layers, strict=True))
         count = np.float32(self._count)
         variances = self._tail_squares / count - np.square(self._sums.conv / count)
         tails = tail_columns(variances, head_dim).sum(-1)
 
-        def shared_out(worths: Floats, energies: Floats) -> Floats:
+        def by_energy(importance: Floats, energies: Floats) -> Floats:
             energies = np.maximum(energies, 0)
-            return worths[..., None] * (energies / (energies.sum(-1, keepdims=True) + TINY))
+            return importance[..., None] * (energies / (energies.sum(-1, keepdims=True) + TINY))
 
-        falling = np.maximum.accumulate(shared_out(head_worths, heads)[..., ::-1], -1)[..., ::-1]
-        worths = np.concatenate([falling, shared_out(tail_worths, tails)], axis=None)
+        falling = np.maximum.accumulate(by_energy(head_importance, heads)[..., ::-1], -1)[..., ::-1]
+        importance = np.concatenate([falling, by_energy(tail_importance, tails)], axis=None)
         energies = np.concatenate([heads, tails], axis=None)
-        return Survey(
+        return Profile(
             *(*kernels.quantize(mean.ssm), mean.conv, self._row_scales(), bases.astype(np.float16)),
             spreads=np.sqrt(np.maximum(energies / head_dim, TINY), dtype=np.float32),
-            worths=worths.astype(np.float32),
+            importance=importance.astype(np.float32),
         )
 
     def _row_scales(self) -> Floats:
         energies = self._row_squares - np.vecdot(self._sums.ssm, self._sums.ssm) / self._count
         shares = energies / (np.abs(energies.mean(-1, keepdims=True)) + TINY)
-        return np.sqrt(shares.clip(LEAST_ROW_SCALE**2, 1), dtype=np.float32)
+        return np.sqrt(shares.clip(MIN_ROW_SCALE**2, 1), dtype=np.float32)
 
-    def _basis(self, layer: int, worths: Floats) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    def _basis(
+        self, layer: int, importance: Floats
+    ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Each group's basis, and in it each head's energy by column, (heads, d_state)."""
         groups, d_state = self._layer.groups, self._layer.d_state
         offset = self._sums.ssm[layer].astype(np.float64) / self._count
         covariances = self._grams[layer] / self._count - offset.mT @ offset
-        weights = (worths + TINY) / (np.abs(np.linalg.trace(covariances)) + TINY)
+        weights = (importance + TINY) / (np.abs(np.linalg.trace(covariances)) + TINY)
         by_group = covariances.reshape(groups, -1, d_state, d_state)
         weighed = (weights.reshape(groups, -1, 1, 1) * by_group).sum(1)
         bases = np.linalg.eigh(weighed).eigenvectors.mT[:, ::-1]
@@ -109,40 +119,40 @@ def tail_columns(conv: Floats, head_dim: int) -> Floats:
     return padded.reshape(len(conv), -1, width)
 
 
-def allot(survey: Survey, tolerance: float, most_bytes: int | None = None) -> Bytes:
-    """The fewest bytes whose expected loss is within `tolerance`, or the best use of `most_bytes`.
+def allocate_bits(profile: Profile, tolerance: float, max_bytes: int | None = None) -> Bytes:
+    """The fewest bytes whose expected loss is within `tolerance`, or the best use of `max_bytes`.
 
-    Worths never rise within a head, so the columns that it keeps are its first.
+    Importance never rises within a head, so the columns that it keeps are its first.
     """
-    costs = np.diff(_bytes_at_depth(survey))
-    savings = survey.worths[:, None] * -np.diff(LOST_AT_DEPTH)  # (columns, raises)
+    costs = np.diff(_bytes_at_depth(profile))
+    savings = profile.importance[:, None] * -np.diff(LOST_AT_DEPTH)  # (columns, raises)
     order = np.argsort(-savings / costs, axis=None, kind="stable")
     column, which = np.divmod(order, len(costs))
-    if most_bytes is None:
+    if max_bytes is None:
         saved = np.cumulative_sum(savings[column, which], include_initial=True)
-        count = np.searchsorted(saved, survey.worths.sum(dtype=np.float64) - tolerance)
+        count = np.searchsorted(saved, profile.importance.sum(dtype=np.float64) - tolerance)
     else:
         count = np.searchsorted(
-            np.cumsum(costs[which]), most_bytes - log_decay_bytes(survey), side="right"
+            np.cumsum(costs[which]), max_bytes - log_decay_bytes(profile), side="right"
         )
     useful = column[: min(int(count), np.count_nonzero(savings))]
     return DEPTHS[np.bincount(useful, minlength=len(savings))]
 
 
-def expected_loss(survey: Survey, bits: Bytes) -> float:
-    return float(survey.worths @ LOST_AT_DEPTH[np.searchsorted(DEPTHS, bits)])
+def expected_loss(profile: Profile, bits: Bytes) -> float:
+    return float(profile.importance @ LOST_AT_DEPTH[np.searchsorted(DEPTHS, bits)])
 
 
-def state_bytes(survey: Survey, bits: Bytes) -> int:
-    columns = _bytes_at_depth(survey)[np.searchsorted(DEPTHS, bits)]
-    return int(columns.sum()) + log_decay_bytes(survey)
+def state_bytes(profile: Profile, bits: Bytes) -> int:
+    columns = _bytes_at_depth(profile)[np.searchsorted(DEPTHS, bits)]
+    return int(columns.sum()) + log_decay_bytes(profile)
 
 
-def log_decay_bytes(survey: Survey) -> int:
+def log_decay_bytes(profile: Profile) -> int:
     """What a state takes with no column at all."""
-    return 4 * survey.mean_ssm[..., 0, 0].size
+    return 4 * profile.mean_ssm[..., 0, 0].size
 
 
-def _bytes_at_depth(survey: Survey) -> np.typing.NDArray[np.int64]:
+def _bytes_at_depth(profile: Profile) -> np.typing.NDArray[np.int64]:
     """Of one column: its planes and its step."""
-    return DEPTHS.astype(np.int64) * padded(survey.mean_ssm.shape[2]) // 8 + (DEPTHS > 0)
+    return DEPTHS.astype(np.int64) * padded(profile.mean_ssm.shape[2]) // 8 + (DEPTHS > 0)
