@@ -208,8 +208,11 @@ FARES = "Boat,Fare\nTern,4\nSkua,3\n"
         (FARES + "\nAuk,free\nGull,free\n", "boat: Gull\nfare: free"),
         (FARES + "\nAuk,1999\nGull,2\n", "boat: Gull\nfare: 2"),
         ("Name,Role\nAnn,Cook\n\nBo,Mate\nCy,Pilot\n", "name: Cy\nrole: Pilot"),
+        (FARES + "\nAuk,varies\nGull,2\n", "boat: Gull\nfare: 2"),
+        (FARES + "\nAuk,Closed\nGull,2\n", "boat: Gull\nfare: 2"),
+        ("Day,A,B\nMon,9,17\nTue,9,17\n\nSat,Shut,Shut\nSun,8,14\n", "day: Sun\na: 8\nb: 14"),
     ],
-    ids=range(13),
+    ids=range(16),
 )
 def test_after_a_blank_row_another_table_has_its_own_header(tmp_path, content, last):
     assert texts(tmp_path, "a.csv", content)[-1] == last

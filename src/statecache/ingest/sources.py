@@ -123,6 +123,8 @@ def require_text(paths: Sequence[Path], rules: Rules, sandbox: Sandbox) -> None:
             first_problem = first_problem or item.reason
         where = paths[0] if len(paths) == 1 else "any of the paths"
         remedy = f"give it some {KINDS_READ} that is not hidden, secret, excluded or ignored by git"
+        if all(os.path.isfile(path) and not kind_of(str(path)) for path in paths):
+            remedy = f"the suffix {paths[0].suffix} is not one that is read; for text, use .txt"
         raise InputError(f"nothing to read in {where}: {first_problem or remedy}")
 
 

@@ -28,7 +28,8 @@ LONG_ROW_CHARS = 500  # such a row may be cut, and its later chunks need its tit
 _VALUE = re.compile(r"(?!(?:19|20)\d\d$)[-+($€£ ]*\d[\d.,' ]*[%$€£) ]*")
 _YEAR = re.compile(r"(?:19|20)\d\d")
 _FIGURE = re.compile(r"[-+($€£ ]*\d")  # how a number, a date or a measure begins
-_NAME = re.compile(r"(?!(?:n/?a|nan|none|null|tb[acd]|unknown)$)\W?[^\W\d]", re.IGNORECASE)
+_NO_FIGURE = "absent|cancel+ed|closed|free|missing|n/?a|nan|nil|none|null|pending|tb[acd]|unknown"
+_NAME = re.compile(rf"(?!(?:{_NO_FIGURE})$)\W?[^\W\d]", re.IGNORECASE)
 
 SEPARATORS = "\t,;|"
 SAMPLE_CHARS = 1_000_000
@@ -101,6 +102,8 @@ class _Table:
             return False
         if header.cells == old.cells:
             return has_title
+        if len({*filter(None, header.cells)}) < header.filled:
+            return False  # columns have distinct names
         has_figures = len(rows) > 1 and any(map(_are_figures, self._columns))
         if 2 * self._length <= len(header.cells) and not has_figures:
             return False  # a few labelled values above a wide table are its title
@@ -121,8 +124,10 @@ class _Table:
                 is_header = True
             elif is_year:
                 is_header |= not any(map(_YEAR.fullmatch, (*above, *below)))
-            elif _NAME.match(name):
-                is_header |= _are_figures(above) or _are_figures(below)
+            elif _NAME.match(name) and _are_figures(above) != _are_figures(below):
+                is_header = True
+            elif _NAME.match(name) and _are_figures(above):  # or a word in place of a figure
+                is_header |= name[0].isupper() == old_name[:1].isupper()
         return is_header
 
 

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import count
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from selectolax.lexbor import LexborHTMLParser, LexborNode
 
@@ -28,6 +28,8 @@ _NAVIGATION_ROLES = {"navigation", "search", "menu", "menubar", "doc-toc"}
 _NOT_DISPLAYED = re.compile(
     r"display\s*:\s*none|visibility\s*:\s*hidden|decoration[\w-]*\s*:[^;]{0,40}line-through", re.I
 )
+_AS_BLOCK = re.compile(r"display\s*:\s*block", re.I)
+_WIDE_SCREEN_RULES = re.compile(r"@media[^{};@]*min-width[^{};@]*+\{((?:[^{}]*+\{[^{}]*+\})*+)")
 _SHIFTED = re.compile(r"vertical-align\s*:\s*(sup|sub)", re.I)
 _CSS_COMMENT_OR_AT_RULE = re.compile(
     r"/\*.*?(?:\*/|$)|@[^{};@]*+\{(?:[^{}]*+\{[^{}]*+\})*+", re.DOTALL
@@ -58,6 +60,14 @@ _BARRIERS = f"""{_CONTAINERS} article aside blockquote body center dd details di
 _LOOK_BACK = 8
 
 
+class _Styles(NamedTuple):
+    """By selector."""
+
+    hidden: set[str]
+    shown: set[str]  # on a wide screen, whatever else hides it
+    of_spans: dict[str, str]  # those that raise, lower or set one apart
+
+
 def read_html(stream: BinaryIO, options: Options) -> Contents:
     markup = markup_text(stream.read(), options.encoding)
     with parsing_as("HTML"):
@@ -81,63 +91,74 @@ def visible_text(page: LexborHTMLParser, linked_css: str = "") -> str:
     css = linked_css + "".join(sheets)
     rules = _css_rules(_CSS_COMMENT_OR_AT_RULE.sub("", css))
     hidden = {name for names, style in rules if _NOT_DISPLAYED.search(style) for name in names}
-    shifts = {name: style for names, style in rules if _SHIFTED.search(style) for name in names}
+    of_spans = {
+        name: style
+        for names, style in rules
+        if _SHIFTED.search(style) or _AS_BLOCK.search(style)
+        for name in names
+    }
+    wide = _css_rules("".join(_WIDE_SCREEN_RULES.findall(css)))
+    shown = {name for names, style in wide if _displays(style) for name in names}
     for names, style in _css_rules(css):  # a tab or a fold is shown by another rule
-        if re.search("display|visibility", style) and not _NOT_DISPLAYED.search(style):
-            hidden -= {*re.findall(r"[.#][\w-]+", " ".join(names))}
-    return _text(page, hidden, shifts) or (_text(page, set(), shifts) if hidden else "")
+        if _displays(style):
+            hidden -= {*re.findall(r"(?=((?:\b[a-z]\w{0,20})?[.#][\w-]{1,200}))", " ".join(names))}
+    styles = _Styles(hidden, shown, of_spans)
+    return _text(page, styles) or (_text(page, styles._replace(hidden=set())) if hidden else "")
+
+
+def _displays(style: str) -> bool:
+    return bool(re.search("display|visibility", style)) and not _NOT_DISPLAYED.search(style)
 
 
 def _css_rules(css: str) -> list[tuple[list[str], str]]:
-    """Each one's selectors, of which only such as .name and #name are followed, and its style."""
+    """Each one's selectors, of which only .name, tag.name and #name are followed, and its style."""
     rules = (rule.rpartition("{") for rule in css.split("}"))
     return [([it.strip() for it in selectors.split(",")], style) for selectors, _, style in rules]
 
 
-def _text(page: LexborHTMLParser, hidden: set[str], shifts: dict[str, str]) -> str:
+def _text(page: LexborHTMLParser, styles: _Styles) -> str:
     writer = _Writer()
-    for node, entering in _events(page.body, hidden) if page.body else ():
+    for node, entering in _events(page.body, styles) if page.body else ():
         if node.is_text_node:
             writer.write(node.text_content or "")
         elif entering:
-            writer.enter(node, _tag(node, shifts))
+            writer.enter(node, _tag(node, styles))
         else:
-            writer.leave(node, _tag(node, shifts))
+            writer.leave(node, _tag(node, styles))
     return flattened("".join(writer.pieces))
 
 
-def _tag(element: LexborNode, shifts: dict[str, str]) -> str:
+def _tag(element: LexborNode, styles: _Styles) -> str:
     """Word processors export a superscript as a styled <span>, which counts as a <sup>."""
     if element.tag != "span":
         return element.tag or ""
-    styles = [
-        element.attributes.get("style") or "",
-        *(shifts.get(it, "") for it in _names(element)),
-    ]
-    shift = _SHIFTED.search(";".join(styles))
-    return shift[1].lower() if shift else "span"
+    own = element.attributes.get("style") or ""
+    style = ";".join([own, *(styles.of_spans.get(name, "") for name in _names(element))])
+    if shift := _SHIFTED.search(style):
+        return shift[1].lower()
+    return "dd" if _AS_BLOCK.search(style) else "span"  # a <dd> is a line of its own
 
 
 def _names(element: LexborNode) -> list[str]:
     classes = (element.attributes.get("class") or "").split()
-    return [f"#{element.id}", *(f".{name}" for name in classes)]
+    return [f"#{element.id}", *(f"{tag}.{name}" for name in classes for tag in ("", element.tag))]
 
 
-def _events(root: LexborNode, hidden: set[str]) -> Iterator[tuple[LexborNode, bool]]:
+def _events(root: LexborNode, styles: _Styles) -> Iterator[tuple[LexborNode, bool]]:
     """Text, and each element on entering and leaving it. Unclosed tags nest too deep to recurse."""
     pending = [(root, True)]
     while pending:
         node, entering = pending.pop()
         if not entering or node.is_text_node:
             yield node, entering
-        elif node is root or (node.is_element_node and _is_content(node, hidden)):
+        elif node is root or (node.is_element_node and _is_content(node, styles)):
             yield node, True
             pending.append((node, False))
             if node.tag not in _OPERATORS:  # written whole
                 pending += [(child, True) for child in node.iter(include_text=True)][::-1]
 
 
-def _is_content(element: LexborNode, hidden: set[str]) -> bool:
+def _is_content(element: LexborNode, styles: _Styles) -> bool:
     attributes = element.attributes
     return not (
         element.tag in _HIDDEN
@@ -145,8 +166,12 @@ def _is_content(element: LexborNode, hidden: set[str]) -> bool:
         or ("hreflang" in attributes and _is_whole_item(element))  # a menu of translations
         or attributes.get("hidden", "until-found") != "until-found"
         or _NOT_DISPLAYED.search(attributes.get("style") or "")
-        or (hidden and not hidden.isdisjoint(_names(element)))
+        or (styles.hidden and _is_hidden_by(styles, _names(element)))
     )
+
+
+def _is_hidden_by(styles: _Styles, names: list[str]) -> bool:
+    return not styles.hidden.isdisjoint(names) and styles.shown.isdisjoint(names)
 
 
 def _is_whole_item(link: LexborNode) -> bool:
@@ -166,7 +191,7 @@ class _Table:
         reaching = {at: (text, rows - 1) for at, (text, rows) in self._reaching.items() if rows > 1}
         free = (column for column in count() if column not in placed)
         for text, columns, rows in cells:
-            is_banner = len(cells) == 1 and not self._reaching
+            is_banner = len(cells) == 1 and not any(text for text, _ in self._reaching.values())
             for at in range(1 if is_banner else columns):
                 placed[column := next(free)] = repeated(text) if at else text
                 if rows > 1:
@@ -182,6 +207,12 @@ class _Table:
         self._reaching = {}
 
 
+class _Numbering(NamedTuple):
+    next: int
+    step: int
+    style: str  # as in `<ol type>`
+
+
 class _Writer:
     """Writes elements as text, with headings, lists, code and tables marked as in Markdown.
 
@@ -192,7 +223,7 @@ class _Writer:
         self.pieces: list[str] = []
         self._newlines, self._space, self._mark, self._script = 0, False, "", ""
         self._preformatted = 0  # how many <pre> are open
-        self._numbers: list[int | None] = []  # for each open list, its next number if it has any
+        self._numbers: list[_Numbering | None] = []  # for each open list
         self._table = _Table()
         self._row: int | None = None  # the row of data that is open; it stays on one line
         self._cells: list[tuple[str, int, int]] = []
@@ -246,12 +277,18 @@ class _Writer:
                 self._fence()
 
     def _number(self, element: LexborNode) -> None:
-        if element.tag in ("ol", "ul"):
-            self._numbers.append(_integer(element, "start", 1) if element.tag == "ol" else None)
-        elif element.tag == "li" and self._numbers and (number := self._numbers[-1]) is not None:
-            number = _integer(element, "value", number)
-            style = element.parent.attributes.get("type") if element.parent else None
-            self._mark, self._numbers[-1] = list_marker(number, style or "1") + " ", number + 1
+        if element.tag == "ul":
+            self._numbers.append(None)
+        elif element.tag == "ol":
+            step = -1 if "reversed" in element.attributes else 1
+            first = sum(child.tag == "li" for child in element.iter()) if step < 0 else 1
+            self._numbers.append(
+                _Numbering(_integer(element, "start", first), step, _list_style(element))
+            )
+        elif element.tag == "li" and self._numbers and (numbering := self._numbers[-1]):
+            number = _integer(element, "value", numbering.next)
+            self._mark = list_marker(number, numbering.style) + " "
+            self._numbers[-1] = numbering._replace(next=number + numbering.step)
 
     def _end_row(self) -> None:
         self._row, self._newlines, self._space = None, self._row_newlines, False
@@ -275,6 +312,14 @@ class _Writer:
 
     def _break(self, tag: str) -> None:
         self._newlines = max(self._newlines, _NEWLINES.get(tag, 2))
+
+
+def _list_style(ordered_list: LexborNode) -> str:
+    attributes = ordered_list.attributes
+    if css := re.search(r"(lower|upper)-(alpha|latin|roman)", attributes.get("style") or ""):
+        mark = "i" if css[2] == "roman" else "a"
+        return mark.upper() if css[1] == "upper" else mark
+    return attributes.get("type") or "1"
 
 
 def _integer(element: LexborNode, name: str, default: int) -> int:
