@@ -110,14 +110,17 @@ class InterruptError(StatecacheError):
     exit_code = Exit.INTERRUPTED
 
 
-def missing_extra(name: str, module: str) -> StatecacheError:
+def how_to_install(extra: str) -> str:
     """The package is on no index, so an extra is installed from wherever the package came from."""
-    return StatecacheError(
-        f"{module} is not installed: install statecache again with its `{name}` extra. In a "
-        f"checkout that is `pip install '.[{name}]'`; from a wheel or git, `pip install "
-        f"'statecache[{name}] @ URL'`. `pipx install --force` and `uv tool install` take the same "
-        "argument"
+    return (
+        f"install statecache again with its `{extra}` extra. In a checkout that is "
+        f"`pip install '.[{extra}]'`; from a wheel or git, `pip install 'statecache[{extra}] @ "
+        "URL'`. `pipx install --force` and `uv tool install` take the same argument"
     )
+
+
+def missing_extra(name: str, module: str) -> StatecacheError:
+    return StatecacheError(f"{module} is not installed: {how_to_install(name)}")
 
 
 @contextmanager

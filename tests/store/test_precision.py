@@ -33,3 +33,19 @@ def test_a_query_makes_a_missing_state_as_the_store_would_have(cli):
     missed = cli.json("query", "When does the ferry leave?", "--trace")
     assert missed["tokens"]["read"] > stored["tokens"]["read"]
     assert missed["trace"] == stored["trace"]
+
+
+def test_a_store_of_no_states_keeps_the_precision_that_was_asked_for(cli):
+    cli.encode(FIRST | LATER, *EXACT, "--precision", "fp32", "--store", "full")
+    cli.encode({}, *EXACT, "--precision", "fp32", "--max-state-size", "0", "--store", "bare")
+    cli("encode", "--rebuild", "--device", "cpu", "--store", "bare")
+    full, bare = (cli.json("query", "ferry?", "--trace", "--store", it) for it in ("full", "bare"))
+    assert bare["trace"] == full["trace"]
+
+
+def test_naming_a_precision_makes_the_states_of_format_1_again_once(cli, thaw):
+    thaw(1, "llama")
+    cli.encode(LATER, "--precision", "fp32")
+    first, second = (cli.json("encode", "--rebuild", "--precision", "fp32") for _ in range(2))
+    assert first["chunks"]["encoded"] == first["chunks"]["total"] > 0
+    assert second["chunks"]["encoded"] == 0

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from statecache.engine.interface import Engine, Transformer
-from statecache.errors import StatecacheError, UsageError
+from statecache.errors import StatecacheError, UsageError, how_to_install
 from statecache.model.config import Config
 from statecache.model.folder import Model
 from statecache.model.layers import Mamba1Layer
@@ -19,7 +19,7 @@ from statecache.settings import Precision, Settings
 
 TRITON_MODULES = ("mamba_ssm", "triton", "einops")
 NOT_BUILT = "was not built: install statecache's wheel, or install again with a C++ compiler"
-NEEDS_TORCH = "needs torch: run `pip install 'statecache[torch]'`"
+NEEDS_TORCH = f"needs torch: {how_to_install('torch')}"
 
 
 class Plan(NamedTuple):

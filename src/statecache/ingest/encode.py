@@ -222,6 +222,8 @@ def _opened(
             store.create(*(new or _choose_config(None, overrides, options)))
         elif options.rebuild:
             store.rebuild(*_choose_config(store, overrides, options))
+            if "precision" in overrides:
+                store.drop_old_states()
         yield store
 
 

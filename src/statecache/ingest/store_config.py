@@ -14,7 +14,7 @@ from statecache.model.state import require_room, zero_state
 from statecache.model.tokenizer import Prompts
 from statecache.retrieve.embedder import find_embedder
 from statecache.session import pin
-from statecache.settings import ENGINE_CHOICES, NO_EMBEDDER, PACKAGED_MODELS, Settings
+from statecache.settings import NO_EMBEDDER, PACKAGED_MODELS, Settings
 from statecache.settings.overrides import Overrides
 from statecache.store.config import CHUNK_SETTINGS, CODEC_SETTINGS, Pinned, StoreConfig
 from statecache.store.shard_files import size_of
@@ -48,9 +48,7 @@ def rebuilt_config(store: Store, overrides: Overrides) -> tuple[StoreConfig, Ori
     _refuse_unused_flags(overrides, settings, model.config)
     embedder = _embedder(settings.embedder) if "embedder" in overrides else old.embedder
     config, originals = _store_config(model, settings, embedder)
-    if "precision" in overrides or overrides.flags.keys() & ENGINE_CHOICES:
-        config = replace(config, precision=plan_engine(settings, model.config).precision)
-    elif is_same:
+    if is_same and config.precision is None:
         config = replace(config, precision=old.precision)
     if model.folder == store.folder / old.model.folder:
         config = replace(config, model=replace(config.model, folder=old.model.folder))
@@ -103,6 +101,7 @@ def _store_config(
         can_calibrate=can_calibrate,
         state_bytes=size_of(state) - token_bytes,
         token_bytes=token_bytes,
+        precision=settings.precision,
         **fixed,
     )
     # The store keeps its own copy of a model of the package, which an upgrade would replace.

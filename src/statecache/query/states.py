@@ -12,7 +12,7 @@ from statecache.codec.calibration import Coded
 from statecache.codec.packing import calibration_of, view_as_state
 from statecache.engine.chunk_encoder import ChunkEncoder, stored_calibration
 from statecache.engine.interface import EncodedChunk
-from statecache.errors import DamagedStoreError, MissError
+from statecache.errors import DamagedStoreError, IncompatibleError, MissError
 from statecache.model.state import Packed, State, zero_state
 from statecache.progress import Reporter, counted
 from statecache.settings import OnMiss
@@ -60,6 +60,7 @@ class StateLoader:
             elif stored := self._load_intact([PREFIX_KEY]).get(PREFIX_KEY):
                 self._prefix = view_as_state(stored)
             else:
+                self._load_chunk_engine()
                 self._prefix = self._encoder.read_prefix()
                 misses.keys.add(PREFIX_KEY)
                 misses.tokens_read += len(self._encoder.prompts.prefix)
@@ -145,6 +146,17 @@ class StateLoader:
                 intact[state.key] = Coded(self._encoder.calibration, state.arrays)
         return intact
 
+    def _load_chunk_engine(self) -> None:
+        """A query stores no state, so it can answer where the store's precision cannot run."""
+        try:
+            _ = self._encoder.chunk_engine
+        except IncompatibleError:
+            self._encoder.chunk_engine = self._encoder.engine
+            self._reporter.warn(
+                f"this machine cannot make states in {self._encoder.precision}, as the store's "
+                "were, so answers from chunks without a state may differ a little"
+            )
+
     def _read(self, chunks: Sequence[Chunk], misses: Misses) -> dict[str, EncodedChunk]:
         by_key = {chunk.state_key: chunk for chunk in chunks}
         encodings = {key: self._kept[key] for key in by_key if key in self._kept}
@@ -154,6 +166,7 @@ class StateLoader:
                     f"{counted(pending, 'chunk')} had no state yet and had to be read: "
                     "run `statecache encode`"
                 )
+            self._load_chunk_engine()
             wanted = ((it.state_key, self._encoder.prompts.chunk(it.full_text)) for it in unread)
             for key, tokens, encoded in self._encoder.read_chunks(wanted, self.prefix(misses)):
                 encodings[key] = encoded

@@ -48,8 +48,8 @@ class StoreConfig(msgspec.Struct, frozen=True):
     can_calibrate: bool  # the codec is `auto`, and the model has Mamba-2 layers for it
     state_bytes: int  # of one without a calibration, less what its tokens add
     token_bytes: int  # of one token's keys and values
-    # Of the weights that make its states, so that it does not matter which run makes one. The first
-    # run to write a state sets it.
+    # Of the weights that make its states, so that it does not matter which run makes one. Unless it
+    # was asked for, the first run to write a state sets it.
     precision: Precision | None = None
 
     def settings(self, names: tuple[str, ...]) -> dict[str, object]:

@@ -38,6 +38,7 @@ def migrate(catalog: Catalog) -> bool:
                 copy.execute(statement)
             Words(copy).rebuild()
             copy.set_fact("has_old_chunks", True)
+            copy.set_fact("has_old_states", True)  # whose precision is not known
             copy.set_fact("verified", None)  # so that `encode` reads the embedder's settings
             copy.set_fact("must_scrub", True)  # the `rm` of format 1 left words behind
             copy.execute(f"PRAGMA user_version = {FORMAT}")

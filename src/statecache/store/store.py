@@ -161,6 +161,14 @@ class Store:
                 self.calibrations.drop()
             self.catalog.note_change()
 
+    def drop_old_states(self) -> None:
+        """All states, if any may be from format 1, which did not record their precision."""
+        with self.transaction():
+            if self.catalog.fact("has_old_states"):
+                self.shards.clear()
+                self.catalog.set_fact("has_old_states", False)
+                self.catalog.note_change()
+
     def copy_in(
         self, config: StoreConfig, originals: Originals
     ) -> tuple[StoreConfig, list[StoreFile]]:
