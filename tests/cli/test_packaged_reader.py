@@ -31,3 +31,16 @@ def test_the_demo_gives_a_fact_a_command_a_no_and_declines_the_last(cli):
         assert answer["answer"].endswith(source["text"][quote["start"] : quote["end"]])
         assert (answer["backend"], source["cached"]) == ("native", True)
         assert source["heading"]
+
+
+def test_it_declines_to_say_of_one_thing_what_the_documents_say_of_another(cli, minilm):
+    ports = {"Gitea": 3000, "Paperless": 8010, "Navidrome": 4533}
+    rows = (f"| {name} | {port} |\n" for name, port in ports.items())
+    table = "| Service | Port |\n|---|---|\n" + "".join(rows)
+    cli.model, cli.embedder = "reader", minilm
+    cli.encode({"server.md": f"# Home server\n\n{table}"})
+    assert "8010" in cli("query", "What port does Paperless use?", "-q").stdout
+    assert cli.json("query", "What port does Immich use?")["declined"]
+
+    (cli.folder / "docs/server.md").write_text(table.replace("8010", "8020"))
+    assert "has changed" in cli("query", "What port does Paperless use?", "-q").stderr

@@ -18,8 +18,9 @@ HTML = {
     "<p class=x>A<p class=y>B<p class=z>C": "B\n\nC",
     "<style>.c1{vertical-align:super}</style>10<span class=c1>6</span>, "
     "101<span style='vertical-align: sub'>2</span>": "10^6, 101_2",
-    "<style>p.x,p.y,.off{display:none} p.y.on{display:block} @media(min-width:9px){.md{display:flex}}"
-    "</style><p class=x>A<p class='y on'>B<p class='off md'>C<div class=x>D": "B\n\nC\n\nD",
+    "<style>p.x,p.y,.off{display:none} p.y.on{display:block}"
+    "@media(min-width:9px){.md{display:flex}}</style>"
+    "<p class=x>A<p class='y on'>B<p class='off md'>C<div class=x>D": "B\n\nC\n\nD",
     "<span style='display:block'>12</span><span style='display: block'>34</span>": "12\n34",
     "<ol reversed><li>A<li>B</ol><ol style='list-style:upper-alpha'><li>C": "2. A\n1. B\n\nA. C",
     "<table><tr><td rowspan=2><img><th>Tip<tr><td colspan=2>Save.": "| | Tip |\n| | Save. |",

@@ -47,7 +47,7 @@ def test_only_a_torch_built_for_cuda_is_worth_importing(tmp_path, monkeypatch, c
     ],
 )
 def test_what_needs_it_names_the_extra(options, config):
-    with pytest.raises(UsageError, match=r"needs torch: run `pip install 'statecache\[torch\]'`"):
+    with pytest.raises(UsageError, match=r"needs torch: .* with its `torch` extra"):
         plan.plan_engine(Settings(**options), config)
 
 
@@ -57,3 +57,11 @@ def test_a_reader_encodes_and_answers(cli, tiny_llama):
     cli.env = {"STATECACHE_DEVICE": "auto"}
     cli.encode({"a.txt": "The ferry leaves at dawn."}, python=("-c", WITHOUT_TORCH))
     assert cli.json("query", "ferry?", python=("-c", WITHOUT_TORCH))["backend"] == "native"
+
+
+@needs_kernels
+def test_a_store_made_in_bf16_answers_from_chunks_without_a_state(cli):
+    cli.encode({"a.txt": "The ferry leaves."}, "--precision", "bf16", "--max-state-size", "0")
+    result = cli("query", "ferry?", python=("-c", WITHOUT_TORCH))
+    assert "a.txt" in result.stdout
+    assert "cannot make states in bf16" in result.stderr

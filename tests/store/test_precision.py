@@ -1,7 +1,7 @@
 """All of a store's states have one precision, whichever run has made them."""
 
 import pytest
-from support import needs_kernels, substance
+from support import needs_kernels, substance, write_files
 
 pytestmark = needs_kernels
 
@@ -45,7 +45,9 @@ def test_a_store_of_no_states_keeps_the_precision_that_was_asked_for(cli):
 
 def test_naming_a_precision_makes_the_states_of_format_1_again_once(cli, thaw):
     thaw(1, "llama")
-    cli.encode(LATER, "--precision", "fp32")
+    write_files(cli.folder / "more", LATER)
+    cli("encode", "more", "--precision", "fp32")
+    assert cli.json("encode", "--rebuild")["chunks"]["reused"]
     first, second = (cli.json("encode", "--rebuild", "--precision", "fp32") for _ in range(2))
     assert first["chunks"]["encoded"] == first["chunks"]["total"] > 0
     assert second["chunks"]["encoded"] == 0

@@ -77,6 +77,8 @@ class AnswerPrinter:
             _print_closest(answer.sources)
         else:
             self._print_answer(answer, fitted=sys.stdout.isatty() and not alone)
+        if alone and answer.quote and answer.sources[answer.quote.source].stale:
+            self._reporter.warn("the quoted file has changed since: run `statecache encode`")
         if alone or not answer.sources:
             return
         if not answer.declined:

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 EPSILON = 1e-6  # a probability of 1 has no log-odds
-DEFAULT_WEIGHTS = {"sentence": 1.0, "supported": 1.0, "span": 1.0}
+# Such questions are too rare in a manual to fit a weight from, so the fit starts from this one.
+PRIOR_WEIGHTS = {"unknown_name": -2.0}
+DEFAULT_WEIGHTS = {"sentence": 1.0, "supported": 1.0, "span": 1.0, **PRIOR_WEIGHTS}
 
 
 class Evidence(NamedTuple):
@@ -20,6 +22,7 @@ class Evidence(NamedTuple):
     unknown: float  # and that all the chunks lack
     form: float  # the log-probability of the likeliest form of answer
     polarity: float  # the log-odds of the likelier of yes and no
+    unknown_name: float  # 1 if the question names something that no chunk mentions
     # Of a short span, once there is one:
     span: float = 0.0  # its log-probability
     echo: float = 0.0  # 1 if it only repeats words of the question

@@ -27,6 +27,8 @@ PASSAGE_WORDS = 80
 MIN_NEIGHBOUR_RATIO = 1e-3  # of a sentence's probability, for the next one to be quoted with it
 STEM_CHARS, MIN_WORD_CHARS = 5, 4  # shorter words are mostly grammar
 
+_IDENTIFIER = re.compile(r"(?<![\w-])(?:--\w[\w-]*|[^\W_]+_\w+)")
+_PROPER_NOUN = re.compile(r"(?<=[\w,] )[A-Z]\w{2,}")
 _NEGATION = re.compile(
     r"n['’]t\b|\b(?:no|not|never|none|nor|cannot|avoid|except|unless|without|prohibit\w*|forbid\w*"  # noqa: RUF001
     r"|disallow\w*|exclu\w*|unsupported|unacceptable|ineligible|deprecated|wrong|bad)\b",
@@ -73,7 +75,10 @@ def point(
     found = found[np.argsort(-logprobs[found], kind="stable")[:MAX_CHECKS]]
     [yes], [no] = (prompts.answer(word)[:1] for word in ("Yes", "No"))
     asked = _stems(question)
-    unknown = _share_missing(asked, " ".join(each.hit.chunk.full_text for each in selected))
+    retrieved = " ".join(each.hit.chunk.full_text for each in selected)
+    unknown = _share_missing(asked, retrieved)
+    mentioned = " ".join([retrieved, *(each.hit.chunk.origin.path for each in selected)]).casefold()
+    unknown_name = any(name not in mentioned for name in names_in(question))
     candidates, checked = [], 0
     for region in found[logprobs[found] >= logprobs[found[0]] - CHECK_THRESHOLD]:
         at = regions.chunk[region]
@@ -96,6 +101,7 @@ def point(
             unknown=unknown,
             form=float(log_softmax(forms).max()),
             polarity=abs(float(after[yes] - after[no])),
+            unknown_name=float(unknown_name),
         )
         says_yes = bool(after[yes] > after[no])
         statement = spans[_statement(chunk.text, spans, number)][0], spans[number][1]
@@ -137,6 +143,14 @@ def _passage(text: str, spans: Sequence[Span], probs: Floats, number: int) -> tu
 
 def _words(text: str, spans: Sequence[Span], first: int, last: int) -> int:
     return len(text[spans[first][0] : spans[last][1]].split())
+
+
+def names_in(question: str) -> list[str]:
+    """Proper nouns, flags and identifiers, case-folded and without a plural's s."""
+    names = _IDENTIFIER.findall(question)
+    if re.search(r"\b[a-z]{2}", question):  # or it is in title case, or all in capitals
+        names += _PROPER_NOUN.findall(question)
+    return [name.casefold().removesuffix("s") for name in names]
 
 
 def _stems(text: str) -> set[str]:

@@ -5,10 +5,9 @@ from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
 from statecache.decode.answer_extractor import Proposal
-from statecache.decode.confidence import Evidence
+from statecache.decode.confidence import PRIOR_WEIGHTS, Evidence
 from statecache.eval.metrics import f1, first_word, has_phrases
 from statecache.model.reader import read_reader, write_description
 from statecache.progress import Reporter
@@ -72,9 +71,10 @@ def fit(evidence: Sequence[Evidence], are_right: Sequence[bool]) -> dict[str, fl
     """A logistic regression, by Newton's method."""
     x = np.column_stack([np.ones(len(evidence)), np.array(evidence)])
     ridge = np.diag([0.1] + [RIDGE] * len(Evidence._fields))
-    weights: NDArray[np.float64] = np.zeros(x.shape[1])
+    prior = np.array([0.0, *(PRIOR_WEIGHTS.get(name, 0.0) for name in Evidence._fields)])
+    weights = np.zeros_like(prior)
     for _ in range(NEWTON_STEPS):
         p = (1 + np.tanh(x @ weights / 2)) / 2
         curvature = x.T * (p * (1 - p)) @ x + ridge
-        weights -= np.linalg.solve(curvature, x.T @ (p - are_right) + ridge @ weights)
+        weights -= np.linalg.solve(curvature, x.T @ (p - are_right) + ridge @ (weights - prior))
     return dict(zip(("bias", *Evidence._fields), weights.round(4).tolist(), strict=True))
