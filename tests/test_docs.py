@@ -11,14 +11,13 @@ import pytest
 import typer
 from support import REPOSITORY, json_lines, write_files
 
-import statecache
 from statecache.cli import build_app
 from statecache.cli.help import EXAMPLES
 
 REFERENCE = REPOSITORY / "docs/reference.md"
 PAGES = [REPOSITORY / "README.md", *sorted({*REPOSITORY.glob("docs/*.md")} - {REFERENCE})]
 MAX_WORDS = 14_000
-DEMO_DOCUMENTS = statecache.__path__[0] + "/assets/demo"
+DEMO_DOCUMENTS = REPOSITORY / "src/statecache/assets/demo"
 SERVER = "http://127.0.0.1:8750"
 
 # Any documented command that matches none of these must run.
