@@ -38,6 +38,7 @@ class Session:
     def __init__(self, store: Store, overrides: Overrides) -> None:
         self.store, self.overrides, self.config = store, overrides, store.config()
         self._base: Session | None = None
+        self.changed_ns = 0  # of the latest commit that `follow` has seen
         self.load_embedder = lru_cache(1)(_load_embedder)
         self.load_reranker = lru_cache(1)(_load_reranker)
         self._fixed: Values = self.config.settings(CODEC_SETTINGS + CHUNK_SETTINGS)
@@ -59,11 +60,12 @@ class Session:
             weakref.finalize(session, stack.pop_all().close)
         return session
 
-    def is_current(self, folder: Path) -> bool:
-        """False after a rebuild, or if `folder` is now another store."""
+    def follow(self, folder: Path) -> bool:
+        """Update `changed_ns`. False after a rebuild, or if `folder` is now another store."""
         if not self.store.catalog.is_at(folder):
             return False
         with self.store.catalog.transaction():
+            self.changed_ns = self.store.catalog.changed_ns()
             return self.store.config_now() == self.config
 
     def with_overrides(self, overrides: Overrides) -> "Session":

@@ -216,11 +216,11 @@ class _Shared:
     def turn(self, reporter: Reporter, cancel: threading.Event | None = None) -> Iterator[Self]:
         """The store is opened anew after a rebuild, or once its folder has become another."""
         with self._scheduler.taken(reporter, cancel):
-            if not (self._session and self._session.is_current(self._folder)):
+            if not (self._session and self._session.follow(self._folder)):
                 self._drop_session()  # first, so that two models are not held for long
                 self._session = Session.open(self._folder, self._overrides, self._scheduler.warn)
-            with self._session.store.catalog.transaction():
-                changed_ns = self._session.store.catalog.changed_ns()
+                self._session.follow(self._folder)
+            changed_ns = self._session.changed_ns
             if self._warned != (changed_ns, reporter):  # they are cheap, and warn as they start
                 self._searchers.clear()
                 self._answerers.clear()

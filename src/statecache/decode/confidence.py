@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 EPSILON = 1e-6  # a probability of 1 has no log-odds
-# Such questions are too rare in a manual to fit a weight from, so the fit starts from this one.
+# Such questions are too rare in a manual to fit a weight from, so the fit shrinks towards this.
 PRIOR_WEIGHTS = {"unknown_name": -2.0}
 DEFAULT_WEIGHTS = {"sentence": 1.0, "supported": 1.0, "span": 1.0, **PRIOR_WEIGHTS}
 

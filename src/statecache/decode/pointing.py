@@ -78,7 +78,7 @@ def point(
     retrieved = " ".join(each.hit.chunk.full_text for each in selected)
     unknown = _share_missing(asked, retrieved)
     mentioned = " ".join([retrieved, *(each.hit.chunk.origin.path for each in selected)]).casefold()
-    unknown_name = any(name not in mentioned for name in names_in(question))
+    unknown_name = any(name not in mentioned for name in _names_in(question))
     candidates, checked = [], 0
     for region in found[logprobs[found] >= logprobs[found[0]] - CHECK_THRESHOLD]:
         at = regions.chunk[region]
@@ -145,7 +145,7 @@ def _words(text: str, spans: Sequence[Span], first: int, last: int) -> int:
     return len(text[spans[first][0] : spans[last][1]].split())
 
 
-def names_in(question: str) -> list[str]:
+def _names_in(question: str) -> list[str]:
     """Proper nouns, flags and identifiers, case-folded and without a plural's s."""
     names = _IDENTIFIER.findall(question)
     if re.search(r"\b[a-z]{2}", question):  # or it is in title case, or all in capitals

@@ -196,9 +196,13 @@ def read_docx(stream: BinaryIO, options: Options) -> Contents:
             _restyle_docx(part)
         text = _text_of(repacked(archive, names, parts), "docx")
         title = title_in(archive, "docProps/core.xml")
+    yield from _document(text, title, archive, "word/media/")
+
+
+def _document(text: str, title: str | None, archive: ZipFile, picture_folder: str) -> Contents:
     if text:
         yield Document(text).with_metadata(title=title)
-    elif any(name.startswith("word/media/") for name in archive.namelist()):
+    elif any(name.startswith(picture_folder) for name in archive.namelist()):
         yield Problem("it holds pictures but no text; read them with OCR")
 
 
@@ -302,10 +306,7 @@ def read_odt(stream: BinaryIO, options: Options) -> Contents:
             _restyle_odt(part)
         text = _text_of(repacked(archive, names, parts), "odt")
         title = title_in(archive, "meta.xml")
-    if text:
-        yield Document(text).with_metadata(title=title)
-    elif any(name.startswith("Pictures/") for name in archive.namelist()):
-        yield Problem("it holds pictures but no text; read them with OCR")
+    yield from _document(text, title, archive, "Pictures/")
 
 
 def _restyle_odt(part: Element) -> None:

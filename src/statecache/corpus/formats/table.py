@@ -124,10 +124,11 @@ class _Table:
                 is_header = True
             elif is_year:
                 is_header |= not any(map(_YEAR.fullmatch, (*above, *below)))
-            elif _NAME.match(name) and _are_figures(above) != _are_figures(below):
-                is_header = True
-            elif _NAME.match(name) and _are_figures(above):  # or a word in place of a figure
-                is_header |= name[0].isupper() == old_name[:1].isupper()
+            elif _NAME.match(name):
+                was_figures, is_figures = _are_figures(above), _are_figures(below)
+                # Among figures it may stand in place of one, unless it is written as a name is.
+                is_like_old = name[0].isupper() == old_name[:1].isupper()
+                is_header |= was_figures != is_figures or (was_figures and is_like_old)
         return is_header
 
 

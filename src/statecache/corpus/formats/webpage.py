@@ -190,8 +190,8 @@ class _Table:
         placed = {column: text for column, (text, _) in self._reaching.items()}
         reaching = {at: (text, rows - 1) for at, (text, rows) in self._reaching.items() if rows > 1}
         free = (column for column in count() if column not in placed)
+        is_banner = len(cells) == 1 and not any(text for text, _ in self._reaching.values())
         for text, columns, rows in cells:
-            is_banner = len(cells) == 1 and not any(text for text, _ in self._reaching.values())
             for at in range(1 if is_banner else columns):
                 placed[column := next(free)] = repeated(text) if at else text
                 if rows > 1:
