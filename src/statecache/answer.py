@@ -110,7 +110,7 @@ class Attribution(msgspec.Struct):
 
 class WeightedSource(Source):
     weight: float | None
-    attribution: Attribution | msgspec.UnsetType | None = msgspec.UNSET  # unless it is asked for
+    attribution: Attribution | msgspec.UnsetType | None = msgspec.UNSET  # only if it is asked for
 
 
 class TokenCounts(msgspec.Struct):

@@ -134,7 +134,7 @@ def _variant(task_type: type[Task], values: dict[str, Any]) -> Variant:
         task = msgspec.convert(parameters, task_type, strict=False)
     except msgspec.ValidationError as error:
         reason = str(error).replace("`", "").replace("$.", "")
-        raise UsageError(f"a parameter is wrong ({reason}): see docs/evaluation.md") from error
+        raise UsageError(f"a parameter is wrong ({reason}): see docs/reference.md") from error
 
     no_context = _NO_CONTEXT if str(values.get("k")) == "0" else {}
     settings = check_settings(values | {"k": 1} if no_context else values, "the table")

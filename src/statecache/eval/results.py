@@ -94,20 +94,20 @@ class Row(msgspec.Struct):
     unanswerable: int  # of those
     scores: dict[str, Estimate]  # the main one first; each over the examples that have it
     difference: Estimate | None  # of the main score from the first row's, example by example
-    chance: float | None
+    chance: float | None  # the main score of a guess
     recall: float | None  # of a gold chunk among those retrieved
     recall_at_5: float | None  # among the best five of them
     gold_weight: float | None  # the gold chunks' share of the relevance
-    chunks: float
+    chunks: float  # this and the next three are means over the examples
     tokens_read: float
     compose_ms: float
-    latency_ms: float
-    encoded_tokens_per_s: float | None
+    latency_ms: float  # without the encoding of missing states
+    encoded_tokens_per_s: float | None  # of that encoding
     bytes_per_state: int
     state_bytes: int  # that the states of the whole store take, or would
     index_bytes: int
     calibration: Calibration | None  # of the answers that were given
-    kinds: dict[str, OfKind] | None
+    kinds: dict[str, OfKind] | None  # the means over each `kind` of question
 
     @classmethod
     def of(cls, settings: dict[str, Any], outcomes: Sequence[Outcome], **of_store: Any) -> "Row":

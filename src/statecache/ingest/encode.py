@@ -87,7 +87,7 @@ class ChunkCounts(msgspec.Struct):
 class Encoded(msgspec.Struct):
     documents: DocumentCounts
     chunks: ChunkCounts
-    tokens: int
+    tokens: int  # that the model read in this run
     seconds: float  # of forward passes, codec and shard writes
     failed: list[Failure]
     finished: bool  # False if the time ran out

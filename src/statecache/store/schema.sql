@@ -1,6 +1,14 @@
 -- AUTOINCREMENT throughout: an id that an index file or a reader holds never means another row.
 -- Paths are BLOBs, as a file's name need not be valid text.
 
+-- makeup: the model, the embedder, the settings that the store fixes, and the precision
+-- max_state_bytes, standing_rules: the size limit, and the rules for all sources
+-- dimensions, has_prefix, calibrated_on, token_bytes: what the vectors and states were made with
+-- changed_ns, last_run, snapshot_of: the last change, the last finished `encode`, and a snapshot's
+--     origin
+-- has_old_keys, has_old_chunks, has_old_states, must_scrub: what a rebuild, a migration or a
+--     removal has left to do
+-- settled_ns, settled_chunks, verified: what lets an idle run skip its work
 CREATE TABLE facts (name TEXT PRIMARY KEY, json TEXT NOT NULL);
 
 CREATE TABLE sources (

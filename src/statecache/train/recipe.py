@@ -51,8 +51,8 @@ class Source(_Table):
     files: str | None = None  # a glob of data set files under --data
     documents: str | None = None  # or a file or folder, whose prose is read as by `encode`
     store: str | None = None  # or a store
-    # Labelled questions filled up with synthetic ones; labelled ones alone; or PICASO's task, in
-    # which a chunk's first half is the prompt and its second half the target.
+    # `questions` fills up the labelled ones with synthetic ones, and `labelled` does not.
+    # `continuation` is PICASO's task: a chunk's first half is the prompt, its second the target.
     task: Literal["questions", "labelled", "continuation"] = "questions"
     neighbours: Literal["adjacent", "retrieved"] = "adjacent"  # rows in order, or BM25's matches
     weight: Amount = 1.0  # its share of the neighbourhoods

@@ -39,7 +39,7 @@ class _Passages(_Question):
 class Doc2Dial(RetrievalTask):
     """With retrieval over all the pages."""
 
-    history: bool = True
+    history: bool = True  # without it, follow-ups are asked alone
 
     def load(self, data: Path, sampler: Sampler) -> Dataset:
         pages = [*read_rows(_dev_file(data, "doc2dial"), _Page)]
@@ -54,7 +54,7 @@ class Doc2Dial(RetrievalTask):
 class Quac(Task):
     """Given its section, as published: a dialogue need never name what it is about."""
 
-    history: bool = True
+    history: bool = True  # without it, follow-ups are asked alone
 
     may_decline = True
 
@@ -67,7 +67,7 @@ class Quac(Task):
 class Mtrag(RetrievalTask):
     """With retrieval over the passages of all the turns."""
 
-    history: bool = True
+    history: bool = True  # without it, follow-ups are asked alone
 
     may_decline = True
 

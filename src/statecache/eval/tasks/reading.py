@@ -29,7 +29,7 @@ _Article = tuple[str, list[Example]]  # a text, and the questions about it
 class HotpotQA(Task):
     """Two gold documents, then the question's own distractors, then other questions'."""
 
-    documents: Annotated[int, Meta(ge=2)] = 10
+    documents: Annotated[int, Meta(ge=2)] = 10  # for a question, with its two gold ones
 
     defaults = SOUPING | {"documents": [2, 5, 10, 32, 256]}
 
@@ -48,7 +48,7 @@ class HotpotQA(Task):
 
 
 class Quality(Task):
-    segments: Positive = 8
+    segments: Positive = 8  # the chunks that a text is cut into
 
     scoring = "choice"
     defaults = SOUPING | {"segments": [1, 4, 16, 64]}
@@ -59,7 +59,7 @@ class Quality(Task):
 
 
 class Race(Task):
-    segments: Positive = 4
+    segments: Positive = 4  # the chunks that a text is cut into
 
     scoring = "choice"
     defaults = SOUPING | {"segments": [1, 2, 4, 8]}

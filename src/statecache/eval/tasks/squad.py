@@ -90,7 +90,7 @@ class ParagraphTask(RetrievalTask):
     """Asked as a user would ask: with no hint of the paragraph."""
 
     gold_only: bool = False  # no retrieval: the one chunk that holds the answer
-    search_only: bool = False  # no states and no answer: whether that chunk is found
+    search_only: bool = False  # no states and no answer: whether the gold chunk is found
 
     def is_gold(self, example: Example, chunk: Chunk) -> bool:
         holds_answer = any(answer in chunk.text for answer in example.answers)
@@ -104,7 +104,7 @@ class ParagraphTask(RetrievalTask):
 
 
 class Squad(ParagraphTask):
-    domain: Literal["wikipedia", Shifted] = "wikipedia"
+    domain: Literal["wikipedia", Shifted] = "wikipedia"  # the others are SQuADShifts'
     casual: bool = False  # in lower case, with no question mark
 
     def load(self, data: Path, sampler: Sampler) -> Dataset:
@@ -120,7 +120,7 @@ class Squad(ParagraphTask):
 class Distractors(Task):
     """A question's gold passage among random others."""
 
-    distractors: Count = 4
+    distractors: Count = 4  # random passages beside the gold one
     place: Literal["random", "first", "middle", "last"] = "random"  # of the gold passage
     words: Positive = 80  # the most in a passage
 
@@ -160,9 +160,9 @@ class Conflict(Task):
     Either may have the true number, so a model gains nothing by knowing it.
     """
 
-    newer: Literal["last", "first"] = "last"  # its place, the older record having the other
-    distractors: Count = 0  # between the two
-    words: Positive = 80
+    newer: Literal["last", "first"] = "last"  # the newer record's place in the order
+    distractors: Count = 0  # between the two records
+    words: Positive = 80  # the most in a passage
 
     scoring = "choice"
     defaults = WEIGHTED_SOUPING

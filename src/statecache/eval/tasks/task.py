@@ -125,6 +125,7 @@ class Task(msgspec.Struct, kw_only=True):
 class RetrievalTask(Task):
     """Its chunks are retrieved. Those of any other task are its examples' pools."""
 
+    # The order in which the retrieved chunks are composed.
     order: Literal["best-last", "best-first", "shuffled"] = "best-last"
 
     def has_oracle_retrieval(self) -> bool:
@@ -135,7 +136,7 @@ class RetrievalTask(Task):
 class ChoiceTask(Task):
     """With no context. The prompt lists the options in up to `orders` orders, or not at all."""
 
-    orders: Annotated[int, Meta(ge=0, le=5040)] = 0
+    orders: Annotated[int, Meta(ge=0, le=5040)] = 0  # the most orders of a question's options
 
     scoring = "choice"
     defaults = NO_RETRIEVAL | {"compose": "none"}

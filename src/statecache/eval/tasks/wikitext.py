@@ -49,8 +49,8 @@ class Needle(Task):
     """A needle in a haystack: a synthetic fact in prose, which is cut into segments."""
 
     words: Positive = 1000  # in a haystack
-    segments: Positive = 8
-    haystacks: Positive = 200
+    segments: Positive = 8  # the chunks that a haystack is cut into
+    haystacks: Positive = 200  # each with one question
 
     defaults = SOUPING | {"segments": [1, 2, 4, 8, 16, 32]}
 

@@ -26,9 +26,9 @@ _MARKS = re.compile(r"[\u0307\u0640\u064b-\u065f\u0670]")
 
 class Xquad(ParagraphTask):
     language: Language = "en"  # of the paragraphs, and so of the answers
-    asked_in: Literal["same", Language] = "same"
+    asked_in: Literal["same", Language] = "same"  # the language of the questions
     skip: Count = 0  # ask nothing about so many paragraphs, at the start
-    paragraphs: Count = 0  # search only so many of the others, evenly spaced; 0 searches all
+    paragraphs: Count = 0  # search only so many, evenly spaced after `skip`; 0 searches all
 
     def load(self, data: Path, sampler: Sampler) -> Dataset:
         searched = translated = _read(data, self.language)
