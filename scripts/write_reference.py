@@ -1,11 +1,20 @@
-"""Write docs/reference.md from the program itself. A test fails while it is out of date."""
+"""Write docs/reference.md from the program itself. A test fails while it is out of date.
 
+A recipe's key, a task's parameter or a result's field is described by its comment in the source.
+"""
+
+import ast
+import inspect
 import io
 import json
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import redirect_stdout
+from functools import cache
+from itertools import takewhile
 from pathlib import Path
+from pkgutil import resolve_name
 
 import msgspec
 import msgspec.inspect as kinds
@@ -16,17 +25,21 @@ from statecache.cli.help import WIDTH
 from statecache.cli.options import COMMON
 from statecache.cli.terminal import wrapped
 from statecache.errors import Exit, StatecacheError
+from statecache.eval import tasks
 from statecache.eval.timing import markdown_table
 from statecache.settings import SPECS, Scope, Settings, choices_of, flag_name
+from statecache.train.recipe import ReaderRecipe, Recipe
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 ROOT = typer.main.get_command(build_app())
 FIELDS = {field.name: field for field in kinds.type_info(Settings).fields}
+UNLIMITED = 1e12  # a bound that is there only to keep infinity out
 
 OPENING = """# Reference
 
-The [commands](#commands), the [settings](#settings) and the [exit codes](#exit-codes).
-`scripts/write_reference.py` generates this page from the program."""
+The [commands](#commands), the [settings](#settings), the [exit codes](#exit-codes), the
+[fields of results](#results), the [tasks' parameters](#task-parameters) and the
+[keys of a recipe](#recipes). `scripts/write_reference.py` generates this page from the program."""
 
 SETTINGS = """## Settings
 
@@ -50,14 +63,14 @@ SCOPES = {
     Scope.STORE: (
         "Store settings",
         "The first `encode` fixes these. Another value exits 6: use a second `--store`, or `encode "
-        "--rebuild`. A chunk's tokens include its separator, and `codec_size` counts only a "
-        "state's Mamba-2 arrays.",
+        "--rebuild`. A chunk's tokens include its separator. `codec_size` is for a state's "
+        "Mamba-2 arrays, or with a reader or a transformer for all of a full chunk.",
     ),
     Scope.RUN: (
         "Run settings",
         "These steer one run. `include` and `exclude` are lists. In the environment and the file "
         "they apply only to `encode`, and a string is split at commas; elsewhere it is one glob. "
-        "`keep_states` applies to `serve`, `mcp`, `query --batch` and Python.",
+        "`keep_states` applies to `serve`, `mcp`, `chat`, `query --batch` and Python.",
     ),
     Scope.QUESTION: (
         "Question settings",
@@ -74,9 +87,39 @@ SCOPES = {
     ),
 }
 
+# The type that each command prints with --json, and the path to it in the output.
+RESULTS = {
+    "encode": ("ingest.encode:Encoded", ""),
+    "query": ("answer:Answer", ""),
+    "search": ("answer:Found", ""),
+    "choose": ("query.choose:Chosen", ""),
+    "status": ("maintain.status:Status", ""),
+    "ls": ("maintain.browse:ListedFile", "files.N."),
+    "show": ("maintain.browse:Shown", ""),
+    "gc": ("maintain.remove:Collected", ""),
+    "check": ("maintain.repair:Checked", ""),
+    "repair": ("maintain.repair:Repaired", ""),
+    "snapshot": ("maintain.snapshot:Snapshot", ""),
+    "calibrate": ("ingest.calibrate:CalibrationFile", ""),
+    "eval": ("eval.results:Evaluation", ""),
+    "doctor": ("maintain.doctor:Report", ""),
+    "models": ("maintain.models:ListedModel", "models.N."),
+}
+JSON_TYPES = {
+    kinds.BoolType: "boolean",
+    kinds.IntType: "integer",
+    kinds.FloatType: "number",
+    kinds.StrType: "string",
+    kinds.NoneType: "null",
+    kinds.ListType: "list",
+    kinds.VarTupleType: "list",
+    kinds.DictType: "object",
+    kinds.StructType: "object",
+}
+
 
 def pages() -> dict[Path, str]:
-    blocks = OPENING, *commands(), *settings(), *exit_codes()
+    blocks = OPENING, *commands(), *settings(), *exit_codes(), *results(), *parameters(), *recipes()
     return {PAGE: "\n\n".join(block.rstrip() for block in blocks) + "\n"}
 
 
@@ -87,8 +130,8 @@ def commands() -> Iterable[str]:
         ([job, ", ".join(f"[`{it}`](#{it})" for it in names)] for job, names in JOBS.items()),
     )
     yield paragraph(
-        "Every command takes these options, except that `train`, `bench` and `demo` have no "
-        "`--store`. `statecache --install-completion` sets up your shell."
+        "Every command takes these options, except that `train`, `bench`, `demo` and `models` "
+        "have no `--store`. `statecache --install-completion` sets up your shell."
     )
     yield markdown_table(
         ["option", ""],
@@ -129,31 +172,14 @@ def settings() -> Iterable[str]:
         rows = (
             [
                 f"`{name}`{'†' * (flag_name(name) not in flags)}",
-                default(name),
-                values(name),
+                literal(FIELDS[name].default),
+                listed(choices_of(name)) or values(FIELDS[name].type),
                 it.help,
             ]
             for name, it in SPECS.items()
             if it.scope is scope
         )
         yield markdown_table(["setting", "default", "values", ""], rows)
-
-
-def default(setting: str) -> str:
-    value = FIELDS[setting].default
-    is_unset = value in (None, "", (), math.inf, msgspec.NODEFAULT)
-    return "" if is_unset else f"`{json.dumps(value)}`"
-
-
-def values(setting: str) -> str:
-    if choices := choices_of(setting):
-        return ", ".join(f"`{choice}`" for choice in choices)
-    kind = FIELDS[setting].type
-    kind = kind.types[0] if isinstance(kind, kinds.UnionType) else kind
-    if not isinstance(kind, kinds.IntType | kinds.FloatType):
-        return ""
-    limits = {"≥": kind.ge, ">": kind.gt, "≤": kind.le, "<": kind.lt}
-    return ", ".join(f"{sign} {it:g}" for sign, it in limits.items() if it is not None)
 
 
 def exit_codes() -> Iterable[str]:
@@ -165,12 +191,125 @@ def exit_codes() -> Iterable[str]:
     codes = {
         status: sorted({it.code for it in errors() if it.exit_code is status}) for status in Exit
     }
-    rows = ([f"{it:d}", ", ".join(f"`{code}`" for code in codes[it]), it.meaning] for it in Exit)
+    rows = ([f"{it:d}", listed(codes[it]), it.meaning] for it in Exit)
     yield markdown_table(["exit", "`error.code`", "meaning"], rows)
 
 
 def errors(base: type[StatecacheError] = StatecacheError) -> list[type[StatecacheError]]:
     return [base, *(it for kind in base.__subclasses__() for it in errors(kind))]
+
+
+def results() -> Iterable[str]:
+    yield "## Results"
+    yield paragraph(
+        "These are the fields that `--json` prints. `N` stands for a place in a list, and `NAME` "
+        "for a key. [asking.md](asking.md#json) explains those of an answer. `rm` prints only "
+        "`documents.removed`."
+    )
+    for command, (struct, path) in RESULTS.items():
+        fields = nested_fields(resolve_name(f"statecache.{struct}"), path)
+        rows = ([f"`{name}`", json_type(field.type), comment] for name, field, comment in fields)
+        yield f"### The result of {command}"
+        yield markdown_table(["field", "type", ""], rows)
+
+
+def parameters() -> Iterable[str]:
+    yield "## Task parameters"
+    yield paragraph(
+        "`eval --set` takes these. A default that is a list gives a row for each of its values."
+    )
+    sharing = defaultdict(list)
+    for task_name, (struct, _) in tasks.TASKS.items():
+        task = resolve_name(f"{tasks.__name__}.{struct}")
+        for name, field, comment in nested_fields(task):
+            default = literal(task.defaults.get(name, field.default))
+            sharing[f"`{name}`", default, values(field.type), comment].append(task_name)
+    rows = ([name, listed(names), *rest] for (name, *rest), names in sorted(sharing.items()))
+    yield markdown_table(["parameter", "tasks", "default", "values", ""], rows)
+
+
+def recipes() -> Iterable[str]:
+    yield "## Recipes"
+    yield paragraph(
+        "The keys of a [recipe](training.md) are named here as `train --set` takes them. In the "
+        "file, `batches.chunks` is `chunks` in `[batches]`, and `sources.N.files` is `files` in "
+        "the Nth `[[sources]]`, counting from 0."
+    )
+    yield recipe_keys(Recipe)
+    yield "### A reader's recipe"
+    yield recipe_keys(ReaderRecipe)
+
+
+def recipe_keys(recipe: type) -> str:
+    rows = (
+        [f"`{name}`", "required" if it.required else literal(it.default), values(it.type), comment]
+        for name, it, comment in nested_fields(recipe)
+    )
+    return markdown_table(["key", "default", "values", ""], rows)
+
+
+def nested_fields(struct: type, path: str = "") -> Iterable[tuple[str, kinds.Field, str]]:
+    """Each with its path and its comment. Those that have fields of their own come last."""
+    fields = kinds.type_info(struct).fields
+    for field in sorted(fields, key=lambda it: isinstance(element(it.type)[0], kinds.StructType)):
+        name, (kind, step) = path + field.encode_name, element(field.type)
+        yield name, field, comments(struct)[field.name]
+        if isinstance(kind, kinds.StructType):
+            yield from nested_fields(kind.cls, f"{name}{step}.")
+
+
+def element(kind: kinds.Type) -> tuple[kinds.Type, str]:
+    """What an optional value, a list or a dict holds, and the step that this adds to a path."""
+    match kind:
+        case kinds.UnionType():
+            return element(kind.types[0])
+        case kinds.ListType() | kinds.VarTupleType():
+            return kind.item_type, ".N"
+        case kinds.DictType():
+            return kind.value_type, ".NAME"
+    return kind, ""
+
+
+@cache
+def comments(struct: type) -> dict[str, str]:
+    """Of each field: the comment after it, or else the one on the lines above it."""
+    if struct is msgspec.Struct:
+        return {}
+    source, found = inspect.getsource(struct), dict(comments(struct.__base__))
+    lines = [line.strip() for line in source.splitlines()]
+    for node in ast.parse(source).body[0].body:
+        if isinstance(node, ast.AnnAssign):
+            above = [*takewhile(lambda it: it.startswith("#"), reversed(lines[: node.lineno - 1]))]
+            after = lines[node.end_lineno - 1].partition("  # ")[2]
+            found[node.target.id] = after or " ".join(it.lstrip("# ") for it in reversed(above))
+    return found
+
+
+def literal(default: object) -> str:
+    is_unset = default in (None, "", (), math.inf, msgspec.NODEFAULT)
+    return "" if is_unset else f"`{json.dumps(default)}`"
+
+
+def values(kind: kinds.Type) -> str:
+    kind, step = element(kind)
+    if step == ".N":
+        return f"a list: {each}" if (each := values(kind)) else "a list"
+    if isinstance(kind, kinds.LiteralType):
+        return listed(kind.values)
+    if not isinstance(kind, kinds.IntType | kinds.FloatType):
+        return ""
+    limits = {"≥": kind.ge, ">": kind.gt, "≤": kind.le, "<": kind.lt}
+    return ", ".join(f"{sign} {it:g}" for sign, it in limits.items() if it not in (None, UNLIMITED))
+
+
+def json_type(kind: kinds.Type) -> str:
+    if isinstance(kind, kinds.UnionType):
+        return " or ".join(map(json_type, kind.types))
+    return listed(kind.values) if isinstance(kind, kinds.LiteralType) else JSON_TYPES[type(kind)]
+
+
+def listed(names: Iterable[object]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
 
 
 def paragraph(text: str) -> str:

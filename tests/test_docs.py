@@ -169,5 +169,13 @@ def test_links_and_their_anchors_resolve(page):
     assert broken == []
 
 
+def test_the_reference_describes_every_key_of_a_recipe():
+    """A key's description is its comment in train/recipe.py."""
+    recipes = REFERENCE.read_text().partition("\n## Recipes\n")[2]
+    described = dict(re.findall(r"^\| `(\S+)` .*\| (.*) \|$", recipes, re.M))
+    assert {"objective", "sources.N.task", "conversion.kv_heads"} <= described.keys()
+    assert [key for key, description in described.items() if not description] == []
+
+
 def test_the_manual_stays_short():
     assert sum(len(page.read_text().split()) for page in PAGES) <= MAX_WORDS
