@@ -5,7 +5,7 @@ from statistics import fmean
 
 import numpy as np
 import pytest
-from support import REPOSITORY, json_lines, log_softmax, write_files
+from support import REPOSITORY, json_lines, log_softmax, write_files, write_tiny_reader
 
 from statecache.engine.chunk_encoder import ChunkEncoder
 from statecache.errors import ModelError, UsageError
@@ -156,6 +156,22 @@ def test_the_gold_weight_is_its_share_of_the_relevance(evaluate):
     assert (concat.gold_weight, concat.recall, concat.chunks) == (None, None, 4)
 
 
+def test_hotpotqa_can_keep_only_the_documents_that_search_ranks_first(evaluate):
+    rows, _ = evaluate("hotpotqa", limit=3, documents=40, keep=[0, 10], max_tokens=1)
+    assert [row.chunks for row in rows] == [40, 10]
+    assert [row.gold_weight for row in rows] == pytest.approx([5, 20])
+
+
+def test_from_states_alone_a_model_with_none_learns_nothing(evaluate, tiny_llama, tmp_path):
+    def losses(d_state):
+        model = write_tiny_reader(tmp_path / str(d_state), tiny_llama, d_state=d_state)
+        table = {"model": str(model), "prefix": "<s>Notes:", "compose": "picaso-r", "k": [0, 2]}
+        rows, _ = evaluate("wikitext", limit=2, states_only=True, **table)
+        return {row.scores["log_perplexity"].mean for row in rows}
+
+    assert (len(losses(0)), len(losses(4))) == (1, 2)
+
+
 def test_a_row_is_compared_with_the_first_example_by_example(evaluate):
     (first, second), outcomes = evaluate("wikitext", compose="soup", k="0,2")
     without, given = ([outcome.main_score for outcome in row] for row in outcomes)
@@ -227,6 +243,7 @@ def test_a_plan_runs_at_toy_size(evaluate, tiny_llama, plan):
     needs_attention = plan.stem.startswith(("set-llm", "smollm2"))
     smaller |= {"model": str(tiny_llama)} if needs_attention else {}
     rows, _ = evaluate(plan, limit=1, max_tokens=2, **smaller)
-    assert {row.settings["compose"] for row in rows} == {v.settings["compose"] for v in variants}
-    has_figures = needs_attention or plan.stem.startswith(("builtin-", "xquad-"))
+    methods = {variant.settings.get("compose", "picaso-r") for variant in variants}
+    assert {row.settings["compose"] for row in rows} == methods
+    has_figures = needs_attention or plan.stem.startswith(("builtin-", "reader-", "xquad-"))
     assert has_figures or "never run at full size" in plan.read_text()

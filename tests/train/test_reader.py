@@ -91,8 +91,8 @@ def data(tmp_path_factory):
     )
 
 
-def task_for(data, model):
-    recipe = read_recipe(data / "r.toml", {"model": str(model)})
+def task_for(data, model, overrides=None):
+    recipe = read_recipe(data / "r.toml", {"model": str(model), **(overrides or {})})
     return ReaderTask(recipe, find_model(str(model)), TrainingArguments(data))
 
 
@@ -133,20 +133,26 @@ def test_a_model_with_recurrent_layers_is_not_converted(cli, data):
 
 @needs_kernels
 @pytest.mark.parametrize(
-    ("name", "changes"),
-    [("llama", {}), ("qwen2", {}), ("qwen3", {}), ("granite", {"layer_types": ["attention"] * 3})],
+    ("name", "changes", "compose"),
+    [
+        ("llama", {}, "picaso-r"),
+        ("llama", {}, "concat"),
+        ("qwen2", {}, "picaso-r"),
+        ("qwen3", {}, "soup"),
+        ("granite", {"layer_types": ["attention"] * 3}, "picaso-r"),
+    ],
 )
-def test_the_trainer_computes_what_query_does(tmp_path, data, name, changes):
+def test_the_trainer_computes_what_query_does(tmp_path, data, name, changes, compose):
     base = write_model(tmp_path / "base", family(name, **changes))
     model = write_tiny_reader(tmp_path / "reader", base, form="passage")
-    task = task_for(data, model)
+    task = task_for(data, model, {"settings.compose": compose, "settings.precision": "fp32"})
     examples = task.validation_batches[0].examples[:3]  # each has its evidence in one sentence
     with torch.no_grad():
-        losses = task.objective(Batch(examples, 2, 1, 0)).pointer
+        losses = task.objective(Batch(examples, 2, 1, 0)).reported
         residual, served = torch.randn(2, 32), LanguageModel.load(task.model.base.weights, "cpu")
         torch.testing.assert_close(task.model.network.logits(residual), served.logits(residual))
 
-    overrides = Overrides({"k": 3, "precision": "fp32"})
+    overrides = Overrides({"k": 3, "precision": "fp32", "compose": compose})
     with (
         Store.reading(examples[0].corpus.store, print) as store,
         pytest.MonkeyPatch.context() as it,
@@ -180,6 +186,67 @@ def test_yes_or_no_and_dialogue_data_sets_get_their_evidence(tmp_path, tiny_llam
     [corpus] = load_corpora(source, tmp_path, model, settings, SILENT)
     found = [(it.row.form, it.evidence, len(it.row.history)) for it in corpus.questions]
     assert found == [("yes-no", [(0, 1)], 0), ("passage", [(0, 1)], 1)]
+
+
+def test_a_question_on_several_paragraphs_points_at_the_one_with_its_answer(tmp_path, tiny_llama):
+    texts = {"Iona lies off Mull.": True, "Ayr is far.": False, "Wick is cold.": False}
+    texts["Mull is large. Its boat leaves at dawn."] = True
+    paragraphs = [{"text": text, "gold": is_gold} for text, is_gold in texts.items()]
+    row = {"question": "When is Iona's boat?", "answers": ["dawn"], "paragraphs": paragraphs}
+    write_files(tmp_path, {"rows.jsonl": json_lines(row)})
+    model = find_model(str(write_tiny_reader(tmp_path / "m", tiny_llama)))
+    source = ReaderSource(files="rows.jsonl", distractors=1)
+    settings = Overrides({"embedder": "none"}).resolve(model.settings)
+    [corpus] = load_corpora(source, tmp_path, model, settings, SILENT)
+    assert [chunk.text[:4] for chunk in corpus.chunks] == ["Iona", "Mull", "Ayr "]
+    assert [question.evidence for question in corpus.questions] == [[(1, 1)]]
+
+
+@pytest.mark.parametrize("trains_memory", [False, True], ids=["bp2c", "bptc"])
+def test_picasos_task_lowers_the_loss_and_only_bptc_changes_the_states(
+    cli, tiny_llama, trains_memory
+):
+    text = "\n".join(
+        f"Ship {n} left the bay at dawn with tea , and ship {n} came home at dusk with salt"
+        for n in range(6)
+    )
+    files = {"wikipedia.jsonl": json_lines({"text": text}), "wiki.test.raw": text}
+    reader = write_tiny_reader(write_files(cli.folder, files) / "reader", tiny_llama)
+    recipe = REPOSITORY / "configs/reader/picaso.toml"
+    changes = {"trains_memory": str(trains_memory).lower(), "steps": 6, "pool_sizes": [2]}
+    changes |= {"sources.0.files": '"wikipedia.jsonl"', "settings.embedder": '"none"'}
+    changes |= {"settings.retriever": '"bm25"', "optimiser.matrix_rate": 0.02}
+    options = [word for key, value in changes.items() for word in ("--set", f"{key}={value}")]
+    cli("train", recipe, "--model", reader, "-o", "tuned", "--threads", "1", *options)
+
+    tuned = cli.folder / "tuned"
+    assert (find_model(str(tuned)).digest != find_model(str(reader)).digest) == trains_memory
+    table = ["--data", "wiki.test.raw", "--embedder", "none", "--retriever", "bm25", "-k", "2"]
+    table += ["--compose", "picaso-r", "--set", "prefix=<s>Notes:"]
+    rows = cli.json("eval", "wikitext", *table, "--model", f"{reader},{tuned}")["rows"]
+    assert rows[1]["difference"]["high"] < 0
+
+
+def test_a_passage_is_not_continued_from_its_own_halves(tmp_path, tiny_llama):
+    lines = [f"ship {n} " * 4 + f"boat {n} ship " * 3 for n in range(3)]
+    write_files(tmp_path, {"rows.jsonl": json_lines({"text": "\n".join(lines)})})
+    model = find_model(str(write_tiny_reader(tmp_path / "m", tiny_llama)))
+    source = ReaderSource(files="rows.jsonl", form="continuation")
+    settings = Overrides({"embedder": "none"}).resolve(model.settings)
+    [corpus] = load_corpora(source, tmp_path, model, settings, SILENT)
+    found = [{chunk // 2 for chunk, _ in question.hits} for question in corpus.questions]
+    assert found == [{1, 2}, {0, 2}, {0, 1}]
+
+
+@pytest.mark.parametrize(("kv_heads", "d_state"), [(2, 0), (4, 4)], ids=["no states", "all heads"])
+def test_the_ablations_are_readers_too(cli, data, tiny_llama, kv_heads, d_state):
+    options = ["--set", f"conversion.kv_heads={kv_heads}", "--set", f"conversion.d_state={d_state}"]
+    options += ["--data", data, "--threads", "1", "--set", "steps=2"]
+    cli("train", data / "r.toml", *options, "--model", tiny_llama, "-o", "out")
+    hybrid = find_model(str(cli.folder / "out")).config.hybrid
+    assert (len(hybrid.kv_heads), hybrid.state_heads) == (kv_heads, ())
+    cli("encode", data / "manuals/south/docs", "--model", "out", "--embedder", "none")
+    assert cli.json("query", "Dogs at Ayr?", "--min-confidence", "0")["answer"]
 
 
 def test_held_out_manuals_are_in_no_batch(tmp_path, data, tiny_llama):

@@ -6,6 +6,7 @@ the prefix and itself, so their keys and values are simply joined.
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from statecache.arrays import Floats, Tokens
 from statecache.codec.packing import segment_in
-from statecache.model.state import KVCache, Packed
+from statecache.model.state import KVCache, KVSegment, Packed
 from statecache.settings import Mask, Positions
 
 Prompt = Sequence[Sequence[Tokens]]  # sets, one after another. Ordinary text is a set of one
@@ -76,6 +77,19 @@ def join(prefix: KVCache, chunks: Sequence[Packed], relevance: Floats) -> KVCach
     segments = (segment_in(chunk, math.log(share)) for chunk, share in present)
     length = joined_length([segment_in(chunk).tokens for chunk in chunks], relevance)
     return KVCache((*prefix.runs, *segments), prefix.position + length)
+
+
+def weigh_latest(cache: KVCache, lengths: Sequence[int], strength: Sequence[float]) -> KVCache:
+    """The chunks of its latest read draw attention as if they had been joined."""
+    *earlier, latest = cache.runs
+    bounds = pairwise(np.cumsum([0, *lengths]))
+    segments = (
+        KVSegment(
+            {name: it[..., start:end, :] for name, it in latest.parts.items()}, math.log(share)
+        )
+        for (start, end), share in zip(bounds, strength, strict=True)
+    )
+    return KVCache((*earlier, *segments), cache.position)
 
 
 def joined_length(lengths: Sequence[int], relevance: Floats) -> int:

@@ -11,6 +11,7 @@ import numpy as np
 
 from statecache.answer import Turn
 from statecache.arrays import Tokens
+from statecache.compose.mixing import Composed
 from statecache.decode.answer_generator import NOT_FINITE
 from statecache.engine.chunk_encoder import ChunkEncoder
 from statecache.engine.interface import EncodedChunk, Stream
@@ -19,6 +20,7 @@ from statecache.eval.metrics import contains, exact_match, f1, order_scores
 from statecache.eval.plan import Variant
 from statecache.eval.results import Outcome
 from statecache.eval.tasks.task import ChoiceTask, Example, RetrievalTask
+from statecache.model.state import State
 from statecache.progress import SILENT
 from statecache.query.choose import Chooser, SetPrompts, likeliest
 from statecache.query.context import Context, attribute_answer
@@ -60,6 +62,11 @@ class _TimedContext(Context):
         if not self.compose_ms and only != []:
             self.compose_ms = 1000 * (time.perf_counter() - started)
         return opened
+
+
+class _StatesOnlyContext(_TimedContext):
+    def _compose(self, composed: Sequence[int]) -> State | Composed:
+        return super()._compose(composed)._replace(attended=self._prefix.attended)
 
 
 class Evaluator:
@@ -133,8 +140,8 @@ class Evaluator:
             if not (pool := self._text_ids(example.pool)):
                 return []
             hits = selector.searcher.hits(question, len(pool), among=[*pool.values()])
-            by_digest = {hit.chunk.text_digest: hit for hit in hits}
-            return selector.weigh(question, [by_digest[digest] for digest in pool], misses)
+            kept = {hit.chunk.text_digest: hit for hit in hits[: task.most_chunks()]}
+            return selector.weigh(question, [kept[it] for it in pool if it in kept], misses)
         if not self._has_context:
             return []
         if task.has_oracle_retrieval():
@@ -189,7 +196,8 @@ class Evaluator:
     def _score_likelihoods(self, example: Example, outcome: Outcome) -> list[Selected]:
         """As `_generate`, for the tasks that generate nothing."""
         selected = self._select(example, Thread(example.question), misses := Misses())
-        context = _TimedContext(self._encoder, self._states, selected, misses)
+        context_type = _StatesOnlyContext if self._task.has_states_only() else _TimedContext
+        context = context_type(self._encoder, self._states, selected, misses)
         prompt = self._prompt(example.question)
         answer = self._encoder.prompts.answer(example.answers[0])
         outcome.tokens_read = len(prompt)

@@ -10,9 +10,10 @@ from statecache.arrays import Tokens, log_softmax
 from statecache.codec.packing import unpacked
 from statecache.compose.methods import method_named
 from statecache.compose.mixing import Composed, add_up, compose, normalise_states
+from statecache.compose.sets import weigh_latest
 from statecache.engine.chunk_encoder import ChunkEncoder
 from statecache.engine.interface import Stream
-from statecache.model.state import State, require_room, zero_state
+from statecache.model.state import KVCache, State, require_room, zero_state
 from statecache.query.memory import is_turn
 from statecache.query.states import Misses, StateLoader
 from statecache.retrieve.hybrid import Selected
@@ -69,10 +70,12 @@ class Context:
 
     def open(self, only: Sequence[int] | None = None) -> tuple[Stream, list[int]]:
         """A stream, and the tokens to feed it before the question. `only` names some chunks."""
-        start, as_text = self._start(range(len(self._selected)) if only is None else only)
+        only = range(len(self._selected)) if only is None else only
+        start, as_text = self._start(only)
         engine = self._encoder.engine
         if as_text and self._encoder.model.reader:  # its adapter is for questions and answers alone
             [start], as_text = engine.read([as_text], [add_up(start)]), []
+            start = start._replace(attended=self._weighted(start.attended, only))
         return engine.stream(start), as_text
 
     def state(self) -> State:
@@ -95,6 +98,13 @@ class Context:
         if self._method == "piconcat-r" and as_text:
             return self._mean_over_rotations(as_text), []
         return self._compose(composed), list(chain(*as_text))
+
+    def _weighted(self, attended: KVCache, only: Sequence[int]) -> KVCache:
+        """A reader is trained to lean on relevance, so the chunks that it reads keep theirs."""
+        read = [at for at in only if at >= len(self._states)]
+        best = max(self._selected[at].relevance for at in only)
+        strength = [self._selected[at].relevance / best for at in read]
+        return weigh_latest(attended, [*map(len, self.chunk_tokens(read))], strength)
 
     def _compose(self, composed: Sequence[int]) -> State | Composed:
         prefix = self._prefix if self._encoder.prompts.prefix else None

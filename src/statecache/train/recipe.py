@@ -207,8 +207,10 @@ class ReaderSource(_Table):
 
     manuals: str | None = None  # folders, each with docs/ and questions.jsonl
     files: str | None = None  # of a public data set
-    form: Literal["span", "passage"] = "span"  # of the answers in `files`, unless yes or no
-    limit: Positive | None = None  # of the manuals, or of the documents in `files`
+    # Of the answers in `files`, unless yes or no. continuation is PICASO's task, on their prose.
+    form: Literal["span", "passage", "continuation"] = "span"
+    limit: Positive | None = None  # of the manuals, or of the rows or passages in `files`
+    distractors: Count = 0  # how many of a row's paragraphs that are not gold are searched too
     weight: Amount = 1.0  # its share of the steps
     questions: Positive = 8  # in a batch
     quotations: Count = 2  # for each question: its evidence, and then wrong sentences to check
@@ -240,6 +242,9 @@ class ReaderRecipe(_Table):
     sources: Annotated[list[ReaderSource], Meta(min_length=1)]  # the training data
     held_out: tuple[str, ...] = ()  # names of manuals, for validation and calibration
     conversion: Conversion | None = None  # needed unless `model` is a reader already
+    # BPTC: gradients go through the composition into how states are written. Stores must then be
+    # encoded again, and another stage is needed to calibrate.
+    trains_memory: bool = False
     pool_sizes: PoolSizes = (3, 5, 8)  # chunks composed for a question; one is drawn per step
     without_gold: Share = 0.1  # share of questions that lose the chunks with their evidence
     accumulate: Positive = 2  # batches in a step

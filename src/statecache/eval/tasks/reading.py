@@ -3,6 +3,7 @@
 HotpotQA (Yang et al., 2018), QuALITY (Pang et al., 2022) and RACE (Lai et al., 2017).
 """
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from string import ascii_uppercase
@@ -14,6 +15,7 @@ from statecache.eval.records import Fields, Text, find, read_records
 from statecache.eval.tasks.task import (
     SOUPING,
     ChoiceRow,
+    Count,
     Dataset,
     Example,
     Positive,
@@ -30,6 +32,7 @@ class HotpotQA(Task):
     """Two gold documents, then the question's own distractors, then other questions'."""
 
     documents: Annotated[int, Meta(ge=2)] = 10  # for a question, with its two gold ones
+    keep: Count = 0  # only so many of them, the best by search; 0 keeps all
 
     defaults = SOUPING | {"documents": [2, 5, 10, 32, 256]}
 
@@ -45,6 +48,13 @@ class HotpotQA(Task):
             return example._replace(pool=sampler.shuffled(pool))
 
         return Dataset([*map(pooled, sampler.limited(examples))], corpus)
+
+    def most_chunks(self) -> int | None:
+        return self.keep or None
+
+    def normalised(self, answer: str) -> str:
+        """A reader follows a yes or a no with its evidence."""
+        return re.sub(r"^(Yes|No)\. .*", r"\1", answer, flags=re.DOTALL)
 
 
 class Quality(Task):

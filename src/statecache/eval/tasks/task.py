@@ -121,6 +121,13 @@ class Task(msgspec.Struct, kw_only=True):
     def is_search_only(self) -> bool:
         return False
 
+    def has_states_only(self) -> bool:
+        return False
+
+    def most_chunks(self) -> int | None:
+        """Of a pool. Search chooses which."""
+        return None
+
 
 class RetrievalTask(Task):
     """Its chunks are retrieved. Those of any other task are its examples' pools."""

@@ -1,5 +1,6 @@
 """Tasks on WikiText-2 (Merity et al., 2016)."""
 
+from collections.abc import Iterable, Iterator
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -35,14 +36,19 @@ class WikiText(RetrievalTask):
     Its first half is the query, among the halves of all other passages.
     """
 
+    states_only: bool = False  # leave out a hybrid model's keys and values
+
     scoring = "perplexity"
     defaults = PICASO | NO_TEMPLATE
     defaults |= {"compose": ["concat", "picaso-r", "caso", "soup"], "k": list(range(11))}
 
     def load(self, data: Path, sampler: Sampler) -> Dataset:
-        pairs = [segments(passage.split(), 2) for passage in read_passages(data)]
+        pairs = [*map(halves, read_passages(data))]
         examples = (Example(first, [second], excluded=[first, second]) for first, second in pairs)
         return Dataset(sampler.limited(examples), [half for pair in pairs for half in pair])
+
+    def has_states_only(self) -> bool:
+        return self.states_only
 
 
 class Needle(Task):
@@ -75,7 +81,15 @@ def read_passages(data: Path) -> list[str]:
     lines = read_lines(path)
     if ".jsonl" in path.suffixes:
         lines = (line for row in read_rows(path, _Article) for line in row.text.split("\n"))
-    prose = (line.strip() for line in lines if not line.lstrip().startswith("= "))
-    if passages := [line for line in prose if len(line.split()) >= MIN_WORDS]:
+    if passages := [*passages_in(lines)]:
         return passages
     raise InputError(f"{path} has no line of {MIN_WORDS} words or more: check --data")
+
+
+def passages_in(lines: Iterable[str]) -> Iterator[str]:
+    prose = (line.strip() for line in lines if not line.lstrip().startswith("= "))
+    return (line for line in prose if len(line.split()) >= MIN_WORDS)
+
+
+def halves(passage: str) -> list[str]:
+    return segments(passage.split(), 2)

@@ -4,19 +4,15 @@ Stores and hits are kept in the user's cache, as every stage needs them again.
 """
 
 import json
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
 import torch
 from torch import Tensor
 
-from statecache.answer import Turn
 from statecache.cache import cache_folder, cached_bytes
 from statecache.codec.auto import Profiles
 from statecache.codec.kv import KVCodec
@@ -24,8 +20,8 @@ from statecache.codec.packing import KV_PARTS, unpack_part
 from statecache.decode.sentences import Sentences, sentences_of
 from statecache.engine.plan import torch_device
 from statecache.errors import InputError
-from statecache.eval.records import Fields, Text, read_records, read_rows
-from statecache.files import digest, write_files
+from statecache.eval.records import read_rows
+from statecache.files import digest
 from statecache.ingest.encode import encode
 from statecache.model.folder import Model
 from statecache.model.state import Packed
@@ -40,33 +36,13 @@ from statecache.store.chunks import Chunk
 from statecache.store.shards import PREFIX_KEY
 from statecache.store.store import Store
 from statecache.train.data.sources import matching_files
+from statecache.train.reader.labelled import Labelled, read_data_set, without_spaces
 from statecache.train.recipe import ReaderSource
 
 HITS = 16
-YES_NO = ("yes", "no")
 STORE_SETTINGS = ("chunk_tokens", "prefix", "separator", "embedder")
 
 Place = tuple[int, int]  # the number of a chunk, and of a sentence in it
-
-
-class Passage(msgspec.Struct):
-    file: str  # in a data set, the line of the document
-    text: str
-    start: int | None = None  # counting no white space
-
-
-class Labelled(msgspec.Struct):
-    """A row of a manual's questions.jsonl. It has no passages if nothing answers it."""
-
-    question: Text
-    passages: list[Passage]
-    answer: str | None = None  # a short span, yes or no; else the passages are the answer
-    must: list[list[str]] = []
-    history: list[Turn] = []
-
-    @property
-    def form(self) -> str:
-        return "yes-no" if self.answer in YES_NO else "span" if self.answer else "passage"
 
 
 class Question(NamedTuple):
@@ -97,7 +73,7 @@ def load_corpora(
             rows = [*read_rows(path / "questions.jsonl", Labelled)]
             documents = path / "docs"
         else:
-            documents, rows = _write_documents(path, source)
+            documents, rows = read_data_set(path, source)
         corpora.append(_search(path.name, documents, rows, model, settings, codec, reporter))
     return corpora
 
@@ -145,12 +121,18 @@ def _search(
         by_document[document].append(numbers[chunk.text_digest])
     layouts = {key: _Document(own, chunks, sentences) for key, own in by_document.items()}
     questions = (
-        _locate_evidence(row, layouts, hits) for row, hits in zip(rows, all_hits, strict=True)
+        _locate_evidence(row, layouts, [it for it in hits if not _is_own(row, chunks[it[0]])])
+        for row, hits in zip(rows, all_hits, strict=True)
     )
     usable = [it for it in questions if it and it.hits]
     if lost := len(rows) - len(usable):
         reporter.warn(f"{name}: left out {counted(lost, 'question')} with no hits or lost evidence")
     return Corpus(name, folder, chunks, sentences, stored, usable)
+
+
+def _is_own(row: Labelled, chunk: Chunk) -> bool:
+    """A passage is continued from other passages alone."""
+    return bool(row.continuation) and chunk.text in f"{row.question} {row.continuation}"
 
 
 class _Document:
@@ -160,7 +142,7 @@ class _Document:
         self, numbers: Sequence[int], chunks: Sequence[Chunk], sentences: Sequence[Sentences]
     ) -> None:
         self._sentences = sentences
-        self.text = "".join(_without_spaces(chunks[number].text) for number in numbers)
+        self.text = "".join(without_spaces(chunks[number].text) for number in numbers)
         places = [
             (number, at)
             for number in numbers
@@ -197,10 +179,10 @@ def _locate_evidence(
     evidence: list[Place] = []
     key: list[int] = []
     phrase = (
-        "" if row.form == "yes-no" else _without_spaces(row.answer or next(iter(row.must), [""])[0])
+        "" if row.form == "yes-no" else without_spaces(row.answer or next(iter(row.must), [""])[0])
     )
     for passage in row.passages:
-        document, text = documents.get(passage.file), _without_spaces(passage.text)
+        document, text = documents.get(passage.file), without_spaces(passage.text)
         start = document.text.find(text, passage.start or 0) if document else -1
         if not document or start < 0 or not (own := document.sentences(start, start + len(text))):
             return None
@@ -214,73 +196,10 @@ def _locate_evidence(
     return Question(row, [*dict.fromkeys(evidence)], key, hits)
 
 
-def _without_spaces(text: str) -> str:
-    return "".join(text.split())
-
-
-class _Question(msgspec.Struct):
-    question: str = ""
-    answers: list[str] = []
-    answer_start: int | None = None
-    history: list[Turn] = []
-
-
-class _Paragraph(msgspec.Struct):
-    text: str
-    title: str = ""
-
-
-class _Row(_Question):
-    """Questions on a context, as in SQuAD, or one question with its paragraph, as in BoolQ."""
-
-    title: str = ""
-    context: str = ""
-    qas: list[_Question] = []
-    paragraphs: list[_Paragraph] = []
-
-
-def _write_documents(path: Path, source: ReaderSource) -> tuple[Path, list[Labelled]]:
-    lines, rows = [], list[Labelled]()
-    for line, row in enumerate(islice(read_records(path, _parse), source.limit), 1):
-        title, text = row.title.replace("_", " "), row.context
-        lines.append(json.dumps({"title": title, "text": text}) + "\n")
-        labelled = (_label(asked, text, str(line), source.form) for asked in row.qas)
-        rows += filter(None, labelled)
-    folder = cache_folder() / "training" / digest(lines)
-    if not (documents := folder / "documents.jsonl").exists():
-        write_files(folder, {documents.name: "".join(lines).encode()})
-    return documents, rows
-
-
-def _parse(fields: Fields) -> _Row:
-    row = msgspec.convert(fields, _Row)
-    if row.paragraphs:
-        row.title, row.context, row.qas = row.paragraphs[0].title, row.paragraphs[0].text, [row]
-    if not row.context.strip():
-        raise ValueError("it has no context or paragraphs")
-    return row
-
-
-def _label(asked: _Question, text: str, line: str, form: str) -> Labelled | None:
-    """None for what is not worth learning, such as a turn of a dialogue that asks nothing."""
-    question, history = asked.question.strip(), asked.history[-1:]
-    if not question or (history and not question.endswith("?")):
-        return None
-    if not asked.answers:
-        return Labelled(question, [], history=history)
-    if (answer := asked.answers[0]) in YES_NO and asked.answer_start is None:
-        words = {*re.findall(r"\w+", question.lower())}  # no evidence is given, so it is guessed
-        sentences = re.split(r"(?<=[.!?]) (?=[A-Z])", text)
-        best = max(sentences, key=lambda it: len(words & {*re.findall(r"\w+", it.lower())}))
-        return Labelled(question, [Passage(line, best)], answer, history=history)
-    evidence = Passage(line, answer, len(_without_spaces(text[: asked.answer_start or 0])))
-    return Labelled(question, [evidence], answer if form == "span" else None, history=history)
-
-
 class StoredStates:
     """What a store keeps of each chunk, as tensors.
 
-    Heads are numbered through all the layers. Before a conversion, all keep keys and values.
+    In a store of the base model, all heads keep keys and values.
     """
 
     def __init__(
@@ -290,12 +209,12 @@ class StoredStates:
         keys, self._device = [chunk.state_key for chunk in chunks], device
         with store.transaction():
             stored = {it.key: it.arrays for it in store.shards.map({*keys, PREFIX_KEY})}
-        self.prefix = _stacked(stored[PREFIX_KEY]).to(device)  # (2, all heads, tokens, head_dim)
+        self.prefix = stacked(stored[PREFIX_KEY]).to(device)  # which all heads keep
         self.packed = [codec.decode(codec.encode(stored[k])) if codec else stored[k] for k in keys]
 
     def keys_and_values(self, chunk: int) -> Tensor:
         """(2, kv heads, tokens, head_dim)"""
-        ints, scales = (_stacked(self.packed[chunk], it).to(self._device) for it in ("", "_scale"))
+        ints, scales = (stacked(self.packed[chunk], it).to(self._device) for it in ("", "_scale"))
         return ints * scales
 
     def state(self, chunk: int) -> tuple[Tensor, ...]:
@@ -304,5 +223,6 @@ class StoredStates:
         return tuple(torch.from_numpy(part).to(self._device) for part in parts)
 
 
-def _stacked(packed: Packed, suffix: str = "") -> Tensor:
+def stacked(packed: Packed, suffix: str = "") -> Tensor:
+    """Keys and values, (2, heads through all the layers, tokens, head_dim)."""
     return torch.from_numpy(np.stack([packed[part + suffix] for part in KV_PARTS])).flatten(1, 2)

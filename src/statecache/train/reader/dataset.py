@@ -9,6 +9,7 @@ from torch.utils.data import Dataset
 
 from statecache.answer import Turn
 from statecache.compose.relevance import from_logits
+from statecache.decode.sentences import Sentences
 from statecache.model.tokenizer import Prompts
 from statecache.settings import Settings
 from statecache.train.reader.corpus import Corpus, Place, Question
@@ -33,6 +34,10 @@ class Example(NamedTuple):
     chunks: list[int]  # in composition order, the most relevant last
     relevance: np.ndarray
     evidence: list[Place]  # as much of the question's as they hold
+
+    @property
+    def sentences(self) -> list[Sentences]:
+        return [self.corpus.sentences[chunk] for chunk in self.chunks]
 
 
 class Batch(NamedTuple):
@@ -120,6 +125,8 @@ class ReaderDataset(Dataset[Batch]):
         gamma = self._settings.gamma * rng.lognormal(0, GAMMA_SPREAD)
 
         text = question.row.question
+        if question.row.continuation:
+            return self._example(sample, [], text, hits, gamma)
         if source.files and rng.random() < CASUAL_SHARE:
             text = text.lower().rstrip("? ") or text
         history = question.row.history
@@ -144,5 +151,7 @@ class ReaderDataset(Dataset[Batch]):
         chunks, scores = zip(*reversed(hits), strict=True)
         evidence = [place for place in sample[1].evidence if place[0] in chunks]
         earlier, relevance = self._turns(history), from_logits(gamma * np.array(scores))
-        prompt = earlier + self._prompts.question(text)
+        prompts = self._prompts
+        encode = prompts.tokenizer.encode if sample[1].row.continuation else prompts.question
+        prompt = earlier + encode(text)
         return Example(*sample, prompt, len(earlier), [*chunks], relevance, evidence)

@@ -26,18 +26,20 @@ GATE_START, GATE_SCALE = 2.5, 50.0
 
 
 class TrainableReader(Trainable):
-    """Of a reader, all but its memory is trained. Of a transformer, the heads are chosen too."""
+    """Of a reader, as a rule all but its memory is trained. Of a transformer, the heads too."""
 
-    def __init__(self, base: Model, network: Network, conversion: Conversion | None) -> None:
+    def __init__(
+        self, base: Model, network: Network, conversion: Conversion | None, trains_memory: bool
+    ) -> None:
         self.base, self.network, self._conversion = base, network, conversion
+        self.trains_memory = trains_memory
         self.parameters: dict[str, nn.Parameter] = {}
         self.weight_bytes = sum(matrix.nbytes for matrix in network.matrices.values())
         self._group = network.layer.heads // network.layer.kv_heads
         self._all_heads = range(network.config.layers * network.layer.kv_heads)
         if reader := base.reader:
             for name in reader.names():
-                tensor = torch.tensor(reader[name], device=network.device)
-                self.parameters[name] = nn.Parameter(tensor, not name.startswith("memory."))
+                self.parameters[name] = self._parameter(name, torch.tensor(reader[name]))
 
     def initialise(self, keys: Tensor, values: Tensor) -> None:
         """For a conversion, from sample keys and values of (heads, tokens, head_dim)."""
@@ -55,10 +57,7 @@ class TrainableReader(Trainable):
                 keys.float().cpu(), values.float().cpu(), network.frequencies.cpu(), d_state
             )
             tensors |= {f"memory.{name}": part for name, part in memory._asdict().items()}
-        self.parameters = {
-            name: nn.Parameter(tensor.contiguous().to(network.device), name != "memory.unit")
-            for name, tensor in tensors.items()
-        }
+        self.parameters = {name: self._parameter(name, it) for name, it in tensors.items()}
 
     def trainable_parameters(self) -> dict[str, nn.Parameter]:
         return {name: it for name, it in self.parameters.items() if it.requires_grad}
@@ -79,6 +78,8 @@ class TrainableReader(Trainable):
         if reader := self.base.reader:
             return Heads(reader.hybrid.kv_heads, reader.hybrid.state_heads)
         assert self._conversion
+        if self._conversion.kv_heads == len(self._all_heads):  # there is nothing to choose
+            return Heads(self._all_heads, ())
         gates = torch.sigmoid(GATE_START + GATE_SCALE * self.parameters["gates"])
         if hard_gates:
             best = self.parameters["gates"].topk(self._conversion.kv_heads).indices
@@ -98,11 +99,15 @@ class TrainableReader(Trainable):
         }
         write_reader(folder, description, arrays, settings)
 
+    def _parameter(self, name: str, tensor: Tensor) -> nn.Parameter:
+        is_frozen = name == "memory.unit" or (name.startswith("memory.") and not self.trains_memory)
+        return nn.Parameter(tensor.contiguous().to(self.network.device), not is_frozen)
+
     def _convert(self, tensors: dict[str, Tensor]) -> Description:
         """Drops from `tensors` what belongs to the kind that a head has not become."""
-        _, could_keep_states, gates = self.heads()
+        _, could_keep_states, chosen = self.heads()
         assert self._conversion
-        assert gates is not None
+        gates = torch.ones_like(tensors["gates"]) if chosen is None else chosen
         del tensors["gates"]
         kv_heads = tuple(head for head in self._all_heads if gates[head])
         state_heads = tuple(head for head in could_keep_states if not gates[head])

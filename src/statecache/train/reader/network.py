@@ -8,6 +8,7 @@ the chunks' keys and values.
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -20,7 +21,7 @@ from statecache.model.weights import Weights
 
 
 class Rows(NamedTuple):
-    """`tokens` are padded to a round number, as each new shape costs a kernel."""
+    """`tokens` are padded to a round number."""
 
     tokens: Tensor  # (tokens,)
     positions: Tensor  # (tokens,)
@@ -103,6 +104,9 @@ class Network:
     def logits(self, residual: Tensor) -> Tensor:
         normed = self._rms_norm(residual, FINAL_NORM) * self.config.logit_scale
         return F.linear(normed.to(self.dtype), self._head).float()
+
+    def tensor(self, values: object) -> Tensor:
+        return torch.as_tensor(np.asarray(values), device=self.device)
 
     def _by_head(self, at: int, qkv: Tensor) -> Tensor:
         """(tokens, heads of q, k and v, head_dim), with the layer's biases and norms."""
@@ -198,3 +202,8 @@ class _Attention:
 
 def _with_bias(bias: Tensor, mask: Tensor) -> Tensor:
     return torch.cat([bias[:, None].expand(-1, mask.shape[1], -1), mask], -1)
+
+
+def round_up(size: int, unit: int) -> int:
+    """Each new shape costs a kernel, so sizes are rounded."""
+    return int(size + -size % unit)

@@ -6,6 +6,7 @@
     to check     a quoted sentence: whether it answers, and whether it says yes or no
 
 The wrong sentences that it checks are drawn from its own pointer, as those are what it will meet.
+In PICASO's task it learns only to continue a passage.
 """
 
 from collections.abc import Sequence
@@ -18,8 +19,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from statecache.compose.head_states import MASKED, chunk_state
-from statecache.compose.methods import state_weights
 from statecache.compose.pointer import (
     FORMS,
     POINTING_TOKENS,
@@ -27,27 +26,25 @@ from statecache.compose.pointer import (
     region_logits,
     summary_logits,
 )
-from statecache.compose.sets import joined_length
-from statecache.decode.sentences import quotation, regions_of
+from statecache.decode.sentences import quotation
 from statecache.model.tokenizer import Prompts
-from statecache.settings import Settings
 from statecache.train.reader.corpus import Place
 from statecache.train.reader.dataset import Batch, Example
 from statecache.train.reader.model import TrainableReader
-from statecache.train.reader.network import Heads, Pools, Rows
+from statecache.train.reader.network import Heads, Pools, Rows, round_up
+from statecache.train.reader.pools import PoolBuilder
 
 FORM_WEIGHT, CHECK_WEIGHT, POLARITY_WEIGHT = 0.3, 0.6, 2.0
 SPAN_WEIGHT, AUXILIARY_WEIGHT = 0.5, 0.15  # of each token
 MAX_SPAN_TOKENS = 20
 # In a conversion: between these shares of the run gates are pushed shut, and after it they are set.
 CLOSING, GATE_COST = (0.15, 0.8), 0.012
-# Sizes are rounded up to these.
-ROUND_TOKENS, ROUND_KEYS, ROUND_OTHERS = 16, 64, 4
+ROUND_TOKENS, ROUND_OTHERS = 16, 4
 
 
 class Losses(NamedTuple):
     total: Tensor
-    pointer: Tensor  # (examples,)
+    reported: Tensor  # the pointer's for each example, or the mean log-perplexity
     is_right: Tensor  # (examples,): the pointer's likeliest region is evidence, or rightly none
 
 
@@ -72,13 +69,9 @@ class _Row:
 
 
 class Objective:
-    def __init__(
-        self, model: TrainableReader, prefix: Tensor, prompts: Prompts, settings: Settings
-    ) -> None:
-        """`prefix` has its keys and values, (2, heads, tokens, head_dim)."""
-        self._model, self._network = model, model.network
-        self._prefix = prefix.to(model.network.dtype)
-        self._prompts, self._settings, self.prefix_tokens = prompts, settings, len(prompts.prefix)
+    def __init__(self, model: TrainableReader, pools: PoolBuilder, prompts: Prompts) -> None:
+        self._model, self._network, self._tensor = model, model.network, model.network.tensor
+        self.pools, self._prompts = pools, prompts
 
     def __call__(self, batch: Batch) -> Losses:
         heads = self._model.heads(hard_gates=batch.progress > CLOSING[1])
@@ -86,6 +79,8 @@ class Objective:
 
     def losses(self, batch: Batch, heads: Heads, pools: Pools, regions: Regions) -> Losses:
         examples = batch.examples
+        if examples[0].question.row.continuation:  # a batch is of one source
+            return self._continuation_losses(examples, heads, pools, regions)
         gold = [[_region(it, place) for place in it.evidence] or [0] for it in examples]
         rows = [_Row([*example.prompt]) for example in examples]
         if batch.quotations > 1:
@@ -111,6 +106,17 @@ class Objective:
             total = total + GATE_COST * heads.gates.sum()
         is_right = [best in at for best, at in zip(logits.argmax(-1).tolist(), gold, strict=True)]
         return Losses(total, pointer.detach(), torch.tensor(is_right))
+
+    def _continuation_losses(
+        self, examples: Sequence[Example], heads: Heads, pools: Pools, regions: Regions
+    ) -> Losses:
+        rows = [_Row([*example.prompt]) for example in examples]
+        for example, row in zip(examples, rows, strict=True):
+            tokens = self._prompts.answer(example.question.row.continuation)
+            row.add([], tokens, 1 / len(tokens))
+        residuals, _ = self._forward(examples, rows, heads, pools, regions)
+        total = self._other_losses(examples, rows, residuals, heads) / len(rows)
+        return Losses(total, total.detach(), torch.empty(0))
 
     def _answer(self, example: Example, *, is_quoted: bool) -> tuple[list[int], float]:
         """Its tokens, and the weight of each."""
@@ -203,7 +209,7 @@ class Objective:
         asked = np.array([len(example.prompt) for example in examples])
         lengths = np.array([len(row.tokens) for row in rows])
         firsts = np.cumsum(lengths) - lengths
-        steps = np.arange(_round_up(lengths.max(), ROUND_OTHERS))
+        steps = np.arange(round_up(lengths.max(), ROUND_OTHERS))
         branch, offsets = np.full((2, len(rows), len(steps)), -1)
         for at, (row, count) in enumerate(zip(rows, asked, strict=True)):
             sizes = [count, *row.branches]
@@ -213,7 +219,7 @@ class Objective:
         is_token, spare = branch >= 0, (0, -lengths.sum() % ROUND_TOKENS)
         is_on_path = (branch[:, None] == 0) | (branch[:, None] == branch[:, :, None])
         earlier = np.array([example.earlier for example in examples])  # which do not point
-        pointing = min(_round_up((asked - earlier).max(), 4), POINTING_TOKENS)
+        pointing = min(round_up((asked - earlier).max(), 4), POINTING_TOKENS)
         in_prompt = asked[:, None] + np.arange(-pointing, 0)
         packed = Rows(
             tokens=self._tensor(np.pad(np.concatenate([row.tokens for row in rows]), spare)),
@@ -224,71 +230,15 @@ class Objective:
             prompts=self._tensor(in_prompt.clip(0) + len(steps) * np.arange(len(rows))[:, None]),
         )
         parameters, pointer = self._model.parameters, self._model.pointer(heads)
-        residuals, attention = self._network.forward(parameters, heads, self._prefix, pools, packed)
+        prefix = self.pools.prefix
+        residuals, attention = self._network.forward(parameters, heads, prefix, pools, packed)
         points = in_prompt >= earlier[:, None]
         shares = self._tensor(points / points.sum(1, keepdims=True)).float()
         no_answer = summary_logits(pointer, residuals[firsts + asked - 1]).no_answer
         return residuals, region_logits(pointer, attention, shares, regions, no_answer)
-
-    def pools(self, examples: Sequence[Example], heads: Heads) -> tuple[Pools, Regions]:
-        network, prefix_tokens = self._network, self.prefix_tokens
-        prefix = self._prefix[:, [*heads.kv]]
-        pools = [[each.corpus.sentences[chunk] for chunk in each.chunks] for each in examples]
-        layouts = [
-            regions_of(pool, [*example.relevance], prefix_tokens)
-            for pool, example in zip(pools, examples, strict=True)
-        ]
-        tokens = _round_up(max(len(owners) for _, owners in layouts), ROUND_KEYS)
-        count = _round_up(max(len(regions.chunk) for regions, _ in layouts), 2 * ROUND_OTHERS)
-        memory = prefix.new_empty(2, len(heads.kv), len(examples), tokens, prefix.shape[-1])
-        bias = np.full((len(examples), tokens), MASKED, np.float32)
-        membership = prefix.new_zeros(len(examples), tokens, count)
-        positions = []
-        for row, (example, (regions, owners)) in enumerate(zip(examples, layouts, strict=True)):
-            chunks = map(example.corpus.stored.keys_and_values, example.chunks)
-            end = 0
-            for part in (prefix, *chunks):
-                memory[:, :, row, end : (end := end + part.shape[2])] = part
-            memory[:, :, row, end:] = 0
-            bias[row, :end] = regions.log_relevance[owners]
-            membership[row, np.arange(end), owners] = 1
-            lengths = [len(each.tokens) for each in pools[row]]
-            positions.append(prefix_tokens + joined_length(lengths, example.relevance))
-
-        by_field = zip(*(regions for regions, _ in layouts), strict=True)
-        padded = (
-            np.stack([np.pad(part, (0, count - len(part)), constant_values=pad) for part in parts])
-            for parts, pad in zip(by_field, (-2, 0, 1, 0), strict=True)
-        )
-        states = torch.empty(0, device=network.device)
-        if heads.state:
-            states = torch.stack([*map(self._composed, examples)])
-        (keys, values), tensor = memory, self._tensor
-        together = Pools(keys, values, tensor(bias), membership, states, tensor(positions))
-        return together, Regions(*map(tensor, padded))
-
-    def _composed(self, example: Example) -> Tensor:
-        stored, model = example.corpus.stored, self._model
-        own = [
-            stored.state(chunk)
-            if model.base.reader
-            else chunk_state(model.memory, *stored.keys_and_values(chunk))  # still trained
-            for chunk in example.chunks
-        ]
-        states, log_decays = (torch.stack(part).float() for part in zip(*own, strict=True))
-        relevance = self._tensor(example.relevance).float()
-        weights = state_weights(self._settings.compose, log_decays[:, None], relevance)
-        return (weights[:, 0, :, None, None] * states).sum(0)
-
-    def _tensor(self, values: object) -> Tensor:
-        return torch.as_tensor(np.asarray(values), device=self._network.device)
 
 
 def _region(example: Example, place: Place) -> int:
     """As `regions_of` numbers them."""
     before = example.chunks[: example.chunks.index(place[0])]
     return 2 + place[1] + sum(1 + len(example.corpus.sentences[chunk].spans) for chunk in before)
-
-
-def _round_up(size: int, unit: int) -> int:
-    return int(size + -size % unit)

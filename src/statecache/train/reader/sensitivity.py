@@ -31,8 +31,8 @@ def profile_reader(
             keys, values, states = (it.float().cpu().numpy() for it in gradients)
             for row, example in enumerate(batch.examples):
                 moments.add(example.corpus.stored.packed[example.chunks[0]])
-                lengths = (len(example.corpus.sentences[it].tokens) for it in example.chunks)
-                ends = np.cumsum([objective.prefix_tokens, *lengths])
+                lengths = (len(each.tokens) for each in example.sentences)
+                ends = np.cumsum([objective.pools.prefix_tokens, *lengths])
                 of_chunks = np.split(keys[:, row], ends, 1)[1:-1]
                 of_keys = np.concatenate(
                     [unrotated(it, moments.frequencies) for it in of_chunks], 1

@@ -1,5 +1,6 @@
 """The reader's task. A plain transformer is first converted into a reader, in a run of its own."""
 
+import dataclasses
 from itertools import chain
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from statecache.train.reader.dataset import Batch, ReaderDataset, Sample
 from statecache.train.reader.model import TrainableReader
 from statecache.train.reader.network import Network
 from statecache.train.reader.objective import Objective
+from statecache.train.reader.pools import PoolBuilder
 from statecache.train.reader.sensitivity import profile_reader
 from statecache.train.recipe import ReaderRecipe
 from statecache.train.task import Task, TrainingArguments
@@ -39,9 +41,8 @@ def conversion_recipe(recipe: ReaderRecipe, model: Model) -> ReaderRecipe:
     if plan.kv_heads > (heads := config.layers * config.attention.kv_heads):
         raise UsageError(f"{recipe.model} has {heads} key-value heads: lower conversion.kv_heads")
     short = replace(recipe.optimiser, cooldown_share=0)  # the next stage goes on at full rate
-    return replace(
-        recipe, steps=plan.steps, sources=plan.sources, pool_sizes=plan.pool_sizes, optimiser=short
-    )
+    own = {"steps": plan.steps, "sources": plan.sources, "pool_sizes": plan.pool_sizes}
+    return replace(recipe, **own, optimiser=short, trains_memory=True)
 
 
 class ReaderTask(Task[Batch]):
@@ -55,15 +56,19 @@ class ReaderTask(Task[Batch]):
         prompts, self.recipe = Prompts(base.tokenizer, settings), recipe
         if not (prompts.prefix and prompts.cue and prompts.end is not None):
             raise UsageError("a reader needs a prefix, and a template with text after {question}")
-        if not method_named(settings.compose).weights:
-            raise UsageError(f"a reader cannot learn with {settings.compose}: use picaso-r")
+        reads_text = settings.compose == "concat" and not recipe.trains_memory
+        if not (reads_text or method_named(settings.compose).weights):
+            raise UsageError(f"this stage cannot learn with {settings.compose}: use picaso-r")
+        # States that change with each step are made from the base's keys and values.
+        stores = dataclasses.replace(base, reader=None) if recipe.trains_memory else base
 
         trained: list[list[Sample]] = []
         held_out: dict[str, Corpus] = {}
         loaded: dict[object, list[Corpus]] = {}  # sources may differ only in how they are asked
         for source in recipe.sources:
-            if (same := (source.manuals, source.files, source.form, source.limit)) not in loaded:
-                loaded[same] = load_corpora(source, args.data, base, settings, args.reporter)
+            same = source.glob, source.form, source.limit, source.distractors
+            if same not in loaded:
+                loaded[same] = load_corpora(source, args.data, stores, settings, args.reporter)
             corpora = loaded[same]
             held_out |= {it.name: it for it in corpora if it.name in recipe.held_out}
             kept = (corpus for corpus in corpora if corpus.name not in recipe.held_out)
@@ -86,7 +91,7 @@ class ReaderTask(Task[Batch]):
 
         torch.manual_seed(recipe.seed)
         network = Network(base.weights, args.device, args.weights_dtype("lora"))
-        self.model = TrainableReader(base, network, recipe.conversion)
+        self.model = TrainableReader(base, network, recipe.conversion, recipe.trains_memory)
         if not base.reader:
             samples = (
                 corpus.stored.keys_and_values(question.hits[0][0])
@@ -94,11 +99,12 @@ class ReaderTask(Task[Batch]):
                 for corpus, question in questions[:: 1 + len(questions) // SEED_CHUNKS]
             )
             self.model.initialise(*torch.cat([*samples], 2))
-        self.objective = Objective(self.model, corpora[0].stored.prefix, prompts, settings)
+        pools = PoolBuilder(self.model, corpora[0].stored.prefix, settings)
+        self.objective = Objective(self.model, pools, prompts)
 
     def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
         losses = self.objective(batch)
-        return losses.total, losses.pointer.mean()
+        return losses.total, losses.reported.mean()
 
     def evaluate(self, batch: Batch) -> tuple[Tensor, Tensor]:
         return self.objective(batch)[1:]
@@ -112,7 +118,7 @@ class ReaderTask(Task[Batch]):
     def save(self, folder: Path) -> None:
         super().save(folder)
         base, reporter = self.model.base, self._args.reporter
-        if not base.reader:
+        if self.recipe.trains_memory:  # a later stage calibrates, on stores of the new memory
             return
         profiles = Profiles.of_model(base, self._prompts)  # which it has then been trained under
         if not profiles.kv:
