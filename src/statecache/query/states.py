@@ -50,6 +50,7 @@ class StateLoader:
         self._prefix: State | None = None
         self._checkers = ThreadPoolExecutor(encoder.settings.threads)
         self._calibrated: CalibrationRecord | None = None
+        self._can_decode = True  # not while the calibration is damaged
         with store.transaction():
             self._follow_calibration()
 
@@ -116,8 +117,7 @@ class StateLoader:
 
     def _decoded(self, packed: Packed, auto: Auto) -> Packed:
         """As to its keys and values. Mamba-2 states are added up while they are coded."""
-        kv, threads = auto.kv, self._encoder.settings.threads
-        return kv.decode(packed, threads) if kv and "kv_planes" in packed else packed
+        return auto.kv.decode(packed, self._encoder.settings.threads) if auto.kv else packed
 
     def _is_current(self, packed: Packed) -> bool:
         """The calibration may have changed since it was loaded or read."""
@@ -130,11 +130,12 @@ class StateLoader:
     def _follow_calibration(self) -> None:
         """A running `encode` may calibrate the codec after a query has begun."""
         if (current := self._store.calibrations.current()) != self._calibrated:
-            self._calibrated, self._encoder.auto = current, Auto()
+            self._calibrated, self._encoder.auto, self._can_decode = current, Auto(), True
             self._kept.clear()
             try:
                 self._encoder.auto = Auto.from_bytes(self._store.calibrations.read())
             except DamagedStoreError as error:  # its states are then misses
+                self._can_decode = False
                 self._reporter.warn(str(error))
 
     def _load_intact(self, keys: Iterable[str]) -> dict[str, Packed]:
@@ -142,13 +143,15 @@ class StateLoader:
             mapped = self._store.shards.map(set(keys))
             self._follow_calibration()
         intact: dict[str, Packed] = {}
+        recurrent = self._encoder.auto.recurrent
         for state, is_intact in zip(
             mapped, self._checkers.map(MappedState.is_intact, mapped), strict=True
         ):
             if not is_intact:
                 self._reporter.warn(f"a state in {state.path} is unreadable or damaged: {REPAIR}")
-            elif any(self._encoder.auto) or not any("planes" in it for it in state.arrays):
-                recurrent = self._encoder.auto.recurrent if "planes" in state.arrays else None
+            elif state.key == PREFIX_KEY:  # the one state that no codec has packed
+                intact[state.key] = state.arrays
+            elif self._can_decode:
                 intact[state.key] = Coded(recurrent, state.arrays) if recurrent else state.arrays
         return intact
 
