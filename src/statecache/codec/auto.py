@@ -79,6 +79,14 @@ class Profiles(NamedTuple):
         return _saved(made_for, *(part.arrays() for part in self if part))
 
 
+def why_unsuited(model: Model, prompts: Prompts) -> str | None:
+    """What a model lacks, if `auto` can be no more than int8 for it."""
+    if model.reader and not Profiles.of_model(model, prompts).kv:
+        return "no calibration for this prefix and separator"
+    config = model.config
+    return None if config.has_mamba2 or config.attention else "no Mamba-2 or attention layers"
+
+
 def _identity(model: Model, prompts: Prompts) -> np.typing.NDArray[np.uint8]:
     name = digest(model.digest, prompts.prefix, prompts.separator)
     return np.frombuffer(bytes.fromhex(name), np.uint8)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from statecache.codec.auto import Auto, Profiles
+from statecache.codec.auto import Auto, Profiles, why_unsuited
 from statecache.codec.calibration import Calibration
 from statecache.codec.kv import KVCodec
 from statecache.codec.profile import allocate_bits, expected_loss
@@ -32,24 +32,28 @@ class CalibrationFile(msgspec.Struct):
     state_bytes: int  # under the settings in force
 
 
-def calibrate(session: Session, reporter: Reporter) -> CalibrationOrigin:
+def can_probe(session: Session) -> bool:
+    """Whether the store has text enough to calibrate on. No other way takes any time."""
+    return len(session.store.calibrations.sample()) >= _texts_needed(session.encoder.model)
+
+
+def calibrate(session: Session, reporter: Reporter) -> None:
     """Use the corpus if it is large enough, else the model's calibration file, else int8."""
     store, encoder, settings = session.store, session.encoder, session.encoder.settings
-    sample, needed = store.calibrations.sample(), _texts_needed(encoder.model)
-    origin: CalibrationOrigin = "corpus" if len(sample) >= needed else "model"
+    origin: CalibrationOrigin = "corpus" if can_probe(session) else "model"
     profiles = (
-        _profiles(encoder, sample, reporter)
+        _profiles(encoder, store.calibrations.sample(), reporter)
         if origin == "corpus"
         else Profiles.of_model(encoder.model, encoder.prompts)
     )
     if not any(profiles):
         if settings.codec_size is not None:
             reporter.warn(
-                f"--codec-size needs {needed} chunks to calibrate on, so states are int8: "
-                "add text, then run `statecache encode --rebuild`"
+                f"--codec-size needs {_texts_needed(encoder.model)} chunks to calibrate on, so "
+                "states are int8: add text, then run `statecache encode --rebuild`"
             )
         store.calibrations.commit("int8", session.config.state_size)
-        return "int8"
+        return
     auto, size, loss = _allocate(encoder, profiles)
     store.calibrations.commit(origin, size, auto.to_bytes())
     full = human_bytes(size.of(1, settings.chunk_tokens))
@@ -58,13 +62,12 @@ def calibrate(session: Session, reporter: Reporter) -> CalibrationOrigin:
         reporter.warn(f"{outcome}: for better answers, --rebuild with a larger --codec-size")
     elif origin == "corpus":
         reporter.note(f"calibrated: {outcome}")
-    return origin
 
 
 def drop_if_outgrown(session: Session) -> None:
     """For `--rebuild`: drop the calibration and its states, if a better one is now possible."""
     calibrations, model = session.store.calibrations, session.encoder.model
-    has_text = len(calibrations.sample()) >= _texts_needed(model)
+    has_text = can_probe(session)
     with session.store.transaction():
         if not (current := calibrations.current()):
             return
@@ -82,13 +85,10 @@ def write_calibration(
     with Store.reading(folder, reporter.warn) as store:
         encoder, sample = Session(store, overrides).encoder, store.calibrations.sample()
     model = encoder.model
-    if model.reader or not (model.config.has_mamba2 or model.config.attention):
-        why = (
-            "`train` calibrates a reader"
-            if model.reader
-            else "it has no Mamba-2 or attention layers"
-        )
-        raise UsageError(f"{model.name} needs no calibration: {why}")
+    if model.reader:
+        raise UsageError(f"{model.name} needs no calibration: `train` calibrates a reader")
+    if lack := why_unsuited(model, encoder.prompts):
+        raise UsageError(f"{model.name} needs no calibration: it has {lack}")
     if len(sample) < (needed := _texts_needed(model)):
         raise InputError(
             f"{folder} has {len(sample)} distinct chunks, and calibrating takes {needed}: "

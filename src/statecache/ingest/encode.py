@@ -131,7 +131,8 @@ def encode(
             drop_if_outgrown(session)
         work, workers = Work(), options.workers
         if options.dry_run:
-            _announce_dry_run(session, reporter)
+            if pending := _plan(session, reporter):
+                _announce(store, pending, reporter)
         elif not budget.ran_out:
             if session.settings.ray and not workers:
                 from statecache.ingest.cluster import Cluster
@@ -172,7 +173,7 @@ def embed_and_encode(
     pending = make_room(store, pending, budget, reporter)
     with store.transaction():
         vectors = store.vectors.count_missing() if session.config.embedder else 0
-        will_calibrate = store.is_uncalibrated() and store.shards.count_keys()
+        will_calibrate = _awaits_calibration(store)
     if max(vectors, len(pending.text_ids)) >= MANY_CHUNKS:
         reporter.note("`search` and `query` work already, and Ctrl-C keeps what is done")
     if not will_calibrate:
@@ -188,13 +189,8 @@ def embed_and_encode(
     write_indexes(store, budget)
 
     if will_calibrate and not budget.is_spent():
-        from statecache.ingest.calibrate import calibrate
-
-        if calibrate(session, reporter) == "corpus":
-            budget.note_work()
-        with store.transaction():
-            drop_unwanted(store)  # the limit has room for more of the smaller states
-            pending = store.needs.pending()
+        pending = _calibrate(session, reporter)
+        budget.note_work()
         _announce(store, pending, reporter)
 
     with store.transaction():
@@ -255,7 +251,10 @@ def _remember(store: Store, paths: Sequence[Path], reporter: Reporter, options: 
 
 
 def _plan(session: Session, reporter: Reporter) -> Pending | None:
-    """Decide from the catalog which states are wanted. None if there is nothing to do."""
+    """Decide from the catalog which states are wanted. None if there is nothing to do.
+
+    A calibration that needs no probes is made here, so that their size is known from the start.
+    """
     store = session.store
     with store.transaction():
         for file in store.inventory.listed():
@@ -273,19 +272,25 @@ def _plan(session: Session, reporter: Reporter) -> Pending | None:
             store.documents.rekey(session.encoder.measure)
             store.catalog.set_fact("has_old_keys", False)
         drop_unwanted(store)
-        return store.needs.pending()
+        pending = store.needs.pending()
+        if not _awaits_calibration(store):
+            return pending
+    from statecache.ingest.calibrate import can_probe
+
+    return pending if can_probe(session) else _calibrate(session, reporter)
 
 
-def _announce_dry_run(session: Session, reporter: Reporter) -> None:
-    store = session.store
-    with store.transaction():
-        is_uncalibrated = store.is_uncalibrated()
-    if is_uncalibrated and session.encoder.model.reader:  # whose calibration takes no time
-        from statecache.ingest.calibrate import calibrate
+def _awaits_calibration(store: Store) -> bool:
+    return store.is_uncalibrated() and store.shards.count_keys() > 0
 
-        calibrate(session, reporter)
-    if pending := _plan(session, reporter):
-        _announce(store, pending, reporter)
+
+def _calibrate(session: Session, reporter: Reporter) -> Pending:
+    from statecache.ingest.calibrate import calibrate
+
+    calibrate(session, reporter)
+    with session.store.transaction():
+        drop_unwanted(session.store)  # the limit has room for more of the smaller states
+        return session.store.needs.pending()
 
 
 def _announce(store: Store, pending: Pending, reporter: Reporter) -> None:

@@ -5,7 +5,7 @@ import os
 
 from msgspec.structs import replace
 
-from statecache.codec.auto import Profiles
+from statecache.codec.auto import why_unsuited
 from statecache.codec.packing import packed_bytes
 from statecache.engine.chunk_encoder import ChunkEncoder
 from statecache.engine.plan import plan_engine
@@ -27,8 +27,8 @@ def new_config(overrides: Overrides) -> tuple[StoreConfig, Originals]:
     """Downloads and checks the model and the embedder."""
     model = find_model(overrides.resolve().model)
     settings = overrides.resolve(model.settings)
-    _refuse_unused_flags(overrides, settings, model)
-    return _store_config(model, settings, _embedder(settings.embedder))
+    can_calibrate = _check_codec(overrides, settings, model)
+    return _store_config(model, settings, _embedder(settings.embedder), can_calibrate)
 
 
 def rebuilt_config(store: Store, overrides: Overrides) -> tuple[StoreConfig, Originals]:
@@ -49,9 +49,9 @@ def rebuilt_config(store: Store, overrides: Overrides) -> tuple[StoreConfig, Ori
         if not model.config.has_mamba2:  # a size that suits a state would ruin a chunk's keys
             kept.pop("codec_size", None)
     settings = overrides.resolve(kept, model.settings)
-    _refuse_unused_flags(overrides, settings, model)
+    can_calibrate = _check_codec(overrides, settings, model)
     embedder = _embedder(settings.embedder) if "embedder" in overrides else old.embedder
-    config, originals = _store_config(model, settings, embedder)
+    config, originals = _store_config(model, settings, embedder, can_calibrate)
     if is_same and config.precision is None:
         config = replace(config, precision=old.precision)
     if model.folder == store.folder / old.model.folder:
@@ -59,21 +59,17 @@ def rebuilt_config(store: Store, overrides: Overrides) -> tuple[StoreConfig, Ori
     return config, originals
 
 
-def _why_uncalibrated(model: Model, settings: Settings) -> str | None:
-    """If `auto` can be no more than int8."""
-    if model.reader and not Profiles.of_model(model, Prompts(model.tokenizer, settings)).kv:
-        return "to a reader that has no calibration for this prefix and separator"
-    config = model.config
-    return None if config.has_mamba2 or config.attention else "without Mamba-2 or attention layers"
-
-
-def _refuse_unused_flags(overrides: Overrides, settings: Settings, model: Model) -> None:
-    if because := _why_uncalibrated(model, settings):
-        overrides.forbid("codec_tolerance", "codec_size", because=because)
+def _check_codec(overrides: Overrides, settings: Settings, model: Model) -> bool:
+    """Refuse the flags that it would not use. Returns whether it can be calibrated."""
     if settings.codec != "auto":
         overrides.forbid("codec_tolerance", "codec_size", because=f"to --codec {settings.codec}")
+        return False
+    if lack := why_unsuited(model, Prompts(model.tokenizer, settings)):
+        overrides.forbid("codec_tolerance", "codec_size", because=f"to a model with {lack}")
+        return False
     if settings.codec_size is not None:
         overrides.forbid("codec_tolerance", because="with --codec-size")
+    return True
 
 
 def _embedder(name: str) -> Pinned | None:
@@ -81,7 +77,7 @@ def _embedder(name: str) -> Pinned | None:
 
 
 def _store_config(
-    model: Model, settings: Settings, embedder: Pinned | None
+    model: Model, settings: Settings, embedder: Pinned | None, can_calibrate: bool
 ) -> tuple[StoreConfig, Originals]:
     prompts, config = Prompts(model.tokenizer, settings), model.config
     plan_engine(settings, config)
@@ -94,7 +90,6 @@ def _store_config(
         )
     state_bytes, token_bytes = packed_bytes(config, ChunkEncoder(model, settings).codec)
     fixed = {name: getattr(settings, name) for name in CODEC_SETTINGS + CHUNK_SETTINGS}
-    can_calibrate = settings.codec == "auto" and not _why_uncalibrated(model, settings)
     if not can_calibrate:
         fixed |= {"codec_tolerance": None, "codec_size": None}
     elif settings.codec_size is not None:
