@@ -61,12 +61,12 @@ def errors(codec, packed, part):
 
 
 @pytest.mark.parametrize("config", [LLAMA, READER], ids=["transformer", "reader"])
-@pytest.mark.parametrize("tokens", [1, 15, 16, 17, 100])
+@pytest.mark.parametrize("tokens", [1, 8, 15, 16, 17, 100])
 def test_a_chunk_comes_back_as_int8_in_no_more_than_was_planned(config, tokens):
     auto = Auto.from_bytes(Auto(kv=KVCodec.allocated(profile_of(config), 0.02)).to_bytes())
     packed, (fixed, per_token) = chunk(config, tokens, 99), auto.packed_bytes(config)
     coded = auto.kv.encode(packed)
-    assert 0 <= fixed + tokens * per_token - size_of(coded) <= 16 * per_token + tokens
+    assert 0 <= fixed + tokens * per_token - size_of(coded) <= tokens
     back = auto.kv.decode(coded)
     assert {name: (it.shape, it.dtype) for name, it in back.items()} == {
         name: (it.shape, it.dtype) for name, it in packed.items()

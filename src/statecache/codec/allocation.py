@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from statecache.arrays import Floats
-from statecache.kernels.plain import Bytes, padded
+from statecache.kernels.plain import Bytes
 
 EVERY_DEPTH = np.arange(9, dtype=np.int8)
 # The share of a normal variable's variance that the best even steps lose (Max, 1960).
@@ -15,15 +15,15 @@ def lost_at(bits: Bytes) -> NDArray[np.float64]:
     return _LOST_AT_DEPTH[bits]
 
 
-def column_bytes(bits: Bytes, rows: int) -> NDArray[np.int64]:
+def column_bytes(bits: Bytes, rows: int) -> NDArray[np.float64]:
     """Of its planes and its step."""
-    return bits.astype(np.int64) * padded(rows) // 8 + (bits > 0)
+    return bits.astype(np.float64) * rows / 8 + (bits > 0)
 
 
 def allocate(
     importance: Floats,
     depths: Bytes,
-    sizes: NDArray[np.int64],
+    sizes: NDArray[np.float64],
     tolerance: float,
     max_bytes: int | None,
 ) -> Bytes:

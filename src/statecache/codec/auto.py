@@ -3,7 +3,6 @@
 A model's file holds profiles. A store holds them with the bits that its settings gave each column.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -11,16 +10,15 @@ import safetensors.numpy
 
 from statecache.codec.calibration import Calibration
 from statecache.codec.kv import PREFIX, KVCodec, KVProfile
-from statecache.codec.packing import pack
+from statecache.codec.packing import packed_bytes
 from statecache.codec.profile import STORED_IMPORTANCE, Profile
 from statecache.errors import ModelError
 from statecache.files import digest
-from statecache.kernels.plain import WORD_BITS
 from statecache.model.config import Config
 from statecache.model.folder import CALIBRATION_FILE, Model
-from statecache.model.state import Packed, zero_state
+from statecache.model.state import Packed
 from statecache.model.tokenizer import Prompts
-from statecache.store.shard_files import size_of
+from statecache.store.config import StateSize
 
 _HAS_KV = f"{PREFIX}frequencies"
 
@@ -40,16 +38,10 @@ class Auto(NamedTuple):
     def to_bytes(self) -> bytes | None:
         return _saved(*(part.arrays() for part in self if part)) if any(self) else None
 
-    def packed_bytes(self, config: Config) -> tuple[int, int]:
-        """For a chunk, and for each token. The first allows for the most padding."""
-
-        def size(tokens: int) -> int:
-            packed = pack(zero_state(config, tokens), self.recurrent or "int8")
-            return size_of(self.kv.encode(packed) if self.kv else packed)
-
-        shortest = size(1)
-        per_token = math.ceil((size(1 + WORD_BITS) - shortest) / WORD_BITS)
-        return shortest - per_token, per_token
+    def packed_bytes(self, config: Config) -> StateSize:
+        codecs = [codec for codec in self if codec]
+        rest = packed_bytes(config, "int8", [part for it in codecs for part in it.replaces])
+        return StateSize(*map(sum, zip(rest, *(it.size() for it in codecs), strict=True)))
 
 
 class Profiles(NamedTuple):

@@ -13,9 +13,11 @@ from numpy.typing import NDArray
 
 from statecache import kernels
 from statecache.arrays import Floats
+from statecache.codec.allocation import column_bytes
 from statecache.codec.profile import Profile, tail_columns
 from statecache.kernels.plain import Bytes, padded, step_sizes
 from statecache.model.state import Packed, Recurrent
+from statecache.store.config import StateSize
 
 
 class Coded(dict[str, NDArray[Any]]):
@@ -31,6 +33,8 @@ class Coded(dict[str, NDArray[Any]]):
 
 
 class Calibration:
+    replaces = ("ssm", "conv")
+
     def __init__(self, profile: Profile, bits: Bytes) -> None:
         """`bits` has the depth of each of the profile's columns, 0 for one that is dropped."""
         self.profile, self.bits = profile, bits
@@ -55,6 +59,10 @@ class Calibration:
 
     def arrays(self) -> Packed:
         return self.profile.arrays() | {"bits": self.bits}
+
+    def size(self) -> StateSize:
+        """Of the parts that it makes."""
+        return StateSize(int(column_bytes(self.bits, padded(self.head_dim)).sum()), 0)
 
     @cached_property
     def mean_columns(self) -> Floats:

@@ -14,10 +14,11 @@ from statecache.arrays import Floats, rotated
 from statecache.codec.allocation import EVERY_DEPTH, allocate, column_bytes, lost_at
 from statecache.codec.packing import KV_PARTS, unpack_part, with_parts
 from statecache.codec.profile import TINY
-from statecache.codec.transform import Basis, Transform, VectorMoments
+from statecache.codec.transform import Basis, CodedVectors, Transform, VectorMoments
 from statecache.kernels.plain import Bytes
 from statecache.model.config import Config
 from statecache.model.state import MIN_COUNT, Packed, kv_shape
+from statecache.store.config import StateSize
 
 PREFIX = "kv."  # of its arrays in a calibration
 # A state's bytes weigh most in a short chunk, so it is there that they compete with the tokens'.
@@ -27,7 +28,8 @@ SHORT_CHUNK_TOKENS = 32
 class KVProfile(NamedTuple):
     """Importances are shares of what it costs to lose a chunk altogether."""
 
-    frequencies: Floats  # (layers, kv_heads, 1, head_dim / 2)
+    shape: tuple[int, int]  # (layers, kv_heads)
+    frequencies: Floats  # (head_dim / 2,), of the keys' rotation
     bases: dict[str, Basis]  # of `kv`, all heads' keys and then their values; and a reader's `ssm`
 
     @classmethod
@@ -37,14 +39,16 @@ class KVProfile(NamedTuple):
             name: Basis(*(arrays[f"{PREFIX}{name}.{field}"] for field in Basis._fields))
             for name in names
         }
-        return cls(arrays[f"{PREFIX}frequencies"], bases)
+        layers, heads = arrays[f"{PREFIX}shape"].tolist()
+        return cls((layers, heads), arrays[f"{PREFIX}frequencies"], bases)
 
     def arrays(self) -> Packed:
-        return {f"{PREFIX}frequencies": self.frequencies} | {
-            f"{PREFIX}{name}.{field}": array
+        arrays = {"shape": np.array(self.shape, np.int64), "frequencies": self.frequencies} | {
+            f"{name}.{field}": array
             for name, basis in self.bases.items()
             for field, array in basis._asdict().items()
         }
+        return {PREFIX + name: array for name, array in arrays.items()}
 
     def scaled(self, factors: float | Floats) -> "KVProfile":
         """With its importances times `factors`, of which there may be one for each head."""
@@ -58,8 +62,9 @@ class KVProfile(NamedTuple):
 class KVMoments:
     def __init__(self, config: Config) -> None:
         assert config.attention
-        frequencies = np.array(config.attention.frequencies, np.float32)
-        self.frequencies = np.tile(frequencies, (*kv_shape(config, 1)[:-1], 1))
+        layers, heads, *_ = kv_shape(config, 0)
+        self.shape = layers, heads
+        self.frequencies = np.array(config.attention.frequencies, np.float32)
         self._moments = {"kv": VectorMoments()}
         if config.hybrid and config.hybrid.state_heads:
             self._moments["ssm"] = VectorMoments(mean_by_row=True)
@@ -72,13 +77,14 @@ class KVMoments:
         """Each is (heads, head_dim, head_dim), with keys' rotation undone."""
         bases = {name: it.basis(sensitivities[name]) for name, it in self._moments.items()}
         total = sum(basis.importance.sum(dtype=np.float64) for basis in bases.values())
-        return KVProfile(self.frequencies, bases).scaled(1 / max(float(total), TINY))
+        return KVProfile(self.shape, self.frequencies, bases).scaled(1 / max(float(total), TINY))
 
 
 class KVCodec:
     def __init__(self, profile: KVProfile, bits: dict[str, Bytes]) -> None:
         self.profile = profile
         self._transforms = {name: Transform(it, bits[name]) for name, it in profile.bases.items()}
+        self.replaces = (*KV_PARTS, "ssm") if "ssm" in profile.bases else KV_PARTS
 
     @classmethod
     def allocated(
@@ -95,6 +101,8 @@ class KVCodec:
             np.tile(column_bytes(EVERY_DEPTH, rows[name]), (basis.importance.size, 1))
             for name, basis in bases.items()
         ]
+        if max_bytes is not None:
+            max_bytes -= sum(rows.values())  # each may be rounded up to a byte
         importance = np.concatenate([basis.importance for basis in bases.values()])
         bits = allocate(
             importance.ravel(), EVERY_DEPTH, np.concatenate(costs), tolerance, max_bytes
@@ -117,31 +125,38 @@ class KVCodec:
         bases = self.profile.bases
         return sum(float(np.vdot(bases[n].importance, lost_at(b))) for n, b in self.bits.items())
 
+    def size(self) -> StateSize:
+        """Of the parts that it makes."""
+        fixed, of_one = map(self._transforms["kv"].coded_bytes, (0, 1))
+        per_token = of_one - fixed
+        if state := self._transforms.get("ssm"):
+            heads, d_state, _ = state.basis.mean.shape
+            fixed += state.coded_bytes(d_state) + 2 * heads * d_state  # the counts
+        return StateSize(fixed, per_token)
+
     def encode(self, packed: Packed, threads: int = 1) -> Packed:
-        replaced = (*KV_PARTS, *self._transforms)
-        parts = {name: it for name, it in packed.items() if not name.startswith(replaced)}
-        parts["tokens"] = np.array([packed["keys"].shape[-2]], np.float32)
+        parts = {name: it for name, it in packed.items() if not name.startswith(self.replaces)}
         if "ssm" in self._transforms:
             parts["ssm_counts"] = unpack_part(packed, "ssm")[0, :, -1:].astype(np.float16)
         for name, transform in self._transforms.items():
-            vectors = _vectors(name, packed, self.profile.frequencies)
-            parts[f"{name}_planes"], parts[f"{name}_steps"] = transform.encode(vectors, threads)
+            coded = transform.encode(_vectors(name, packed, self.profile.frequencies), threads)
+            parts |= {f"{name}_{field}": it for field, it in coded._asdict().items()}
         return with_parts(packed, parts)
 
     def decode(self, coded: Packed, threads: int = 1) -> Packed:
-        parts, frequencies = dict(coded), self.profile.frequencies
+        parts, (shape, frequencies, _) = dict(coded), self.profile
 
-        def decoded(name: str, rows: int) -> Floats:
-            planes, steps = parts.pop(f"{name}_planes"), parts.pop(f"{name}_steps")
-            return self._transforms[name].decode(planes, steps, rows, threads)
+        def decoded(name: str) -> Floats:
+            own = CodedVectors(*(parts.pop(f"{name}_{field}") for field in CodedVectors._fields))
+            return self._transforms[name].decode(own, threads)
 
-        tokens = int(parts.pop("tokens")[0])
-        keys, values = decoded("kv", tokens).reshape(2, *frequencies.shape[:2], tokens, -1)
+        vectors = decoded("kv")
+        tokens = vectors.shape[1]
+        keys, values = vectors.reshape(2, *shape, tokens, -1)
         exact = {"keys": rotated(keys, _angles(frequencies, tokens)), "values": values}
         if "ssm" in self._transforms:
             counts = parts.pop("ssm_counts").astype(np.float32)
-            columns = decoded("ssm", counts.shape[-1]).mT
-            exact["ssm"] = np.concatenate([columns * counts, counts], 1)[None]
+            exact["ssm"] = np.concatenate([decoded("ssm").mT * counts, counts], 1)[None]
         for name, part in exact.items():
             parts[name], parts[f"{name}_scale"] = kernels.quantize(part, threads)
         return with_parts(coded, parts)
@@ -153,7 +168,7 @@ def unrotated(keys: Floats, frequencies: Floats) -> Floats:
 
 
 def _angles(frequencies: Floats, tokens: int) -> Floats:
-    return np.arange(tokens, dtype=np.float32)[:, None] * frequencies[0, 0]
+    return np.arange(tokens, dtype=np.float32)[:, None] * frequencies
 
 
 def _vectors(name: str, packed: Packed, frequencies: Floats) -> Floats:

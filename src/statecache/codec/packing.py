@@ -4,7 +4,7 @@ A packed state has the parts `ssm`, `conv` and `log_decay` for recurrent layers,
 `values` for attention layers. It can be read without knowing its codec, unless it is `Coded`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from statecache.model.state import (
     weighted,
     zero_state,
 )
+from statecache.store.config import StateSize
 from statecache.store.shard_files import size_of
 
 Codec = str | Calibration  # a name in PACKERS, or the calibration of `auto`
@@ -61,8 +62,8 @@ def pack_parts(parts: Packed, codec: Codec, threads: int = 1) -> dict[str, np.nd
     return {name: np.ascontiguousarray(part) for name, part in packed.items()}
 
 
-def packed_bytes(config: Config, codec: Codec) -> tuple[int, int]:
-    """What a chunk's state takes whatever its length, and what each token adds to that."""
+def packed_bytes(config: Config, codec: Codec, without: Container[str] = ()) -> StateSize:
+    """Of a chunk's state, `without` those parts."""
 
     def size(tokens: int) -> int:
         recurrent, attended = zero_state(config, tokens)
@@ -70,11 +71,13 @@ def packed_bytes(config: Config, codec: Codec) -> tuple[int, int]:
         parts |= attended.runs[0].parts if attended.runs else {}
         # All layers pack alike, and a large model's would take seconds.
         return sum(
-            len(it) * size_of(pack_parts({name: it[:1]}, codec)) for name, it in parts.items()
+            len(it) * size_of(pack_parts({name: it[:1]}, codec))
+            for name, it in parts.items()
+            if name not in without
         )
 
     one, two = size(1), size(2)
-    return 2 * one - two, two - one
+    return StateSize(2 * one - two, two - one)
 
 
 def unpacked(state: State) -> State:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from statecache import kernels
 from statecache.arrays import Floats
 from statecache.codec.allocation import allocate, column_bytes, lost_at
-from statecache.kernels.plain import Bytes, Halves
+from statecache.kernels.plain import Bytes, Halves, padded
 from statecache.model.config import Config
 from statecache.model.state import Packed, Recurrent, recurrent_shapes
 
@@ -111,15 +111,13 @@ class Moments:
 
 def tail_columns(conv: Floats, head_dim: int) -> Floats:
     """(layers, columns, padded head_dim), ending in zeros. A column holds one token's channels."""
-    flat, width = conv.mT.reshape(len(conv), -1), kernels.plain.padded(head_dim)
-    padded = np.zeros((len(conv), -(-flat.shape[1] // width) * width), conv.dtype)
-    padded[:, : flat.shape[1]] = flat
-    return padded.reshape(len(conv), -1, width)
+    flat, width = conv.mT.reshape(len(conv), -1), padded(head_dim)
+    return np.pad(flat, ((0, 0), (0, -flat.shape[1] % width))).reshape(len(conv), -1, width)
 
 
 def allocate_bits(profile: Profile, tolerance: float, max_bytes: int | None = None) -> Bytes:
     """Importance never rises within a head, so the columns that it keeps are its first."""
-    sizes = column_bytes(DEPTHS, profile.mean_ssm.shape[2])
+    sizes = column_bytes(DEPTHS, padded(profile.mean_ssm.shape[2]))
     for_columns = None if max_bytes is None else max_bytes - log_decay_bytes(profile)
     return allocate(profile.importance, DEPTHS, sizes, tolerance, for_columns)
 

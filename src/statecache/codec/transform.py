@@ -5,6 +5,7 @@ error e costs eᵀ·M·e, where M is the head's sensitivity. The components make
 covariance diagonal, so each has an importance of its own, by which it gets its bits.
 """
 
+import math
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,17 +13,26 @@ import numpy as np
 
 from statecache import kernels
 from statecache.arrays import Floats
-from statecache.kernels.plain import Bytes, Halves, Planes, step_sizes
+from statecache.kernels.plain import Bytes, Halves, Planes, padded, step_sizes
 
 # The share of its mean eigenvalue that is added to a matrix, which a small sample leaves singular.
 COVARIANCE_RIDGE, SENSITIVITY_RIDGE = 0.003, 0.1
 MIN_VARIANCE = 1e-6  # so that components stay within float16
+_PLACES = np.arange(8, dtype=np.uint8)[:, None]  # of the rows in a byte of a plane
 
 
 class Basis(NamedTuple):
     mean: Floats  # (heads, 1, size), or with a row for each of a head's vectors
     components: Halves  # (heads, size, size): rows, the most important first
     importance: Floats  # (heads, size): the loss if one is dropped
+
+
+class CodedVectors(NamedTuple):
+    """A plane has one bit of one kept coefficient, for each row. No row is padding."""
+
+    planes: Planes  # (planes, rows // 8)
+    rest: Planes  # (rows % 8, planes / 8): a row's bits together, for those that fill no byte
+    steps: Bytes  # (kept coefficients,)
 
 
 class VectorMoments:
@@ -66,13 +76,27 @@ class Transform:
     def _duals(self) -> Floats:
         return np.linalg.inv(self._components).mT.copy()
 
-    def encode(self, vectors: Floats, threads: int = 1) -> tuple[Planes, Bytes]:
-        """From (heads, rows, size) to each kept coefficient's bit planes, and its step."""
-        columns = kernels.to_columns(vectors - self.basis.mean, self._duals, self._ranks, threads)
-        return kernels.to_planes(columns, self._depths, self._spreads, threads)
+    def coded_bytes(self, rows: int) -> int:
+        """At most."""
+        return len(self._depths) + rows * math.ceil(self._depths.sum() / 8)
 
-    def decode(self, planes: Planes, steps: Bytes, rows: int, threads: int = 1) -> Floats:
-        factors = step_sizes(steps, self._spreads)[None]
+    def encode(self, vectors: Floats, threads: int = 1) -> CodedVectors:
+        """(heads, rows, size)"""
+        columns = kernels.to_columns(vectors - self.basis.mean, self._duals, self._ranks, threads)
+        planes, steps = kernels.to_planes(columns, self._depths, self._spreads, threads)
+        whole, more = divmod(vectors.shape[1], 8)
+        rest = planes[:, whole : whole + 1].T >> _PLACES[:more] & 1
+        return CodedVectors(planes[:, :whole].copy(), np.packbits(rest, 1, "little"), steps)
+
+    def decode(self, coded: CodedVectors, threads: int = 1) -> Floats:
+        (count, whole), more = coded.planes.shape, len(coded.rest)
+        rows = 8 * whole + more
+        planes = np.zeros((count, padded(rows) // 8), np.uint8)
+        planes[:, :whole] = coded.planes
+        if more:
+            rest = np.unpackbits(coded.rest, 1, count, "little") << _PLACES[:more]
+            planes[:, whole] = np.bitwise_or.reduce(rest)
+        factors = step_sizes(coded.steps, self._spreads)[None]
         columns = kernels.mix_planes(factors, self._depths, [planes], threads)
         heads, _, size = self.basis.mean.shape
         vectors = np.broadcast_to(self.basis.mean, (heads, rows, size)).copy()

@@ -15,7 +15,6 @@ from statecache.errors import InputError, UsageError
 from statecache.files import atomic_write
 from statecache.ingest.kv_probes import SAMPLE_CHUNKS, profile_kv
 from statecache.ingest.probes import Profiler
-from statecache.kernels.plain import WORD_BITS
 from statecache.model.folder import Model
 from statecache.progress import Reporter, human_bytes
 from statecache.session import Session
@@ -133,8 +132,7 @@ def _allocate(encoder: ChunkEncoder, profiles: Profiles) -> tuple[Auto, StateSiz
         if recurrent or max_bytes is None:
             codec = KVCodec.allocated(kv, tolerance)
         else:
-            besides = Auto(kv=KVCodec.allocated(kv, 0, 0)).packed_bytes(config)[0]
-            rows = tokens + WORD_BITS  # with their padding, and a byte each for rounding up
-            codec = KVCodec.allocated(kv, 0, max_bytes - besides - rows, rows)
+            besides = Auto(kv=KVCodec.allocated(kv, 0, 0)).packed_bytes(config).fixed
+            codec = KVCodec.allocated(kv, 0, max_bytes - besides, tokens)
         auto, loss = auto._replace(kv=codec), loss + codec.expected_loss()
-    return auto, StateSize(*auto.packed_bytes(config)), loss
+    return auto, auto.packed_bytes(config), loss

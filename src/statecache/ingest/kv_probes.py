@@ -45,7 +45,7 @@ def profile_kv(encoder: ChunkEncoder, sample: Sequence[str], reporter: Reporter)
             sensitivity = sensitivity + _sensitivity(probe, gains, moments.frequencies)
             advance(1)
     profile = moments.profile({"kv": sensitivity})
-    layers, heads = moments.frequencies.shape[:2]
+    layers, heads = moments.shape
     by_layer = profile.bases["kv"].importance.reshape(2, layers, -1).sum((0, 2))
     # Until the trial says more, every layer counts alike.
     profile = profile.scaled(1 / np.tile(by_layer + TINY, 2).repeat(heads)[:, None])
@@ -61,7 +61,7 @@ def _with_prose(encoder: ChunkEncoder, sample: Sequence[str]) -> list[str]:
 
 def _costs(profile: KVProfile, probes: Sequence[Probe], reporter: Reporter) -> Floats:
     """Of keys and of values, by layer: what coding them loses, over what `profile` expects."""
-    importance, layers = profile.bases["kv"].importance, len(profile.frequencies)
+    importance, layers = profile.bases["kv"].importance, profile.shape[0]
     trial_bytes = round(TRIAL_BITS * TRIAL_TOKENS * importance.size / 8)
     trial = KVCodec.allocated(profile, 0, trial_bytes, TRIAL_TOKENS)
     nothing = KVCodec.allocated(profile, 0, 0)
@@ -104,7 +104,7 @@ def _sensitivity(probe: Probe, gains: Sequence[Floats], frequencies: Floats) -> 
     layers, heads, _, head_dim = probe.chunk.parts["keys"].shape
     # (layers, kv_heads, heads of each, probe's tokens, head_dim)
     q = np.moveaxis(queries.reshape(len(asking), layers, heads, -1, head_dim), 0, 3)
-    q = rotated(q, positions[:, None] * frequencies[0, 0])
+    q = rotated(q, positions[:, None] * frequencies)
     keys, values = (
         np.concatenate([unpack_part(segment.parts, part) for segment in end.attended.runs], 2)
         for part in KV_PARTS
