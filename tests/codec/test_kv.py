@@ -92,6 +92,14 @@ def test_errors_go_where_the_model_is_least_sensitive():
     assert by_channel[5] < np.delete(by_channel, 5).min() / 3
 
 
+@pytest.mark.parametrize("bits", [1, 2, 4])
+def test_few_bits_add_noise_but_shrink_nothing(bits):
+    profile, packed = profile_of(LLAMA), chunk(LLAMA, 90, 99)
+    codec = KVCodec(profile, {"kv": np.full(profile.bases["kv"].importance.shape, bits, np.int8)})
+    values = unpack_part(packed, "values")
+    assert abs(np.vdot(values, errors(codec, packed, "values"))) < 0.02 * np.vdot(values, values)
+
+
 def test_the_kernels_decode_what_numpy_does(monkeypatch):
     codec = KVCodec.allocated(profile_of(READER), 0.05)
     coded = codec.encode(chunk(READER, 37, 99))

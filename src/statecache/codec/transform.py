@@ -13,7 +13,8 @@ import numpy as np
 
 from statecache import kernels
 from statecache.arrays import Floats
-from statecache.kernels.plain import Bytes, Halves, Planes, padded, step_sizes
+from statecache.codec.profile import TINY
+from statecache.kernels.plain import STEPS_PER_OCTAVE, Bytes, Halves, Planes, padded, step_sizes
 
 # The share of its mean eigenvalue that is added to a matrix, which a small sample leaves singular.
 COVARIANCE_RIDGE, SENSITIVITY_RIDGE = 0.003, 0.1
@@ -83,7 +84,9 @@ class Transform:
     def encode(self, vectors: Floats, threads: int = 1) -> CodedVectors:
         """(heads, rows, size)"""
         columns = kernels.to_columns(vectors - self.basis.mean, self._duals, self._ranks, threads)
-        planes, steps = kernels.to_planes(columns, self._depths, self._spreads, threads)
+        planes, _ = kernels.to_planes(columns, self._depths, self._spreads, threads)
+        levels = kernels.mix_planes(self._spreads[None], self._depths, [planes], threads)
+        steps = _unbiased_steps(columns, levels)
         whole, more = divmod(vectors.shape[1], 8)
         rest = planes[:, whole : whole + 1].T >> _PLACES[:more] & 1
         return CodedVectors(planes[:, :whole].copy(), np.packbits(rest, 1, "little"), steps)
@@ -102,6 +105,16 @@ class Transform:
         vectors = np.broadcast_to(self.basis.mean, (heads, rows, size)).copy()
         kernels.add_columns(vectors, self._components, self._ranks, columns, threads)
         return vectors
+
+
+def _unbiased_steps(columns: Floats, levels: Floats) -> Bytes:
+    """Those that make each column's error orthogonal to it.
+
+    The steps of least error shrink a column, at one bit by a third. That flattens attention and
+    weakens its output, while errors that are only noise average out.
+    """
+    sizes = np.vecdot(columns, columns) / (np.vecdot(columns, levels) + TINY) + TINY
+    return np.rint(STEPS_PER_OCTAVE * np.log2(sizes)).clip(-128, 127).astype(np.int8)
 
 
 def _ridged(matrices: np.ndarray, share: float, least: float = 0.0) -> np.ndarray:
