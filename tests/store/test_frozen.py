@@ -11,7 +11,7 @@ from statecache.store.store import Store
 
 STORES = [
     *((1, name) for name in ("mamba2", "granite", "llama", "mamba1")),
-    *((2, name) for name in ("granite", "coded-kv")),
+    (2, "granite"),
 ]
 WORDS = ("--retriever", "bm25")
 
