@@ -50,8 +50,8 @@ def follow(question: str, history: Sequence[Turn], searcher: Searcher | None, k:
         return thread if _probability(question) >= LIKELY else alone
 
     depth = max(k, DEPTH)
-    own = _Ranking(searcher.hits(question, depth), depth)
-    last = _Ranking(searcher.hits(f"{thread.subject} {earlier[-1].answer}", depth), depth)
+    searches = question, f"{thread.subject} {earlier[-1].answer}"
+    own, last = (_Ranking(searcher.hits(it, depth, quiet=True), depth) for it in searches)
     agreement = max((share * last.share(text) for text, share in own.shares.items()), default=0)
     probability = _probability(question, agreement)
     if probability < (MIN_PROBABILITY if agreement else LIKELY):

@@ -74,8 +74,13 @@ class Searcher:
         )
         return Found(question, list(sources))
 
-    def hits(self, question: str, k: int, among: Collection[int] | None = None) -> list[Hit]:
-        """Best first. With `among`, exactly those texts are ranked, however badly they match."""
+    def hits(
+        self, question: str, k: int, among: Collection[int] | None = None, *, quiet: bool = False
+    ) -> list[Hit]:
+        """Best first. With `among`, exactly those texts are ranked, however badly they match.
+
+        Unless `quiet`, it warns if nothing matches well.
+        """
         settings = self._settings
         path, exclude = settings.path, settings.exclude
         words = None if settings.retriever == "dense" else question
@@ -86,16 +91,18 @@ class Searcher:
                 self._store.globs.subset(path, exclude) if path is not None or exclude else None
             )
             hits = best_chunks(self._store, words, vector, wanted, subset, among)
-            if not hits:
-                self._reporter.warn(self._why_no_hits())
+        if not (hits or quiet):
+            self.warn_of_no_hits()
         cosines = [hit.cosine for hit in hits if hit.cosine is not None]
-        if cosines and max(cosines) < WEAK_COSINE:
+        if cosines and max(cosines) < WEAK_COSINE and not quiet:
             self._reporter.warn("nothing in the store is close to the question in meaning")
         return self._reranker.rerank(question, hits)[:k] if self._reranker else hits
 
-    def _why_no_hits(self) -> str:
-        why = why_no_documents(self._store, self._settings)
-        return why or "no chunk matches the question: try other words, or encode more text"
+    def warn_of_no_hits(self) -> None:
+        with self._store.transaction():
+            why = why_no_documents(self._store, self._settings)
+        unmatched = "no chunk matches the question: try other words, or encode more text"
+        self._reporter.warn(why or unmatched)
 
 
 def why_no_documents(store: Store, settings: Settings) -> str | None:

@@ -17,7 +17,7 @@ from statecache.compose.methods import method_named
 from statecache.errors import InputError, ModelError
 from statecache.model.state import zero_state
 from statecache.model.weigher import WEIGHER_FILE, read_weigher
-from statecache.progress import SILENT, Reporter
+from statecache.progress import Reporter
 from statecache.query.follow_up import Thread, follow
 from statecache.query.memory import Memory
 from statecache.query.search import Searcher
@@ -56,16 +56,11 @@ class Selector:
         return Searcher(self._session, self._settings, self._reporter, many=self._many)
 
     @cached_property
-    def _quiet_searcher(self) -> Searcher:
-        """Neither a statement nor a question that follows others need match anything by itself."""
-        return Searcher(self._session, self._settings, SILENT, many=self._many)
-
-    @cached_property
     def _memory(self) -> Memory:
         return Memory(self._session, self._many)
 
     def follow(self, question: str, history: Sequence[Turn]) -> Thread:
-        return follow(question, history, self._quiet_searcher if history else None, self._wanted)
+        return follow(question, history, self.searcher if history else None, self._wanted)
 
     def retrieve(self, thread: Thread, misses: Misses, but: Collection[str] = ()) -> list[Selected]:
         """The top k chunks and any turns that matter, the most relevant last.
@@ -73,16 +68,16 @@ class Selector:
         Texts whose digest is in `but` are skipped.
         """
         wanted = self._wanted
-        is_quiet = thread.history or only_tells(thread.question)
-        searcher = self._quiet_searcher if is_quiet else self.searcher
-        hits = thread.hits or searcher.hits(thread.question, wanted + len(but))
-        hits = self._usable([hit for hit in hits if hit.chunk.text_digest not in but][:wanted])
+        # Neither a statement nor a question that follows others need match anything by itself.
+        quiet = bool(thread.history) or only_tells(thread.question)
+        found = thread.hits or self.searcher.hits(thread.question, wanted + len(but), quiet=quiet)
+        hits = self._usable([hit for hit in found if hit.chunk.text_digest not in but][:wanted])
         logits = self._logits(thread.in_full, hits, misses)
         best = np.argsort(-logits, kind="stable")[: self._settings.k][::-1]
         selected = _with_relevance([hits[at] for at in best], logits[best])
         selected = self._memory.join(thread.question, thread.history, selected)
-        if is_quiet and not selected:
-            self.searcher.hits(thread.question, wanted)  # which warns, and says why
+        if quiet and not (found or selected):
+            self.searcher.warn_of_no_hits()
         return selected
 
     def weigh(self, question: str, hits: Sequence[Hit], misses: Misses) -> list[Selected]:
