@@ -6,7 +6,7 @@ from support import contents, substance, write_files
 from statecache.session import Session
 from statecache.settings.overrides import Overrides
 from statecache.store.catalog import FORMAT
-from statecache.store.nearest import MappedIndex, windows_of
+from statecache.store.nearest import FaissIndex, windows_of
 from statecache.store.store import Store
 
 STORES = [
@@ -78,7 +78,7 @@ def test_its_keys_words_and_indexes_are_what_would_be_made_now(cli, recorded):
         for text, *measured in store.catalog.rows("SELECT text, tokens, state_key FROM texts"):
             assert [*encoder.measure(text)] == measured
         [file] = store.indexes.listed()
-        index = MappedIndex(store.indexes.map(file))
+        index = FaissIndex(store.indexes.map(file))
         windows, ids = windows_of(next(store.vectors.pages(file.ids)), store.vectors.dimensions())
         assert all(id in index.search(it, 50, None) for it, id in zip(windows, ids, strict=True))
     cli("gc")  # as any writer, it migrates

@@ -108,6 +108,17 @@ def test_a_small_change_rewrites_nothing_and_is_seen_at_once(growing):
     assert len(list(growing.store.folder.glob("index-*"))) == 1
 
 
+@pytest.mark.parametrize("texts", [0, 1, 150])
+def test_exact_vectors_are_searched_without_faiss_as_with_it(growing, texts):
+    ids = growing.add(150)
+    with growing.store.transaction():
+        data, _ = nearest.build(growing.store.vectors, range(ids[0], ids[0] + texts), texts)
+    ours, theirs = nearest.ExactIndex(data), nearest.FaissIndex(data)
+    for question in growing.vectors(5):
+        for wanted in (None, np.arange(100) % 3 == 1):
+            assert ours.search(question, 20, wanted) == theirs.search(question, 20, wanted)
+
+
 def test_one_text_cannot_fill_every_place(growing):
     growing.add(100)
     questions = growing.vectors(1)

@@ -6,6 +6,7 @@ A file has exact vectors while they are few, and else IVF lists of 8-bit codes.
 import heapq
 import io
 import math
+import struct
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -49,7 +50,30 @@ def build(vectors: Vectors, ids: range, texts: int) -> tuple[memoryview, int]:
     return file.getbuffer(), file.tell() - in_lists
 
 
-class MappedIndex:
+class ExactIndex:
+    """A file of exact vectors, read without FAISS, which takes longer to import than to search.
+
+    It opens with its type, its dimensions and its count, and ends with two arrays, each after its
+    length: the windows, and their texts' ids.
+    """
+
+    def __init__(self, data: memoryview) -> None:
+        dimensions, count = struct.unpack_from("=iq", data, 4)
+        ids_at = len(data) - 8 * count
+        windows = data[ids_at - 8 - 4 * dimensions * count : ids_at - 8]
+        # Copies, as the file does not align them.
+        self._windows = np.frombuffer(windows, np.float32).reshape(count, dimensions).copy()
+        self._ids = np.frombuffer(data[ids_at:], np.int64).copy()
+
+    def search(self, vector: Floats, places: int, wanted: NDArray[np.bool_] | None) -> list[int]:
+        """As `FaissIndex.search`."""
+        ids = self._ids[np.argsort(-np.vecdot(self._windows, vector))]
+        if wanted is not None:
+            ids = ids[np.isin(ids, np.flatnonzero(wanted), kind="table")]
+        return ids[:places].tolist()
+
+
+class FaissIndex:
     def __init__(self, data: memoryview) -> None:
         self._faiss = faiss = _faiss()
         self._data = np.frombuffer(data, np.uint8)  # the index points into it
@@ -73,6 +97,9 @@ class MappedIndex:
             parameters = faiss.SearchParameters(**options)
         [found] = index.search(vector[None], places, params=parameters)[1]
         return found[found >= 0].tolist()
+
+
+MappedIndex = ExactIndex | FaissIndex
 
 
 def _faiss() -> Any:
@@ -111,7 +138,7 @@ class Nearest:
 
     def _map(self, file: IndexFile) -> MappedIndex | None:
         if data := self._files.map(file):
-            return MappedIndex(data)
+            return ExactIndex(data) if file.head_bytes == file.bytes else FaissIndex(data)
         self._warn(
             f"{self._files.path(file)} is missing or damaged, so search is slower: "
             "`statecache repair` makes it again"
