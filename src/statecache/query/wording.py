@@ -116,11 +116,12 @@ def stems_of(text: str) -> set[str]:
 def statements(message: str) -> Iterator[Span]:
     """The sentences that tell something. A question need not end in its mark, or have a verb."""
     for start, end in sentence_spans(message):
-        sentence = message[start:end]
+        if _QUESTION_MARK.search(sentence := message[start:end]):
+            continue  # first, which saves most queries compiling the pattern of a word
         words = _words(sentence)
         opening = next((word for word in words if not _CONTINUING.match(word)), "")
         asks = opening in _INTERROGATIVES or opening in _AUXILIARIES or opening in _REQUESTS
-        if asks or len(words) < 3 or _QUESTION_MARK.search(sentence):
+        if asks or len(words) < 3:
             continue
         plain = " ".join(words)
         if not (_ASKING.search(plain) or _RECALLING.match(plain)):
