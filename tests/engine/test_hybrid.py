@@ -11,11 +11,9 @@ from support import (
     write_tiny_reader,
 )
 
-from statecache.arrays import softmax
 from statecache.codec.packing import unpack_part
 from statecache.compose.head_states import as_tokens, chunk_state
 from statecache.compose.mixing import add_up, compose
-from statecache.engine.hybrid import attention_by_region
 from statecache.engine.plan import engine_for
 from statecache.model.folder import find_model
 from statecache.model.state import zero_state
@@ -65,16 +63,6 @@ def test_attending_to_a_states_columns_reads_it_as_linear_attention_does():
     read = state[0] @ np.exp(scores)
     found = np.exp(log_softmax(scores + bias[0])) @ values[0]
     np.testing.assert_allclose(found, unit * read[:-1] / read[-1])
-
-
-@pytest.mark.parametrize("scale", [1, 100])
-def test_attention_by_region_is_one_softmax_over_all_segments_summed(scale):
-    rng = np.random.default_rng(0)
-    owners = np.array([0, 1, 2, 2, 1, 4, 4, 1, 5, 6, 6, 5])  # regions 3 and 7 have no token
-    queries, keys = (rng.standard_normal((2, rows, 8), np.float32) for rows in (5, len(owners)))
-    found = attention_by_region(scale * queries, np.split(keys, [1, 8], axis=1), owners, 8)
-    expected = softmax(scale * queries @ keys.mT) @ np.eye(8)[owners]
-    np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -177,6 +177,21 @@ void add_coded(const Kernels& kernels, int threads, Stack shape, Results& result
     kernels.add_columns(shape, bases, sum, results.emplace_back(size).data(), pool);
 }
 
+void add_keys(const Kernels& kernels, int threads, Stack shape, Results& results) {
+    constexpr Index tokens = 20, regions = 9;
+    Arrays arrays;
+    Index size = shape.matrices * shape.rows * shape.columns;
+    Index channels = shape.matrices * shape.columns;
+    float* queries = arrays.floats(size);
+    kernels.rotate(shape, arrays.floats(size), arrays.floats(size), queries, Pool::of(threads));
+    Stored keys{Stored::int8, arrays.ints(tokens * channels), arrays.floats(channels, 0, 0.01)};
+    std::vector<Index> owners;
+    for (Index t = 0; t < 2 * tokens; ++t) owners.push_back(t * t % regions);
+    float* weights = results.emplace_back(shape.matrices * shape.rows * regions).data();
+    kernels.attention_by_region(shape, queries, {{keys, tokens}, {keys, tokens}}, owners, regions,
+                                weights, Pool::of(threads));
+}
+
 Results compute(const Kernels& kernels, int threads) {
     Results results;
     for (const Config& config :
@@ -189,6 +204,7 @@ Results compute(const Kernels& kernels, int threads) {
     for (Stack shape : {Stack{3, 16, 32}, Stack{5, 7, 75}}) {
         add_states(kernels, threads, shape, results);
         add_coded(kernels, threads, shape, results);
+        add_keys(kernels, threads, shape, results);
     }
     return results;
 }

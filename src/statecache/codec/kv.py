@@ -153,7 +153,8 @@ class KVCodec:
         vectors = decoded("kv")
         tokens = vectors.shape[1]
         keys, values = vectors.reshape(2, *shape, tokens, -1)
-        exact = {"keys": rotated(keys, _angles(frequencies, tokens)), "values": values}
+        kernels.rotate(keys, _angles(frequencies, tokens), threads)
+        exact = {"keys": keys, "values": values}
         if "ssm" in self._transforms:
             counts = parts.pop("ssm_counts").astype(np.float32)
             exact["ssm"] = np.concatenate([decoded("ssm").mT * counts, counts], 1)[None]

@@ -12,11 +12,12 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from statecache.arrays import Floats, Tokens, rotated, softmax
-from statecache.codec.packing import KV_PARTS, Codec, pack, unpack_part
+from statecache.arrays import Floats, Tokens, rotated
+from statecache.codec.packing import KV_PARTS, Codec, pack
 from statecache.compose.head_states import as_tokens, chunk_state
 from statecache.compose.mixing import Composed, add_up
 from statecache.engine.interface import EncodedChunk, Transformer, TransformerStream
+from statecache.kernels import attention_by_region
 from statecache.model.reader import AdaptedWeights, ReaderParameters
 from statecache.model.state import KVCache, KVSegment, Packed, Recurrent, State
 from statecache.model.weights import Weights
@@ -28,11 +29,13 @@ class HybridEngine:
         weights: Weights,
         reader: ReaderParameters,
         backend: str,
+        threads: int,
         open_engine: Callable[[Weights], Transformer],
     ) -> None:
         assert weights.config.attention
         self._weights, self._reader, self._open_engine = weights, reader, open_engine
         self.backend, self.hybrid, self.layer = backend, reader.hybrid, weights.config.attention
+        self.threads = threads
         self.pause: Callable[[], None] = lambda: None
 
     @cached_property
@@ -144,28 +147,8 @@ class HybridStream:
         grouped = queries.reshape(len(tokens), -1, layer.heads // layer.kv_heads, layer.head_dim)
         asking = np.moveaxis(grouped[:, [*self._engine.hybrid.kv_heads]], 0, 2)
         asking = rotated(asking, positions[:, None] * np.array(layer.frequencies, np.float32))
-        keys = (kept(unpack_part(segment.parts, "keys")) for segment in self._segments)
+        stored = (segment.stored("keys") for segment in self._segments)
+        keys = [(kept(values), kept(scales)) for values, scales in stored]
         by_key_head = asking.reshape(len(asking), -1, layer.head_dim)
-        attention = attention_by_region(by_key_head, keys, owners, regions)
+        attention = attention_by_region(by_key_head, keys, owners, regions, self._engine.threads)
         return attention.reshape(-1, len(tokens), regions)
-
-
-def attention_by_region(
-    queries: Floats, segments: Iterable[Floats], owners: NDArray[np.int64], regions: int
-) -> Floats:
-    """(heads, queries, regions). No region spans two segments of keys, (heads, tokens, head_dim).
-
-    A segment's scores stay in the processor's cache until they are summed.
-    """
-    sums = np.zeros((*queries.shape[:-1], regions), np.float32)
-    peaks = np.full_like(sums, -np.inf)
-    for keys in segments:
-        own, owners = np.split(owners, [keys.shape[1]])
-        first, end = own.min(), own.max() + 1
-        is_in = (own[:, None] == np.arange(first, end)).astype(np.float32)
-        scores = queries @ keys.mT
-        peaks[..., first:end] = peak = scores.max(-1, keepdims=True)
-        scores -= peak
-        sums[..., first:end] = np.exp(scores, out=scores) @ is_in
-    sums *= softmax(peaks)
-    return sums / sums.sum(-1, keepdims=True)

@@ -70,9 +70,8 @@ def engine_for(model: Model, settings: Settings) -> Engine:
     from statecache.engine.hybrid import HybridEngine
 
     backend = plan_engine(settings, model.config).backend
-    return HybridEngine(
-        model.weights, model.reader, backend, partial(open_engine, settings=settings)
-    )
+    opener = partial(open_engine, settings=settings)
+    return HybridEngine(model.weights, model.reader, backend, settings.threads, opener)
 
 
 def open_engine(weights: Weights, settings: Settings) -> Transformer:

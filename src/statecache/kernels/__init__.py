@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from importlib.util import find_spec
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from statecache.arrays import Floats
 from statecache.kernels import plain
-from statecache.kernels.plain import Bytes, Halves, Planes, Ranks
+from statecache.kernels.plain import Bytes, Halves, Planes, Ranks, Stored
 
 # An extension that is there but cannot be loaded is an error, not a reason to be slow.
 _BUILT = find_spec("statecache.kernels.compiled") is not None
@@ -126,6 +126,45 @@ def mix_planes(factors: Floats, bits: Bytes, planes: Sequence[Planes], threads: 
     total = np.empty((len(bits), 8 * planes[0].shape[-1]), np.float32)
     compiled.mix_planes(_dense(factors), _dense(bits), [*map(_dense, planes)], total, threads)
     return total
+
+
+def rotate(keys: Floats, angles: Floats, threads: int = 1) -> None:
+    """`arrays.rotated` in place, and the same to the bit.
+
+    keys    (..., tokens, head_dim), contiguous
+    angles  (tokens, head_dim / 2)
+    """
+    if not _BUILT:
+        return plain.rotate(keys, angles, threads)
+    by_head = keys.reshape(-1, *keys.shape[-2:], copy=False)
+    return compiled.rotate(by_head, np.cos(angles), np.sin(angles), threads)
+
+
+def attention_by_region(
+    queries: Floats,
+    keys: Sequence[Stored],
+    owners: NDArray[np.int64],
+    regions: int,
+    threads: int = 1,
+) -> Floats:
+    """One softmax over all the segments of `keys`, summed by region: (heads, queries, regions).
+
+    queries  (heads, queries, head_dim)
+    keys     each (heads, tokens, head_dim), with its scales
+    owners   (all tokens,): the region of each
+    """
+    if not _BUILT:
+        return plain.attention_by_region(queries, keys, owners, regions, threads)
+    weights = np.empty((*queries.shape[:-1], regions), np.float32)
+    segments = [for_compiled(*segment) for segment in keys]
+    compiled.attention_by_region(_dense(queries), segments, _dense(owners), weights, threads)
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def for_compiled(values: NDArray[Any], scales: Floats) -> Stored:
+    """With float16 as its bits, since C++17 has no such type."""
+    values = _dense(values)
+    return values.view(np.int16) if values.dtype == np.float16 else values, _dense(scales)
 
 
 def _dense(array: NDArray[Scalar]) -> NDArray[Scalar]:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from statecache.arrays import Floats
-from statecache.kernels.plain import Bytes, Planes, Ranks
+from statecache.kernels.plain import Bytes, Planes, Ranks, Stored
 
 PANEL_WIDTH: int  # outputs in one panel of a packed matrix
 STRANDS: int  # among which an int8 panel is dealt out
@@ -41,6 +41,14 @@ def to_planes(
 ) -> None: ...
 def mix_planes(
     factors: Floats, bits: Bytes, planes: Sequence[Planes], sum: Floats, threads: int
+) -> None: ...
+def rotate(keys: Floats, cosines: Floats, sines: Floats, threads: int) -> None: ...
+def attention_by_region(
+    queries: Floats,
+    keys: Sequence[Stored],
+    owners: NDArray[np.int64],
+    weights: Floats,
+    threads: int,
 ) -> None: ...
 
 class LanguageModel:

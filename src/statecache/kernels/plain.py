@@ -1,16 +1,19 @@
 """The kernels' twins in numpy, which run when the extension is absent. They use one thread."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from statecache.arrays import Floats
+from statecache.arrays import Floats, rotated, softmax
 
 Halves = NDArray[np.float16]
 Bytes = NDArray[np.int8]
 Planes = NDArray[np.uint8]
 Ranks = NDArray[np.int64]
+# Keys or values in their own type, (..., tokens, head_dim), and their scales, (..., 1, head_dim).
+Stored = tuple[NDArray[Any], Floats]
 
 WORD_BITS = 16  # a column is padded with zeros to a multiple of this
 STEPS_PER_OCTAVE = 8
@@ -118,6 +121,21 @@ def mix_planes(factors: Floats, bits: Bytes, planes: Sequence[Planes], threads: 
         levels = np.packbits(np.unpackbits(every, 2, bitorder="little"), 1, bitorder="little")[:, 0]
         total += factor[:, None] * (levels - (np.exp2(bits, dtype=np.float32)[:, None] - 1) / 2)
     return total
+
+
+def rotate(keys: Floats, angles: Floats, threads: int = 1) -> None:
+    keys[:] = rotated(keys, angles)
+
+
+def attention_by_region(
+    queries: Floats,
+    keys: Sequence[Stored],
+    owners: NDArray[np.int64],
+    regions: int,
+    threads: int = 1,
+) -> Floats:
+    exact = np.concatenate([values * scales for values, scales in keys], axis=1)
+    return softmax(queries @ exact.mT) @ np.eye(regions, dtype=np.float32)[owners]
 
 
 def _check(name: str, array: NDArray[np.generic], dtype: type, shape: tuple[int, ...]) -> None:

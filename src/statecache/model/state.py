@@ -48,6 +48,11 @@ class KVSegment(NamedTuple):
     def tokens(self) -> int:
         return int(self.parts["keys"].shape[-2])
 
+    def stored(self, part: str) -> tuple[NDArray[Any], Floats]:
+        """Its keys or values as they lie, and a scale for each head and channel."""
+        values, scale = self.parts[part], self.parts.get(f"{part}_scale", 1)
+        return values, np.ones_like(values[..., :1, :], np.float32) * scale
+
 
 class KVCache(NamedTuple):
     """The memory of attention layers. The order of its segments means nothing."""

@@ -13,7 +13,8 @@ from statecache.codec.packing import Codec, pack
 from statecache.compose.mixing import Composed, add_up
 from statecache.engine.interface import EncodedChunk
 from statecache.engine.native.packing import LAYOUT_VERSION, cached_arrays, pack_weights
-from statecache.engine.native.passes import Passes, Piece, Stored, StoredSegment
+from statecache.engine.native.passes import Passes, Piece, StoredSegment
+from statecache.kernels import for_compiled
 from statecache.kernels.compiled import PASS_TOKENS, LanguageModel
 from statecache.model.config import Config
 from statecache.model.state import (
@@ -185,11 +186,5 @@ def _stored_segment(segment: KVSegment, config: Config) -> StoredSegment:
         (0.0, segment.bias) if isinstance(segment.bias, np.ndarray) else (segment.bias, [])
     )
     biases = np.ascontiguousarray(biases, np.float32)
-    return StoredSegment(_stored(segment, "keys"), _stored(segment, "values"), bias, biases, slots)
-
-
-def _stored(segment: KVSegment, part: str) -> Stored:
-    """As the kernels take it: C++17 has no float16, and they want a scale for each channel."""
-    values = np.require(segment.parts[part], None, ["C", "A"])
-    scales = np.ones_like(values[..., :1, :], np.float32) * segment.parts.get(f"{part}_scale", 1)
-    return values.view(np.int16) if values.dtype == np.float16 else values, scales
+    keys, values = (for_compiled(*segment.stored(part)) for part in ("keys", "values"))
+    return StoredSegment(keys, values, bias, biases, slots)

@@ -3,16 +3,14 @@
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from statecache.arrays import Floats
 from statecache.kernels.compiled import PASS_TOKENS, LanguageModel
-
-# Keys or values, with float16 as its bits; and their scales, (layers, kv_heads, 1, head_dim).
-Stored = tuple[NDArray[Any], Floats]
+from statecache.kernels.plain import Stored
 
 
 class StoredSegment(NamedTuple):

@@ -24,6 +24,21 @@ using SequenceArrays =
                Array<float>, Array<float>, std::vector<RunArrays>, Array<float>, Array<float>,
                Index, Index, Array<float>, Array<float>, Array<float>>;
 
+// `shape` is (..., tokens, head_dim).
+Stored stored(const StoredArrays& arrays, Shape shape) {
+    const auto& [values, scales] = arrays;
+    require(shape_of(values) == shape, "a run has the wrong shape");
+    require(reinterpret_cast<std::uintptr_t>(values.data()) % values.itemsize() == 0,
+            "a run is not aligned");
+    shape.end()[-2] = 1;
+    const float* factors = checked(scales, "a run's scales", shape);
+    auto dtype = values.dtype();
+    if (dtype == nb::dtype<float>()) return {Stored::float32, values.data(), factors};
+    if (dtype == nb::dtype<std::int16_t>()) return {Stored::float16, values.data(), factors};
+    if (dtype == nb::dtype<std::int8_t>()) return {Stored::int8, values.data(), factors};
+    throw nb::type_error("a run has the wrong dtype");
+}
+
 class LanguageModel {
 public:
     LanguageModel(nb::handle config, const nb::dict& arrays, int threads)
@@ -105,19 +120,6 @@ private:
     Shape run_shape(Index tokens) const {
         const AttentionSizes& sizes = weights_.model.config.attention;
         return {weights_.attention_layers, sizes.kv_heads, tokens, sizes.head_dim};
-    }
-
-    static Stored stored(const StoredArrays& arrays, const Shape& shape) {
-        const auto& [values, scales] = arrays;
-        require(shape_of(values) == shape, "a run has the wrong shape");
-        require(reinterpret_cast<std::uintptr_t>(values.data()) % values.itemsize() == 0,
-                "a run is not aligned");
-        const float* factors = checked(scales, "a run's scales", {shape[0], shape[1], 1, shape[3]});
-        auto dtype = values.dtype();
-        if (dtype == nb::dtype<float>()) return {Stored::float32, values.data(), factors};
-        if (dtype == nb::dtype<std::int16_t>()) return {Stored::float16, values.data(), factors};
-        if (dtype == nb::dtype<std::int8_t>()) return {Stored::int8, values.data(), factors};
-        throw nb::type_error("a run has the wrong dtype");
     }
 
     Weights weights_;
@@ -243,6 +245,40 @@ void mix_planes(Array<const float> factors, Array<const std::int8_t> bits,
                                states, to, Pool::of(threads));
 }
 
+void rotate(Array<float> matrices, Array<const float> cosines, Array<const float> sines,
+            int threads) {
+    Shape shape = shape_of(matrices);
+    require(shape.size() == 3 && shape[2] % 2 == 0, "keys have shape (heads, tokens, 2 * half)");
+    const float* cos = checked(cosines, "cosines", {shape[1], shape[2] / 2});
+    const float* sin = checked(sines, "sines", {shape[1], shape[2] / 2});
+    float* keys = checked(matrices, "keys", shape);
+    nb::gil_scoped_release released;
+    kernels.load()->rotate({shape[0], shape[1], shape[2]}, cos, sin, keys, Pool::of(threads));
+}
+
+void attention_by_region(Array<const float> queries, const std::vector<StoredArrays>& keys,
+                         Array<const std::int64_t> owners, Array<float> weights, int threads) {
+    Shape shape = shape_of(queries);
+    require(shape.size() == 3 && weights.ndim() == 3, "queries and weights have three axes");
+    Index tokens = 0, regions = weights.shape(2);
+    std::vector<StoredKeys> segments;
+    for (const StoredArrays& each : keys) {
+        require(std::get<0>(each).ndim() == 3, "keys have shape (heads, tokens, head_dim)");
+        Index count = std::get<0>(each).shape(1);
+        segments.push_back({stored(each, {shape[0], count, shape[2]}), count});
+        tokens += count;
+    }
+    require(tokens > 0, "there are no keys");
+    const std::int64_t* given = checked(owners, "owners", {tokens});
+    std::vector<Index> own(given, given + tokens);  // which no other thread can change
+    for (Index owner : own) require(0 <= owner && owner < regions, "an owner is no region");
+    const float* from = checked(queries, "queries", shape);
+    float* to = checked(weights, "weights", {shape[0], shape[1], regions});
+    nb::gil_scoped_release released;
+    kernels.load()->attention_by_region({shape[0], shape[1], shape[2]}, from, segments, own,
+                                        regions, to, Pool::of(threads));
+}
+
 std::vector<std::string> instruction_sets() {
     std::vector<std::string> names;
     for (const Kernels* usable : usable_kernels()) names.emplace_back(usable->instruction_set);
@@ -288,6 +324,10 @@ NB_MODULE(compiled, module) {
                "spreads"_a.noconvert(), "planes"_a.noconvert(), "steps"_a.noconvert(), "threads"_a);
     module.def("mix_planes", mix_planes, "factors"_a.noconvert(), "bits"_a.noconvert(),
                "planes"_a.noconvert(), "sum"_a.noconvert(), "threads"_a);
+    module.def("rotate", rotate, "keys"_a.noconvert(), "cosines"_a.noconvert(),
+               "sines"_a.noconvert(), "threads"_a);
+    module.def("attention_by_region", attention_by_region, "queries"_a.noconvert(),
+               "keys"_a.noconvert(), "owners"_a.noconvert(), "weights"_a.noconvert(), "threads"_a);
     nb::class_<LanguageModel>(module, "LanguageModel")
         .def(nb::init<nb::handle, const nb::dict&, int>(), "config"_a, "arrays"_a, "threads"_a)
         .def("forward", &LanguageModel::forward, "pieces"_a.noconvert());

@@ -44,6 +44,11 @@ struct Columns {
     const Index* first_plane;  // of each column, and then the count of all planes
 };
 
+struct StoredKeys {
+    Stored keys;
+    Index tokens;
+};
+
 // These three are as in plain.py.
 constexpr Index word_bits = 16;
 constexpr int steps_per_octave = 8, tried_steps[] = {0, 2, 5};
@@ -65,6 +70,12 @@ struct Kernels {
     // `factors` is (states, columns), and `sum` (columns, words * word_bits).
     void (*mix_planes)(Columns, const float* factors, const std::vector<const std::uint8_t*>&,
                        float* sum, Pool&);
+    // `cosines` and `sines` are (rows, columns / 2).
+    void (*rotate)(Stack, const float* cosines, const float* sines, float* matrices, Pool&);
+    // The stack is of `queries`. `weights` is (heads, queries, regions), and is not normalised.
+    void (*attention_by_region)(Stack, const float* queries, const std::vector<StoredKeys>&,
+                                const std::vector<Index>& owners, Index regions, float* weights,
+                                Pool&);
 };
 
 extern const Kernels vnni_kernels, avx512_kernels, avx2_kernels, neon_kernels, portable_kernels;

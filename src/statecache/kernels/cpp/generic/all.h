@@ -3,6 +3,7 @@
 
 #include "columns.h"
 #include "forward.h"
+#include "keys.h"
 #include "states.h"
 
 namespace statecache {
@@ -10,8 +11,8 @@ namespace {
 
 // constexpr, so that loading the module runs no instruction that the processor may lack.
 constexpr Kernels all_kernels(const char* instruction_set) {
-    return {instruction_set, forward,     quantize,  mix,       mix_halves,
-            to_columns,      add_columns, to_planes, mix_planes};
+    return {instruction_set, forward,   quantize,   mix,    mix_halves,         to_columns,
+            add_columns,     to_planes, mix_planes, rotate, attention_by_region};
 }
 
 }  // namespace

@@ -8,6 +8,17 @@
 namespace statecache {
 namespace {
 
+// Rotary positions: channel i turns with channel half + i. `to` may be `from`.
+inline void rotate_head(const float* from, const float* cosines, const float* sines, Index half,
+                        float* to) {
+    for_vectors(half, [&](Index i, Index some) {
+        Floats cos = load(cosines + i, some), sin = load(sines + i, some);
+        Floats x = load(from + i, some), y = load(from + half + i, some);
+        store(to + i, x * cos - y * sin, some);
+        store(to + half + i, y * cos + x * sin, some);
+    });
+}
+
 // One head's part of a run's keys or values.
 class StoredHead {
 public:

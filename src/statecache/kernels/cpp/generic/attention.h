@@ -58,13 +58,7 @@ private:
     }
 
     void rotate(Index t, const float* from, float* to) const {
-        Index half = sizes_.head_dim / 2;
-        for_vectors(half, [&](Index i, Index some) {
-            Floats cos = load(space_.cosines[t] + i, some), sin = load(space_.sines[t] + i, some);
-            Floats x = load(from + i, some), y = load(from + half + i, some);
-            store(to + i, x * cos - y * sin, some);
-            store(to + half + i, y * cos + x * sin, some);
-        });
+        rotate_head(from, space_.cosines[t], space_.sines[t], sizes_.head_dim / 2, to);
     }
 
     void remember(Index t) const {
