@@ -220,12 +220,10 @@ class Evaluator:
 
     def _choose(self, example: Example, context: Context, outcome: Outcome) -> None:
         """By likelihood per character, which no tokenizer affects."""
-        tokens = self._encoder.prompts.answer
-        likelihoods = [
-            context.log_likelihood(self._prompt(example.question + prefix), tokens(text))
-            / (len(text) or 1)
-            for text, prefix in example.options
-        ]
+        tokens, options = self._encoder.prompts.answer, example.options
+        asked = [(self._prompt(example.question + it.prefix), tokens(it.text)) for it in options]
+        lengths = [len(option.text) or 1 for option in options]
+        likelihoods = np.divide(context.log_likelihoods(asked), lengths)
         best = int(np.argmax(likelihoods))
         accuracy = 100.0 * (best == example.label) if math.isfinite(likelihoods[best]) else math.nan
         text, prefix = example.options[best]

@@ -1,7 +1,7 @@
 """A question's context: a composed state, followed by any chunks that are read as text."""
 
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, takewhile
 
 import numpy as np
 
@@ -89,8 +89,19 @@ class Context:
     ) -> float:
         """Of `continuation` after the context and `prompt`. Neither may be empty."""
         stream, as_text = self.open(only)
-        logits = stream.feed([*as_text, *prompt, *continuation[:-1]], len(continuation))
-        return float(log_softmax(logits)[np.arange(len(continuation)), continuation].sum())
+        return _log_likelihood(stream, [*as_text, *prompt], continuation)
+
+    def log_likelihoods(self, options: Sequence[tuple[Tokens, Tokens]]) -> list[float]:
+        """Of each (prompt, continuation). The context, and what the prompts share, is read once."""
+        stream, as_text = self.open()
+        columns = zip(*(prompt[:-1] for prompt, _ in options), strict=False)
+        shared = [tokens[0] for tokens in takewhile(lambda it: len({*it}) == 1, columns)]
+        if as_text or shared:
+            stream.feed([*as_text, *shared], last=0)
+        return [
+            _log_likelihood(stream.fork(), prompt[len(shared) :], continuation)
+            for prompt, continuation in options
+        ]
 
     def _start(self, only: Sequence[int]) -> tuple[State | Composed, list[int]]:
         composed = [at for at in only if at < len(self._states)]
@@ -131,6 +142,11 @@ class Context:
             if turn == 0:
                 mean = mean._replace(attended=state.attended)
         return mean
+
+
+def _log_likelihood(stream: Stream, prompt: Tokens, continuation: Tokens) -> float:
+    logits = stream.feed([*prompt, *continuation[:-1]], len(continuation))
+    return float(log_softmax(logits)[np.arange(len(continuation)), continuation].sum())
 
 
 def attribute_answer(
