@@ -64,18 +64,41 @@ class Corpus(NamedTuple):
 def load_corpora(
     source: ReaderSource, data: Path, model: Model, settings: Settings, reporter: Reporter
 ) -> list[Corpus]:
+    profile = Profiles.of_model(model, Prompts(model.tokenizer, settings)).kv
+    codec = profile and KVCodec.allocated(profile, settings.codec_tolerance)
+    return [_search(*each, model, settings, codec, reporter) for each in read_source(source, data)]
+
+
+def read_source(source: ReaderSource, data: Path) -> Iterator[tuple[str, Path, list[Labelled]]]:
+    """The name, the documents and the questions of each of its manuals or files."""
     if not (paths := matching_files(source.glob, data)):
         raise InputError(f"nothing matches {source.glob} in {data}: check --data")
-    corpora, profile = [], Profiles.of_model(model, Prompts(model.tokenizer, settings)).kv
-    codec = profile and KVCodec.allocated(profile, settings.codec_tolerance)
     for path in paths[: source.limit] if source.manuals else paths:
         if source.manuals:
-            rows = [*read_rows(path / "questions.jsonl", Labelled)]
-            documents = path / "docs"
+            yield path.name, path / "docs", [*read_rows(path / "questions.jsonl", Labelled)]
         else:
-            documents, rows = read_data_set(path, source)
-        corpora.append(_search(path.name, documents, rows, model, settings, codec, reporter))
-    return corpora
+            yield path.name, *read_data_set(path, source)
+
+
+def encode_documents(
+    documents: Path, model: Model, settings: Settings, reporter: Reporter
+) -> tuple[Path, Overrides]:
+    """Their store, and what it is opened with."""
+    fixed = _store_settings(settings)
+    folder = cache_folder() / "training" / digest(str(documents.resolve()), fixed, model.digest)
+    machine = {"threads": settings.threads, "device": settings.device}
+    overrides = Overrides(fixed | machine | {"model": str(model.folder)})
+    encode(folder, [documents], overrides, reporter)
+    return folder, overrides
+
+
+def document_of(chunk: Chunk, documents: Path) -> str:
+    """As the `file` of a passage names it."""
+    return chunk.origin.path if documents.is_dir() else str(chunk.line)
+
+
+def _store_settings(settings: Settings) -> dict[str, object]:
+    return {key: getattr(settings, key) for key in STORE_SETTINGS} | {"codec": "int8"}
 
 
 def _search(
@@ -87,11 +110,7 @@ def _search(
     codec: KVCodec | None,
     reporter: Reporter,
 ) -> Corpus:
-    fixed = {key: getattr(settings, key) for key in STORE_SETTINGS} | {"codec": "int8"}
-    folder = cache_folder() / "training" / digest(str(documents.resolve()), fixed, model.digest)
-    machine = {"threads": settings.threads, "device": settings.device}
-    overrides = Overrides(fixed | machine | {"model": str(model.folder)})
-    encode(folder, [documents], overrides, reporter)
+    folder, overrides = encode_documents(documents, model, settings, reporter)
     with Store.reading(folder, reporter.warn) as store:
         with store.transaction():
             placed = [it for file in store.chunks.files() for it in store.chunks.in_file(file.id)]
@@ -110,15 +129,14 @@ def _search(
             return json.dumps(found).encode()
 
         turns = [(row.question, *map(repr, row.history)) for row in rows]
-        asked = digest(fixed, [*numbers], turns, settings.retriever)
+        asked = digest(_store_settings(settings), [*numbers], turns, settings.retriever)
         all_hits = json.loads(cached_bytes(f"training/{asked}.json", search))
 
     prompts = Prompts(model.tokenizer, settings)
     sentences = [sentences_of(chunk, prompts) for chunk in chunks]
     by_document = defaultdict(list)
     for chunk in placed:
-        document = chunk.origin.path if documents.is_dir() else str(chunk.line)
-        by_document[document].append(numbers[chunk.text_digest])
+        by_document[document_of(chunk, documents)].append(numbers[chunk.text_digest])
     layouts = {key: _Document(own, chunks, sentences) for key, own in by_document.items()}
     questions = (
         _locate_evidence(row, layouts, [it for it in hits if not _is_own(row, chunks[it[0]])])
