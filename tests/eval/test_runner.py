@@ -245,5 +245,7 @@ def test_a_plan_runs_at_toy_size(evaluate, tiny_llama, plan):
     rows, _ = evaluate(plan, limit=1, max_tokens=2, **smaller)
     methods = {variant.settings.get("compose", "picaso-r") for variant in variants}
     assert {row.settings["compose"] for row in rows} == methods
-    has_figures = needs_attention or plan.stem.startswith(("builtin-", "reader-", "xquad-"))
+    has_figures = needs_attention or plan.stem.startswith(
+        ("builtin-", "reader-", "weighted-", "xquad-")
+    )
     assert has_figures or "never run at full size" in plan.read_text()
