@@ -50,8 +50,8 @@ builtin reader: export MALLOC_MMAP_MAX_ = 0
 builtin reader: export MALLOC_TRIM_THRESHOLD_ = 8000000000
 builtin: $(DEV)
 	$(BIN)/statecache train configs/builtin.toml --data $(DATA) -o runs/builtin --threads 2
-	$(BIN)/statecache train configs/train/weighers.toml --data $(DATA) -o runs/weighed \
-		--model runs/builtin --set steps=20
+	$(BIN)/statecache train configs/train/router.toml --data $(DATA) -o runs/weighed \
+		--model runs/builtin
 	$(BIN)/statecache encode $(DATA)/squad/train.jsonl.gz --text-field context --store runs/text \
 		--model runs/weighed --embedder none --codec int8 --max-state-size 0 --rebuild
 	$(BIN)/statecache calibrate --store runs/text -o runs/weighed/calibration.safetensors
@@ -65,8 +65,8 @@ reader: $(DEV)
 		--model runs/reader-1 --seed 2 --set steps=840 --set sources.2.limit=1200 \
 		--set optimiser.matrix_rate=7e-4 --set optimiser.vector_rate=2e-3 \
 		--set optimiser.cooldown_share=0.7
-	cd runs/reader && cp reader.json reader.safetensors calibration.safetensors statecache.toml \
-		$(CURDIR)/src/statecache/assets/reader
+	$(BIN)/statecache train configs/reader/router.toml --data $(DATA) -o runs/routed --model runs/reader
+	cd runs/routed && cp reader.json *.safetensors statecache.toml $(CURDIR)/src/statecache/assets/reader
 
 clean:
 	rm -rf .venv build dist

@@ -28,7 +28,7 @@ from statecache.errors import Exit, StatecacheError
 from statecache.eval import tasks
 from statecache.eval.timing import markdown_table
 from statecache.settings import SPECS, Scope, Settings, choices_of, flag_name
-from statecache.train.recipe import ReaderRecipe, Recipe
+from statecache.train.recipe import ReaderRecipe, Recipe, RouterRecipe
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 ROOT = typer.main.get_command(build_app())
@@ -238,6 +238,8 @@ def recipes() -> Iterable[str]:
     yield recipe_keys(Recipe)
     yield "### A reader's recipe"
     yield recipe_keys(ReaderRecipe)
+    yield "### A router's recipe"
+    yield recipe_keys(RouterRecipe)
 
 
 def recipe_keys(recipe: type) -> str:

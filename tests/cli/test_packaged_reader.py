@@ -49,6 +49,24 @@ def test_it_declines_to_say_of_one_thing_what_the_documents_say_of_another(cli, 
     assert "has changed" in cli("query", "What port does Paperless use?", "-q").stderr
 
 
+@pytest.mark.parametrize("model", ["reader", "builtin"])
+def test_a_packaged_router_favours_the_chunk_that_answers(cli, minilm, model):
+    cli.model, cli.embedder = model, minilm
+    notes = {
+        "ferry.md": "The ferry leaves the pier at dawn.",
+        "birds.md": "Puffins nest on the northern cliffs.",
+        "boiler.md": "The boiler is serviced in October.",
+    }
+    cli.encode(notes)
+    for question, path in [
+        ("Where do the puffins nest?", "birds.md"),
+        ("When is the ferry?", "ferry.md"),
+    ]:
+        sources = cli.json("query", question, "--weighting", "router")["sources"]
+        assert len(sources) == 3
+        assert sum(source["weight"] for source in sources if source["path"] == path) > 0.8
+
+
 def test_a_page_takes_under_a_thousand_bytes_a_token_and_a_dry_run_says_so(cli):
     write_files(cli.folder, {"page.txt": " ".join(sentences(70, Random(0)))})
     options = "encode", "page.txt", "--model", "reader", "--embedder", "none"

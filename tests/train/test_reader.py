@@ -19,6 +19,7 @@ from support import (
 from statecache.decode.confidence import Evidence, sigmoid
 from statecache.engine.nn.model import LanguageModel
 from statecache.model.folder import find_model
+from statecache.model.weigher import Weigher, read_weigher, write_weigher
 from statecache.progress import SILENT
 from statecache.query.query import Answerer
 from statecache.session import Session
@@ -107,7 +108,9 @@ def test_a_transformer_becomes_a_reader_that_points_and_is_calibrated(cli, data,
     assert all({*it} == {"bias", *Evidence._fields} for it in described["confidence"].values())
 
     cli("encode", data / "manuals/south/docs", "--model", "out", "--embedder", "none")
+    write_weigher(cli.folder / "out", Weigher(static=np.ones(32, np.float32)))
     cli(*command, "--model", "out", "-o", "better", "--set", "steps=2")
+    assert read_weigher(cli.folder / "better", 32).static.all()  # nor a new weigher
     before, after = (cli.json("query", "Dogs at Ayr?", "--model", it) for it in ("out", "better"))
     assert all(source["cached"] for source in after["sources"])  # a new adapter needs no new states
     assert after["confidence"] != before["confidence"]

@@ -18,6 +18,7 @@ from statecache.progress import Reporter
 from statecache.train.optimiser import Optimiser
 
 NEW_MODEL = {"d_model": 32, "layers": 3, "head_dim": 16, "d_state": 16, "vocab_size": 400}
+STEPPED_RECIPES = sorted(it for it in REPOSITORY.glob("configs/train/*") if it.stem != "router")
 BOTH_WEIGHERS = {"weighers__kinds": ["router", "static"], "weighers__gold_loss": 1.0}
 KILLED_IN_STEP_4 = """
 import os
@@ -157,7 +158,7 @@ def test_the_memory_estimate_follows_checkpointing_and_lora(experiment):
     assert estimate(4, tune="lora", lora__rank=1).optimiser < estimate(4).optimiser / 20
 
 
-@pytest.mark.parametrize("path", sorted(REPOSITORY.glob("configs/train/*")), ids=lambda p: p.stem)
+@pytest.mark.parametrize("path", STEPPED_RECIPES, ids=lambda path: path.stem)
 def test_a_shipped_recipe_runs_at_toy_size(cli, experiment, tiny_llama, path):
     squad, prose = (
         (experiment.folder / f"{name}.jsonl").read_text() for name in ("squad", "prose")

@@ -15,10 +15,12 @@ def normal(*shape, seed=0):
 
 ROUTER = Router(normal(128, WIDTH), normal(128, WIDTH, seed=1), np.array(14, np.float32))
 STATIC = normal(WIDTH)
+LEXICAL = Router(normal(WIDTH, WIDTH), normal(WIDTH, WIDTH, seed=1), np.array(3, np.float32))
 
 
 @pytest.mark.parametrize(
-    "weigher", [Weigher(ROUTER, STATIC), Weigher(ROUTER), Weigher(static=STATIC), Weigher()]
+    "weigher",
+    [Weigher(ROUTER, STATIC, LEXICAL), Weigher(ROUTER), Weigher(static=STATIC), Weigher()],
 )
 def test_a_weigher_replaces_the_last_and_is_read_as_written(tmp_path, weigher):
     write_weigher(tmp_path, Weigher(ROUTER, -STATIC))
@@ -31,6 +33,7 @@ def test_a_weigher_replaces_the_last_and_is_read_as_written(tmp_path, weigher):
     [
         (b"torn", "cannot read"),
         ({"chunk": ROUTER.chunk}, "holds chunk, but"),
+        ({**ROUTER._asdict(), "lexical.chunk": LEXICAL.chunk}, "lexical.chunk, question, but"),
         ({"static": normal(WIDTH + 1)}, r"needs float32 \(6,\)"),
         ({"static": STATIC.astype(np.float16)}, "is float16"),
         ({"static": STATIC * np.nan}, "not finite"),

@@ -19,7 +19,7 @@ def from_logits(logits: Array) -> Array:
 
 def static_logits(static: Array, chunk_summaries: Array) -> Array:
     """From summaries (chunks, ..., d_model) to (chunks, ...), whatever the question."""
-    return _unit(chunk_summaries) @ static
+    return unit(chunk_summaries) @ static
 
 
 def router_logits(router: Router[Array], chunk_summaries: Array, question_summary: Array) -> Array:
@@ -27,11 +27,11 @@ def router_logits(router: Router[Array], chunk_summaries: Array, question_summar
 
     The summaries are (chunks, ..., d_model) and (..., d_model).
     """
-    keys = _unit(chunk_summaries @ router.chunk.T)
-    query = _unit(question_summary @ router.question.T)
+    keys = unit(chunk_summaries @ router.chunk.T)
+    query = unit(question_summary @ router.question.T)
     return router.gamma * namespace(keys).sum(keys * query, axis=-1)
 
 
-def _unit(vectors: Array) -> Array:
+def unit(vectors: Array) -> Array:
     xp = namespace(vectors)
     return vectors / xp.sqrt(xp.sum(vectors * vectors, axis=-1, keepdims=True) + 1e-12)

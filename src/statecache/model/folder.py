@@ -33,7 +33,7 @@ ASSETS = Path(__file__).parents[1] / "assets"
 CONFIG_FILE = "config.json"
 CALIBRATION_FILE = "calibration.safetensors"
 OPTIONAL_FILES = (SETTINGS_FILE, WEIGHER_FILE, CALIBRATION_FILE, SHARD_INDEX, *CHAT_FILES)
-OWN_READER_FILES = (*READER_FILES, SETTINGS_FILE, CALIBRATION_FILE)
+OWN_READER_FILES = (*READER_FILES, SETTINGS_FILE, WEIGHER_FILE, CALIBRATION_FILE)
 # Probes ask it to copy word for word, which needs more of its keys and values than an answer does.
 TRANSFORMER_TOLERANCE = 0.06
 NEOX_TOKENIZER = "EleutherAI/gpt-neox-20b"  # the state-spaces repositories use it, but hold none

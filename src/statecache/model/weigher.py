@@ -1,11 +1,12 @@
 """The learned part of weighted souping, as it lies in a model's folder.
 
 A weigher reads summaries: the last token's residual after the final block, before the final norm.
-It is no part of the model's digest, so training one on a frozen model leaves every store valid.
+A router may have a lexical term too (query/routing.py). A weigher is no part of the model's digest,
+so training one on a frozen model leaves every store valid.
 """
 
 from pathlib import Path
-from typing import Generic, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -18,22 +19,24 @@ from statecache.model.state import Array
 
 WEIGHER_FILE = "weigher.safetensors"
 KEY_WIDTH = 128
+_LEXICAL = "lexical."
 _REMEDY = "fetch the model again, or train its weigher anew"
 
 
 class Router(NamedTuple, Generic[Array]):
-    chunk: Array  # (KEY_WIDTH, d_model)
-    question: Array  # (KEY_WIDTH, d_model)
+    chunk: Array  # (width, d_model)
+    question: Array  # (width, d_model)
     gamma: Array  # ()
 
 
 class Weigher(NamedTuple):
-    router: Router[Floats] | None = None
+    router: Router[Floats] | None = None  # of width KEY_WIDTH
     static: Floats | None = None  # (d_model,)
+    lexical: Router[Floats] | None = None  # of width d_model; its logits are added to the router's
 
 
 def read_weigher(folder: Path, d_model: int) -> Weigher:
-    """Both parts are None if the folder has no weigher."""
+    """All parts are None if the folder has no weigher."""
     path = folder / WEIGHER_FILE
     try:
         tensors = safetensors.numpy.load(path.read_bytes())
@@ -42,12 +45,14 @@ def read_weigher(folder: Path, d_model: int) -> Weigher:
     except (OSError, SafetensorError, KeyError, TypeError) as error:  # the last two: odd dtypes
         raise ModelError(f"cannot read {path} ({error}): {_REMEDY}") from error
 
-    projection = (KEY_WIDTH, d_model)
-    shapes = {"chunk": projection, "question": projection, "gamma": (), "static": (d_model,)}
-    if set(tensors) not in ({"static"}, set(Router._fields), set(shapes)):
+    narrow, square = (KEY_WIDTH, d_model), (d_model, d_model)
+    router = _named(Router(narrow, narrow, ()))
+    lexical = _named(Router(square, square, ()), _LEXICAL)
+    shapes = {**router, **lexical, "static": (d_model,)}
+    if not tensors or tensors.keys() - {"static"} not in (set(), {*router}, {*router, *lexical}):
         raise ModelError(
             f"{path} holds {', '.join(sorted(tensors)) or 'nothing'}, but a weigher is chunk, "
-            f"question and gamma, or static, or all four: {_REMEDY}"
+            f"question and gamma, perhaps with their lexical twins, or static, or both: {_REMEDY}"
         )
     for name, tensor in tensors.items():
         if tensor.dtype != np.float32 or tensor.shape != shapes[name]:
@@ -57,13 +62,16 @@ def read_weigher(folder: Path, d_model: int) -> Weigher:
             )
         if not np.isfinite(tensor).all():
             raise ModelError(f"{name} in {path} is not finite: {_REMEDY}")
-    static = tensors.pop("static", None)
-    return Weigher(Router(**tensors) if tensors else None, static)
+    of_summaries, of_embeddings = (
+        Router(*(tensors[name] for name in names)) if names.keys() <= tensors.keys() else None
+        for names in (router, lexical)
+    )
+    return Weigher(of_summaries, tensors.get("static"), of_embeddings)
 
 
 def write_weigher(folder: Path, weigher: Weigher) -> None:
     """An empty weigher leaves no file."""
-    tensors = weigher.router._asdict() if weigher.router else {}
+    tensors = _named(weigher.router) | _named(weigher.lexical, _LEXICAL)
     if weigher.static is not None:
         tensors["static"] = weigher.static
     if not tensors:
@@ -71,3 +79,7 @@ def write_weigher(folder: Path, weigher: Weigher) -> None:
         return
     arrays = {name: np.array(tensor, np.float32, order="C") for name, tensor in tensors.items()}
     write_file(folder / WEIGHER_FILE, safetensors.numpy.save(arrays))
+
+
+def _named(router: Router[Any] | None, prefix: str = "") -> dict[str, Any]:
+    return {prefix + name: part for name, part in router._asdict().items()} if router else {}

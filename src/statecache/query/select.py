@@ -15,11 +15,11 @@ from statecache.arrays import Floats
 from statecache.compose import relevance
 from statecache.compose.methods import method_named
 from statecache.errors import InputError, ModelError
-from statecache.model.state import zero_state
 from statecache.model.weigher import WEIGHER_FILE, read_weigher
 from statecache.progress import Reporter
 from statecache.query.follow_up import Thread, follow
 from statecache.query.memory import Memory
+from statecache.query.routing import pooled_embeddings, question_summary
 from statecache.query.search import Searcher
 from statecache.query.states import Misses, StateLoader
 from statecache.query.wording import only_tells
@@ -45,10 +45,9 @@ class Selector:
             model = self._encoder.model
             self._weigher = read_weigher(model.folder, model.config.d_model)
             if getattr(self._weigher, self._kind) is None:
-                to_train = "" if model.reader else "add one with `statecache train`, or "
                 raise ModelError(
                     f"{model.name} has no {self._kind} weigher in {WEIGHER_FILE}: "
-                    f"{to_train}use --weighting retriever"
+                    "add one with `statecache train`, or use --weighting retriever"
                 )
 
     @cached_property
@@ -112,11 +111,14 @@ class Selector:
         if self._kind == "static":
             return relevance.static_logits(self._weigher.static, summaries)
         assert self._weigher.router
-        prompt = self._encoder.prompts.question(question)
-        stream = self._encoder.engine.stream(zero_state(self._encoder.model.config))
-        stream.feed(prompt, last=0)
-        misses.tokens_read += len(prompt)
-        return relevance.router_logits(self._weigher.router, summaries, stream.summary())
+        asked, tokens = question_summary(self._encoder, self._states.prefix(misses), question)
+        misses.tokens_read += tokens
+        logits = relevance.router_logits(self._weigher.router, summaries, asked)
+        if self._weigher.lexical:
+            texts = [question, *(hit.chunk.full_text for hit in hits)]
+            pooled = pooled_embeddings(self._encoder.model, texts)
+            logits += relevance.router_logits(self._weigher.lexical, pooled[1:], pooled[0])
+        return logits
 
 
 def _with_relevance(hits: Sequence[Hit], logits: Floats) -> list[Selected]:

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from statecache.errors import InputError, UsageError
 from statecache.files import write_file
-from statecache.train.recipe import ReaderRecipe, Recipe
+from statecache.train.recipe import AnyRecipe
 
 
 class RunFolder:
-    def __init__(self, path: Path, recipe: Recipe | ReaderRecipe) -> None:
+    def __init__(self, path: Path, recipe: AnyRecipe) -> None:
         """Refuses a folder that holds anything but a run of this same recipe."""
         self.path = path
         self.seed = path / "seed"  # a new model, before any training

@@ -27,7 +27,8 @@ from statecache.train.choice import ChoiceTask
 from statecache.train.composition import CompositionTask
 from statecache.train.optimiser import Optimiser
 from statecache.train.reader.task import ReaderTask, conversion_recipe
-from statecache.train.recipe import ReaderRecipe, Recipe
+from statecache.train.recipe import AnyRecipe, Recipe, RouterRecipe
+from statecache.train.router import train_router
 from statecache.train.task import Task, TrainingArguments, Validation
 
 REPORT_EVERY_S = 30.0
@@ -44,7 +45,7 @@ class Trained(msgspec.Struct):
 
 
 def train(
-    recipe: Recipe | ReaderRecipe,
+    recipe: AnyRecipe,
     data: Path,
     output: Path,
     settings: Settings,
@@ -57,6 +58,11 @@ def train(
     args = TrainingArguments(data, device, settings.threads, settings.precision, reporter)
     torch.set_num_threads(settings.threads)
     torch.set_flush_denormal(True)  # decayed states are full of them, and they slow a CPU tenfold
+    if isinstance(recipe, RouterRecipe):
+        run.claim()
+        validation = train_router(recipe, args, output)
+        reporter.note(f"held out {validation.loss:.3f}, exact {validation.exact:.1%}")
+        return Trained(str(output), 0, 0, 0, time.monotonic() - started, [validation])
     fit = partial(_fit, args=args, started=started, max_time_s=max_time_s)
     if isinstance(recipe, Recipe):
         if recipe.objective == "choice":

@@ -143,9 +143,9 @@ class Weighers(nn.Module):
     def export(self, others: Weigher) -> Weigher:
         """The trained kinds, with `others` for the rest."""
         router = Router(*(part.numpy(force=True) for part in self._router()))
-        return Weigher(
-            router if "router" in self.kinds else others.router,
-            self.static.numpy(force=True) if "static" in self.kinds else others.static,
+        return others._replace(
+            router=router if "router" in self.kinds else others.router,
+            static=self.static.numpy(force=True) if "static" in self.kinds else others.static,
         )
 
     def _router(self) -> Router[Tensor]:

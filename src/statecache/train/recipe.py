@@ -255,7 +255,32 @@ class ReaderRecipe(_Table):
     seed: Count = 0  # of the initialisation and the batches
 
 
-def read_recipe(path: Path, overrides: Mapping[str, Any]) -> Recipe | ReaderRecipe:
+class RouterSource(_Table):
+    manuals: str | None = None  # folders, each with docs/ and questions.jsonl
+    files: str | None = None  # of a public data set
+    limit: Positive | None = None  # of the manuals, or of the rows in `files`
+    questions: Positive = 5000  # the most that are drawn from each manual or file
+
+    def __post_init__(self) -> None:
+        self.as_readers()
+
+    def as_readers(self) -> ReaderSource:
+        return ReaderSource(self.manuals, self.files, limit=self.limit)
+
+
+class RouterRecipe(_Table):
+    objective: Literal["router"]  # selects this kind of recipe
+    model: str  # which stays frozen; --model overrides it
+    sources: Annotated[list[RouterSource], Meta(min_length=1)]  # the training data
+    held_out: tuple[str, ...] = ()  # names of manuals to leave out
+    settings: dict[str, Any] = {}  # of the stores that it encodes
+    seed: Count = 0  # of the draw
+
+
+AnyRecipe = Recipe | ReaderRecipe | RouterRecipe
+
+
+def read_recipe(path: Path, overrides: Mapping[str, Any]) -> AnyRecipe:
     """`overrides` has dotted keys, such as `optimiser.matrix_rate` or `sources.0.weight`."""
     raw = read_toml(path)
     for key, value in overrides.items():
@@ -267,10 +292,9 @@ def read_recipe(path: Path, overrides: Mapping[str, Any]) -> Recipe | ReaderReci
             table[name] = value
         except (LookupError, TypeError, AttributeError) as error:
             raise UsageError(f"--set {key} names no table of {path}: check the key") from error
-    recipe: Recipe | ReaderRecipe
+    kind = {"reader": ReaderRecipe, "router": RouterRecipe}.get(str(raw.get("objective")), Recipe)
     try:
-        is_reader = raw.get("objective") == "reader"
-        recipe = msgspec.convert(raw, ReaderRecipe) if is_reader else msgspec.convert(raw, Recipe)
+        recipe: AnyRecipe = msgspec.convert(raw, kind)
     except msgspec.ValidationError as error:
         raise UsageError(f"correct the recipe {path}: {error}") from error
     return msgspec.structs.replace(recipe, settings=check_settings(recipe.settings, str(path)))

@@ -12,6 +12,7 @@ from statecache.compose.pointer import STATISTICS, SUMMARY_LOGITS, TRAITS
 from statecache.files import sha256
 from statecache.model.folder import Model
 from statecache.model.reader import Description, HeadMemory, Pointer, write_reader
+from statecache.model.weigher import read_weigher, write_weigher
 from statecache.settings import Values
 from statecache.train.reader.network import Heads, Network
 from statecache.train.recipe import Conversion
@@ -91,6 +92,8 @@ class TrainableReader(Trainable):
         if reader := self.base.reader:
             description = replace(reader.description, confidence={})
             settings = {**self.base.settings, **settings}
+            # A weigher depends on the frozen base alone.
+            write_weigher(folder, read_weigher(reader.folder, self.base.config.d_model))
         else:
             description = self._convert(tensors)
         arrays = {
