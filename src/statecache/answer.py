@@ -17,6 +17,7 @@ CONVERSATION = "conversation"  # the `path` of a source that is a turn, whose `r
 # Reasons to decline, other than low confidence.
 FOREIGN_PASSAGE = "The model reads only English, and the best passage is in another language."
 FOREIGN_QUESTION = "The model reads only English, and the question is in another language."
+SMALL_TALK = "Ask whenever you have a question about the documents."
 
 
 def check_question(question: str) -> None:

@@ -12,7 +12,7 @@ import pytest
 from support import Cli, contents, json_lines, write_tiny_reader
 
 import statecache
-from statecache.answer import MAX_HISTORY_TURNS
+from statecache.answer import MAX_HISTORY_TURNS, SMALL_TALK
 
 NOTES = {
     "ferry.txt": "The ferry leaves the pier at dawn. A ticket costs four pounds.",
@@ -77,6 +77,15 @@ def test_a_change_of_subject_is_answered_exactly_as_if_alone(cache, question):
     after, alone = cache.query(question, history=[cache.query(FERRY, k=1)]), cache.query(question)
     after.timing_ms = alone.timing_ms
     assert after == alone
+
+
+def test_small_talk_is_not_searched_for_and_keeps_the_subject(user):
+    chatter, options = ["Hello!", "ok, thanks", "Thank you very much."], ("--min-confidence", "1")
+    assert user("chat", *options, stdin="\n".join(chatter)).stdout == f"{SMALL_TALK}\n\n" * 3
+    lines = "Hi, when does the museum open? Thanks!", *chatter, FOLLOW_UP, "tell me more"
+    first, *others, ticket, more = chat(user, *lines, options=options)
+    assert firsts([first, ticket, more]) == ["museum.txt"] * 3
+    assert [(it["reason"], it["sources"]) for it in others] == [(SMALL_TALK, [])] * 3
 
 
 def test_a_reader_takes_the_earlier_turn_before_a_follow_up_alone(cli, tiny_llama):

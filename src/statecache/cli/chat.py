@@ -92,7 +92,8 @@ class _Chat:
         for line in map(str.strip, _typed(earlier) if self._is_interactive else _piped()):
             if line in ("/quit", "/exit") or (self._is_interactive and line in ("quit", "exit")):
                 break
-            if re.fullmatch(r"/[a-z?]*", line):  # a question may begin with a path
+            is_order = re.fullmatch(r"/[a-z?]*", line)  # a question may begin with a path
+            if is_order or (self._is_interactive and line in ("help", "?")):
                 self._obey(line)
             elif line:
                 self._take_turn(line)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from statecache.answer import RECENT_TURNS, Turn
 from statecache.decode.confidence import sigmoid
 from statecache.query.search import Searcher
-from statecache.query.wording import cues_of, is_recalling
+from statecache.query.wording import cues_of, is_recalling, is_small_talk
 from statecache.retrieve.hybrid import Hit, best_first
 
 DEPTH = 24  # hits of each search, at the least
@@ -79,7 +79,7 @@ def _antecedents(history: Sequence[Turn]) -> list[Turn]:
     recent = [
         Turn(turn.question[-QUESTION_CHARS:], _first_words(turn.answer))
         for turn in history[-RECENT_TURNS:]
-        if turn.question.strip()
+        if turn.question.strip() and not is_small_talk(turn.question)
     ]
     standing = (
         at for at in reversed(range(len(recent))) if _probability(recent[at].question) < LIKELY

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from statecache.answer import (
+    SMALL_TALK,
     Answer,
     Timing,
     TokenCounts,
@@ -35,6 +36,7 @@ from statecache.query.languages import why_unreadable
 from statecache.query.search import describe
 from statecache.query.select import LEARNED, Selector
 from statecache.query.states import Misses, StateLoader
+from statecache.query.wording import is_small_talk
 from statecache.retrieve.hybrid import Selected
 from statecache.session import Session
 from statecache.settings import NO_RERANKER, TEXT_METHODS
@@ -109,8 +111,11 @@ class Answerer:
             if not settings.min_confidence:  # otherwise the answer may yet be declined
                 streamer.grow(text)
 
-        thread = self._follow(question, history)
-        selected = (select or self._select)(thread, misses)  # the most relevant last
+        # Searched for, "hello" and "thanks" would find an example or the credits, and quote them.
+        asks_nothing = bool(settings.min_confidence) and is_small_talk(question)
+        thread = self._follow(question, () if asks_nothing else history)
+        # The most relevant chunk is last.
+        selected = [] if asks_nothing else (select or self._select)(thread, misses)
         # Sources are best first.
         order = as_retrieved = [*range(len(selected))][:: 1 if self._chunk_ids else -1]
         timing.retrieve = clock.lap()
@@ -142,7 +147,8 @@ class Answerer:
         else:  # there is nothing to quote
             prompt, reply = [], Reply()
         best = order[reply.quote.source] if reply.quote else next(iter(as_retrieved), 0)
-        if reason := why_unreadable(self._encoder, question, selected, best):
+        reason = why_unreadable(self._encoder, question, selected, best)
+        if reason := SMALL_TALK if asks_nothing else reason:
             reply, order = Reply(first_logprobs=reply.first_logprobs), as_retrieved
         streamer.finish(reply.text)
 

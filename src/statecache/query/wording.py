@@ -31,7 +31,7 @@ _INTERROGATIVES = _set_of("what which who whom whose when where why how whats wh
 _GRAMMAR = (_PRONOUNS | _COMPARING | _AUXILIARIES | _INTERROGATIVES) | _set_of(
     "a an the be been i me my we our you your to of in on for with at by from about as if and or",
     "but so not no s t m d ll ve re get make use need many much long any some",
-    "please thanks thank ok okay",
+    "please thanks thank ok okay tell more",
 )
 _FIRST_PERSON = _set_of("i me my mine we our ours")
 _REQUESTS = _set_of("tell show explain list give describe find help define compare summarise say")
@@ -66,6 +66,11 @@ _CLAUSE = re.compile(
     rf"\b(if|once|whether|while|before|unless|check|sure|{'|'.join(_INTERROGATIVES)})\b"
     rf"|, ({'|'.join(_AUXILIARIES)})\b"
 )
+_SMALL_TALK = re.compile(
+    r"((hello|hi|hey)( there)?|good (morning|afternoon|evening|night)|how are you|(good)?bye"
+    r"|(many )?(thanks|thank you)( a lot| so much| very much| for (that|the help|your help))?|thx"
+    r"|cheers|ok(ay)?|great|cool|perfect|got it|i see|never mind|that (helps|worked))\b ?"
+)
 _CORRECTING = re.compile(r"\b(actually|now|instead|correction|sorry|renamed)\b")
 _QUESTION_MARK = re.compile("[?\N{FULLWIDTH QUESTION MARK}\N{ARABIC QUESTION MARK}¿]+(?!\\w+=)")
 _FULL_STOPS = tuple(".!\N{IDEOGRAPHIC FULL STOP}\N{DEVANAGARI DANDA}")
@@ -90,6 +95,12 @@ def cues_of(question: str) -> Cues:
         compares=not _COMPARING.isdisjoint(words),
         content_words=len(_content(words)),
     )
+
+
+def is_small_talk(message: str) -> bool:
+    """Whether it only greets, thanks or takes leave."""
+    plain = " ".join(re.findall(r"\w+", message.casefold()))
+    return bool(plain) and not _SMALL_TALK.sub("", plain)
 
 
 def is_recalling(question: str) -> bool:
@@ -121,7 +132,7 @@ def statements(message: str) -> Iterator[Span]:
         words = _words(sentence)
         opening = next((word for word in words if not _CONTINUING.match(word)), "")
         asks = opening in _INTERROGATIVES or opening in _AUXILIARIES or opening in _REQUESTS
-        if asks or len(words) < 3:
+        if asks or len(words) < 3 or is_small_talk(sentence):
             continue
         plain = " ".join(words)
         if not (_ASKING.search(plain) or _RECALLING.match(plain)):

@@ -1,7 +1,7 @@
 """What the server and `query --server` agree on, beside the commands' own JSON."""
 
 from statecache import errors
-from statecache.answer import FOREIGN_PASSAGE, FOREIGN_QUESTION
+from statecache.answer import FOREIGN_PASSAGE, FOREIGN_QUESTION, SMALL_TALK
 from statecache.progress import Reporter
 from statecache.settings import ENVIRONMENT_PREFIX, QUESTION_SETTINGS
 
@@ -32,7 +32,7 @@ STATUSES: dict[type[errors.StatecacheError], int] = {
 # What a person or a model is told of a declined question, and how many of its sources are named.
 DECLINED = "The documents do not seem to answer this."
 NOTED = "Noted."  # in its place, if the message asked nothing
-DECLINES = DECLINED, FOREIGN_PASSAGE, FOREIGN_QUESTION, NOTED
+DECLINES = DECLINED, FOREIGN_PASSAGE, FOREIGN_QUESTION, SMALL_TALK, NOTED
 CLOSEST = 3
 
 MAX_WARNINGS, MAX_WARNING_CHARS = 8, 400  # they travel in a header
