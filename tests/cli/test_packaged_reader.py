@@ -67,6 +67,15 @@ def test_a_packaged_router_favours_the_chunk_that_answers(cli, minilm, model):
         assert sum(source["weight"] for source in sources if source["path"] == path) > 0.8
 
 
+def test_a_follow_up_about_something_else_does_not_get_the_last_answer_again(cli, minilm):
+    cli.model, cli.embedder = "reader", minilm
+    cli.encode({"a.txt": "The cat is called Miso.", "b.txt": "The dog is called Rex."})
+    lines = "what is the cat called\nand the dog?\n/new\nwhat is the cat called\nand the horse?"
+    printed = cli("chat", "--json", stdin=lines).stdout
+    cat, dog, _, horse = (json.loads(line)["answer"] for line in printed.splitlines())
+    assert (cat, "Miso" in dog, horse) == ("Miso", False, "")
+
+
 def test_a_page_takes_under_a_thousand_bytes_a_token_and_a_dry_run_says_so(cli):
     write_files(cli.folder, {"page.txt": " ".join(sentences(70, Random(0)))})
     options = "encode", "page.txt", "--model", "reader", "--embedder", "none"

@@ -11,8 +11,9 @@ from typing import NamedTuple
 from statecache.answer import RECENT_TURNS, Turn
 from statecache.decode.confidence import sigmoid
 from statecache.query.search import Searcher
-from statecache.query.wording import cues_of, is_recalling, is_small_talk
+from statecache.query.wording import cues_of, is_recalling, is_small_talk, stems_of
 from statecache.retrieve.hybrid import Hit, best_first
+from statecache.store.chunks import Chunk
 
 DEPTH = 24  # hits of each search, at the least
 QUESTION_CHARS, ANSWER_WORDS = 300, 30  # that are used of an earlier turn
@@ -21,6 +22,7 @@ MIN_PROBABILITY = 0.1
 LIKELY = 0.5  # is needed where the two searches share no hit, and so there is no tie to break
 # Times the root of the probability. Under 0.4, the subject alone cannot outrank the question.
 SUBJECT_WEIGHT = 1.6
+REPEAT_WORDS = 6  # a longer answer shows for itself what it is about
 
 
 class Thread(NamedTuple):
@@ -38,6 +40,15 @@ class Thread(NamedTuple):
     @property
     def in_full(self) -> str:
         return " ".join([*(turn.question for turn in self.earlier), self.question])
+
+    def only_repeats(self, answer: str, chunk: Chunk) -> bool:
+        """Whether "and the dog?" got the cat's name again, from a chunk with no word of a dog."""
+        if not (self.earlier and cues_of(self.question).continues):
+            return False
+        said, new = self.earlier[-1].answer, stems_of(self.question) - stems_of(self.subject)
+        is_same = bool(said) and said in answer and len(answer.split()) <= REPEAT_WORDS
+        source = f"{chunk.origin.path} {chunk.full_text}"
+        return is_same and bool(new) and new.isdisjoint(stems_of(source))
 
 
 def follow(question: str, history: Sequence[Turn], searcher: Searcher | None, k: int) -> Thread:

@@ -148,7 +148,9 @@ class Answerer:
             prompt, reply = [], Reply()
         best = order[reply.quote.source] if reply.quote else next(iter(as_retrieved), 0)
         reason = why_unreadable(self._encoder, question, selected, best)
-        if reason := SMALL_TALK if asks_nothing else reason:
+        reason = SMALL_TALK if asks_nothing else reason
+        may_decline = settings.min_confidence and reply.quote
+        if reason or (may_decline and thread.only_repeats(reply.text, selected[best].hit.chunk)):
             reply, order = Reply(first_logprobs=reply.first_logprobs), as_retrieved
         streamer.finish(reply.text)
 
