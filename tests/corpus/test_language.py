@@ -55,6 +55,8 @@ def test_names_tables_code_and_quotations_are_english(passage):
         "crème brûlée price",
         "los angeles las vegas distance",
         "ps aux su dos",
+        "du die",
+        "mit des north",
         "wo wrote teh manual",
         "what does der Weg ist das Ziel mean",
         '"Datei nicht gefunden und nicht lesbar" error',

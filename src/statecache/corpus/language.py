@@ -13,6 +13,7 @@ from itertools import filterfalse
 
 MIN_SHARE = 0.12  # of a text's words, that are plainly foreign
 MIN_IN_PASSAGE = 2  # different such words
+ABBREVIATION_CHARS = 3
 
 # Neither list has what is common in both English and another language, such as "in" or "was".
 _ENGLISH = """
@@ -72,10 +73,13 @@ def is_foreign_question(question: str, passages: Iterable[str]) -> bool:
     words = _words(_QUOTED.sub(" ", question))
     if not _prevail(foreign := {*_foreign_words(words)}, words):
         return False
-    for passage in filterfalse(is_foreign, passages):
-        foreign -= {word.lower() for word in _words(passage)}
+    known = {word.lower() for it in filterfalse(is_foreign, passages) for word in _words(it)}
+    foreign -= known
     is_asked = not ASKING.isdisjoint(words[:2] + words[-1:])
-    return _prevail(foreign, words) and (is_asked or len(foreign) > 1)
+    # Words as short as "mit" and "des" may be abbreviations, so some longer one must be unknown.
+    unknown = {word.lower() for word in words} - known - ENGLISH
+    is_telling = any(len(word) > ABBREVIATION_CHARS or not word.isascii() for word in unknown)
+    return _prevail(foreign, words) and (is_asked or (len(foreign) > 1 and is_telling))
 
 
 def without_function_words(question: str) -> str:
