@@ -4,6 +4,7 @@ from random import Random
 import pytest
 
 from statecache.corpus.chunker import cut, sentence_spans
+from statecache.corpus.outline import outline
 from statecache.settings import Settings
 
 LIMIT = 64
@@ -83,6 +84,11 @@ def test_a_heading_stays_with_its_text():
     rng = Random(2)
     sections = (f"## Part {n}\n\n" + " ".join(p) for n, p in enumerate(paragraphs(rng, 30, 9)))
     assert all(chunk.endswith(".") for chunk in chunks("\n\n".join(sections)))
+
+
+def test_a_sentence_above_a_divider_is_no_heading():
+    text = f"Ferries etc.\n------------\n\nThey leave at dawn.\n{'-' * 72}\n\nFares\n{'-' * 72}"
+    assert [it.title for it in outline(text, "plain").headings] == ["Ferries etc.", "Fares"]
 
 
 def test_code_is_cut_between_definitions():

@@ -82,6 +82,7 @@ def test_what_is_no_plain_docx_is_named(tmp_path, content, cause):
 def test_html_keeps_its_structure_and_drops_scripts_and_navigation(tmp_path):
     page = """<title> The  harbour </title><style>p {}</style><nav>Home</nav>
         <div role="navigation">Menu</div><ul><li><a hreflang="fr">French</a></ul>
+        <div class="navheader"><table><tr><td>Chapter 8<td>Next</table></div>
         <h1><span>Fer</span>ries</h1><script>track()</script><!-- draft -->
         <p>Fish &amp; <b>chips</b>,
            daily.<br>No dogs.<p hidden>Old</p><p style="display: none">Older</p>

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from statecache.corpus.contents import Markup
 
 CODE_INDENT = 4
+MISCOUNT_CHARS = 4  # a rule that overshoots a sentence by more is a divider, not an underline
 
 _LINE = re.compile(r"^([^\S\n]*+)(\S.*)", re.MULTILINE)
 _ATX = re.compile(r"(#{1,6})[ \t]+(\S.*)")
@@ -99,8 +100,10 @@ class _Scanner:
         elif over := _OVERLINED.match(text, start):
             return Heading(start, over.end(), self._level(2 * over[2]), over[3])
         elif under := _UNDERLINE.match(text, end):
-            is_long_enough = 2 * len(under[1]) >= len(line[2].rstrip())  # people miscount
-            if is_long_enough and not _NO_TITLE.match(line[2]):
+            title, rule = line[2].rstrip(), under[1]
+            is_long_enough = 2 * len(rule) >= len(title)  # people miscount
+            is_divider = title.endswith(".") and len(rule) > len(title) + MISCOUNT_CHARS
+            if is_long_enough and not (is_divider or _NO_TITLE.match(line[2])):
                 return Heading(start, under.end(), self._level(under[1][0]), line[2])
         return None
 

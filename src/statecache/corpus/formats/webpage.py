@@ -25,6 +25,7 @@ _HIDDEN_TAGS = """annotation annotation-xml audio canvas del head iframe nav nos
     select strike style svg template title video"""
 _HIDDEN = set(_HIDDEN_TAGS.split())
 _NAVIGATION_ROLES = {"navigation", "search", "menu", "menubar", "doc-toc"}
+_NAVIGATION_CLASSES = {"navheader", "navfooter"}  # DocBook's, which have no role
 _NOT_DISPLAYED = re.compile(
     r"display\s*:\s*none|visibility\s*:\s*hidden|decoration[\w-]*\s*:[^;]{0,40}line-through", re.I
 )
@@ -163,6 +164,7 @@ def _is_content(element: LexborNode, styles: _Styles) -> bool:
     return not (
         element.tag in _HIDDEN
         or attributes.get("role") in _NAVIGATION_ROLES
+        or attributes.get("class") in _NAVIGATION_CLASSES
         or ("hreflang" in attributes and _is_whole_item(element))  # a menu of translations
         or attributes.get("hidden", "until-found") != "until-found"
         or _NOT_DISPLAYED.search(attributes.get("style") or "")
