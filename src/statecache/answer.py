@@ -20,7 +20,9 @@ FOREIGN_QUESTION = "The model reads only English, and the question is in another
 SMALL_TALK = "Ask whenever you have a question about the documents."
 
 
-def check_question(question: str) -> None:
+def check_question(question: object) -> None:
+    if not isinstance(question, str):
+        raise UsageError(f"the question is of type {type(question).__name__}: give one string")
     if not question.strip():
         raise UsageError("the question is empty: ask something")
     if len(question) > MAX_QUESTION_CHARS:

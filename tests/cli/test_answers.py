@@ -41,7 +41,7 @@ def ask(cli):
             self.end_headers()
             self.wfile.write(json.dumps(replies[self.path]).encode())
 
-    def printed(quoted, *options, verdict="", text=PASSAGE, heading="Manual > Restoring"):
+    def printed(quoted, *options, verdict="", text=PASSAGE, heading="Manual > Restoring", files=10):
         source = {"id": "a", "root": "/docs", "line": 7, "page": None, "metadata": None}
         source |= {"heading": heading, "text": text, "score": 1, "weight": 0.1}
         source |= {"cached": True, "stale": False}
@@ -55,7 +55,7 @@ def ask(cli):
             "quote": {"source": 0, **quote} if quoted else None,
             "compose": "picaso-r",
             "backend": "native",
-            "sources": [{**source, "path": f"{n}.md"} for n in range(10)],
+            "sources": [{**source, "path": f"{n % files}.md"} for n in range(10)],
             "tokens": {"reused": 1436, "read": 11, "generated": 9, "checked": 0},
             "timing_ms": {"startup": 0, "first_token": 5},
         }
@@ -94,6 +94,10 @@ def test_a_short_answer_stands_in_its_passage_whose_code_is_not_wrapped(ask):
     assert "Other passages (3 of 9):" in shown
     assert (shown.count(".md:7"), "%" in shown) == (4, False)
     assert "1,436 tokens from cache" in shown
+
+
+def test_a_place_is_listed_once(ask):
+    assert "Other passages:\n    1.md:7  Manual > Restoring\n\n" in ask(RULE, files=2)
 
 
 def test_an_answer_that_is_its_whole_passage_has_only_its_place(ask):

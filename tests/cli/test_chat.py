@@ -146,6 +146,11 @@ def test_a_bad_history_is_refused(cache, history, phrase):
         cache.query(FERRY, history=history)
 
 
+def test_a_list_of_questions_is_refused(cache):
+    with pytest.raises(statecache.StatecacheError, match="one string"):
+        cache.query([FERRY, MUSEUM])
+
+
 def test_each_row_of_a_batch_has_its_own_history(stocked):
     rows = [{"question": FOLLOW_UP, "history": it} for it in (turns(FERRY), turns(MUSEUM), 7)]
     printed = stocked("query", "--batch", "-", stdin=json_lines(*rows), exit=3).stdout

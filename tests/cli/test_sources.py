@@ -156,11 +156,18 @@ def test_stdin_is_kept_and_replaced_only_by_name(cli):
     cli.env = {"STATECACHE_STORE": str(moved)}
     assert cli.json("encode")["documents"]["unchanged"] == 4
     assert (cli.paths("monday"), cli.paths("tuesday")) == ([], ["log.md"])
+    assert "  log.md\n" in cli("ls").stdout
     cli("rm", "log.md")
     assert len(list((moved / "piped").iterdir())) == 2
     assert "nothing to read" in cli.fails("encode", "-", exit=1)
     for wrong in (["-", "--name=../a.md"], ["--name=a.md"], ["-", "--dry-run"]):
         cli.fails("encode", *wrong, exit=2)
+
+
+def test_an_archive_or_a_web_address_is_refused_with_what_to_do(cli):
+    (cli.folder / "manual.pdf.gz").write_bytes(b"packed")
+    assert "unpack it" in cli.fails("encode", "manual.pdf.gz", exit=1)
+    assert "download" in cli.fails("encode", "https://example.org/manual.html", exit=1)
 
 
 def test_ls_and_show_tell_what_the_store_holds(cli):

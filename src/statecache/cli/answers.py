@@ -157,8 +157,8 @@ def _print_evidence(answer: "Answer") -> None:
         say(styled("\n  What each source adds to the answer's log-probability:", dim=True))
         _print_lines([_attribution(it) + place for it, place in zip(sources, places, strict=True)])
         return
-    del places[quote.source if quote else 0]
-    if places:
+    shown = places[quote.source if quote else 0]
+    if places := [place for place in dict.fromkeys(places) if place != shown]:  # HTML has no lines
         more = f" ({CLOSEST} of {len(places)})" * (len(places) > CLOSEST)
         say(styled(f"\n  Other passages{more}:", dim=True))
         _print_lines(places[:CLOSEST])

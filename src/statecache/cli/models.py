@@ -22,7 +22,8 @@ def models(call: Call) -> None:
     header = "encode with", "download", "here", "per chunk", "per token"
     call.show({"models": listed}, lambda _: print_table([header, *map(_row, listed)], header=True))
     if not call.json:
-        call.reporter.note("Sizes but the reader's are for --codec int8. The default is smaller.")
+        call.reporter.note("A download counts the weights, to which a tokenizer adds a few MB.")
+        call.reporter.note("Except for the reader, states are sized for int8: auto's are smaller.")
 
 
 def _row(model: "ListedModel") -> tuple[str, ...]:

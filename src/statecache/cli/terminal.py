@@ -33,7 +33,9 @@ def safe_name(name: str) -> str:
 
 
 def from_here(root: str, path: str) -> str:
-    """A file's whole path, or the part below the working folder."""
+    """A file's whole path, or the part below the working folder. Text from stdin has its name."""
+    if re.search(r"/piped/[0-9a-f]{16}$", root):
+        return safe_name(path)
     whole, here = Path(root, path), Path.cwd()
     return safe_name(str(whole.relative_to(here) if whole.is_relative_to(here) else whole))
 

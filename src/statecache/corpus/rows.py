@@ -53,7 +53,8 @@ def parse_row(number: int, line: str, required: str) -> Row:
         return Row(number, {}, "the row is not valid Unicode; save it as UTF-8, or give --encoding")
     except (ValueError, RecursionError) as error:
         reason = getattr(error, "msg", error)
-        return Row(number, {}, f"the row is not valid JSON ({reason}); put one object on each line")
+        remedy = f'put one object on each line, such as {{"{required}": "..."}}'
+        return Row(number, {}, f"the row is not valid JSON ({reason}); {remedy}")
     if not isinstance(fields, dict):
         return Row(number, {}, f'the row is not an object; write {{"{required}": "..."}}')
     if (spelled := field_named(fields, required)) != required:

@@ -23,6 +23,7 @@ from statecache.store.location import PIPED
 from statecache.store.sources import Source, Sources
 from statecache.store.store import Store
 
+ARCHIVES = (".7z", ".bz2", ".gz", ".tar", ".tgz", ".xz", ".zip", ".zst")
 SEARCH_TIMEOUT_S = 3.0  # to look for some text; after that, the run goes ahead
 
 
@@ -129,7 +130,9 @@ def require_text(paths: Sequence[Path], rules: Rules, sandbox: Sandbox) -> None:
     """Refuse paths that are missing, or hold nothing to read, before the store is touched."""
     for path in paths:
         if not path.exists():
-            raise InputError(f"{path} does not exist: check the path")
+            is_url = not {"http:", "https:"}.isdisjoint(path.parts)
+            remedy = "download the page first" if is_url else "check the path"
+            raise InputError(f"{path} does not exist: {remedy}")
     first_problem, deadline = None, time.monotonic() + SEARCH_TIMEOUT_S
 
     def read(job: Job) -> Contents:
@@ -144,6 +147,8 @@ def require_text(paths: Sequence[Path], rules: Rules, sandbox: Sandbox) -> None:
         remedy = f"give it some {KINDS_READ} that is not hidden, secret, excluded or ignored by git"
         if all(os.path.isfile(path) and not kind_of(str(path)) for path in paths):
             remedy = f"the suffix {paths[0].suffix} is not one that is read; for text, use .txt"
+            if paths[0].suffix.lower() in ARCHIVES:
+                remedy = "only gzipped text is read as it is; unpack it first"
         raise InputError(f"nothing to read in {where}: {first_problem or remedy}")
 
 
