@@ -43,12 +43,13 @@ class KVProfile(NamedTuple):
         return cls((layers, heads), arrays[f"{PREFIX}frequencies"], bases)
 
     def arrays(self) -> Packed:
-        arrays = {"shape": np.array(self.shape, np.int64), "frequencies": self.frequencies} | {
-            f"{name}.{field}": array
+        bases = {
+            f"{PREFIX}{name}.{field}": array
             for name, basis in self.bases.items()
             for field, array in basis._asdict().items()
         }
-        return {PREFIX + name: array for name, array in arrays.items()}
+        shape = np.array(self.shape, np.int64)
+        return {f"{PREFIX}shape": shape, f"{PREFIX}frequencies": self.frequencies, **bases}
 
     def scaled(self, factors: float | Floats) -> "KVProfile":
         """With its importances times `factors`, of which there may be one for each head."""
