@@ -17,7 +17,9 @@ KEPT = ("ferry.md", "fares.csv", "setup.html")
 @pytest.fixture
 def asked(cli, thaw):
     [(arguments, answer)] = thaw("1-builtin", "builtin")
-    with closing(sqlite3.connect(cli.store / "catalog.sqlite")) as catalog:
+    with closing(sqlite3.connect(cli.store / "catalog.sqlite")) as catalog, catalog:
+        # The package no longer has the release's weigher, which shapes no state.
+        catalog.execute("DELETE FROM copies WHERE path LIKE '%/weigher.safetensors'")
         for (path,) in catalog.execute("SELECT path FROM copies"):
             (cli.store / path).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ASSETS / "builtin" / Path(path).name, cli.store / path)
