@@ -10,6 +10,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from random import Random
 
 import numpy as np
 import pytest
@@ -19,16 +20,20 @@ from forking import Forker
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from statecache import kernels
+from statecache.codec.auto import Profiles
+from statecache.codec.kv import KVMoments
 from statecache.codec.packing import KV_PARTS, PACKERS, decoded, unpack_part, view_as_state
 from statecache.compose import pointer
+from statecache.engine.chunk_encoder import ChunkEncoder
 from statecache.files import sha256
 from statecache.model.families import parse_config
 from statecache.model.families.mamba2 import mamba2_config
-from statecache.model.folder import find_model
+from statecache.model.folder import CALIBRATION_FILE, find_model
 from statecache.model.reader import Description, adapted_weights, write_reader
 from statecache.model.state import KVCache, KVSegment, Recurrent, State, kv_shape, recurrent_shapes
 from statecache.model.synthetic import write_random_weights
 from statecache.sample import SAMPLE_CORPUS, sample_words
+from statecache.settings.overrides import Overrides
 
 REPOSITORY = Path(__file__).parents[1]
 tiny = partial(
@@ -155,6 +160,19 @@ def write_tiny_reader(folder, base, kv_heads=(1, 2), d_state=4, form=None, adapt
     description = Description(str(base), hashes, kv_heads, tuple(others), d_state)
     write_reader(folder, description, tensors, READER_SETTINGS)
     return folder
+
+
+def calibrate_tiny_reader(folder, seed=2):
+    """As if it were equally sensitive to every error."""
+    model = find_model(str(folder))
+    encoder = ChunkEncoder(model, Overrides().resolve(model.settings))
+    moments, size = KVMoments(model.config), model.config.attention.head_dim
+    chunks = ((text, encoder.prompts.chunk(text)) for text in sentences(40, Random(seed)))
+    for *_, encoded in encoder.read_chunks(chunks, encoder.read_prefix()):
+        moments.add(encoded.packed)
+    alike = np.tile(np.eye(size), (4, 1, 1))
+    profiles = Profiles(kv=moments.profile({"kv": alike, "ssm": alike[:2]}))
+    return write_files(folder, {CALIBRATION_FILE: profiles.to_bytes(model, encoder.prompts)})
 
 
 def write_embedder(folder, model, seed=0):

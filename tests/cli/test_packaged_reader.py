@@ -20,6 +20,10 @@ def _downloaded(minilm):
         pytest.skip("the reader's base cannot be downloaded")
 
 
+def test_its_digest_is_the_one_that_stores_know_it_by():
+    assert find_model("reader").digest == "8d772da771b70b18fe18a980daee1de7"
+
+
 def test_the_demo_gives_a_fact_a_command_a_no_and_declines_the_last(cli):
     fact, how_to, no, unanswerable = answers = cli.json("demo")["answers"]
     assert fact["answer"] == "7410"

@@ -5,7 +5,16 @@ import shutil
 from typing import get_args
 
 import pytest
-from support import BACKENDS, Cli, needs_kernels, write_files, write_tiny_reader
+from support import (
+    BACKENDS,
+    Cli,
+    calibrate_tiny_reader,
+    family,
+    needs_kernels,
+    write_files,
+    write_model,
+    write_tiny_reader,
+)
 
 import statecache
 from statecache.decode.sentences import split
@@ -152,24 +161,32 @@ def test_a_snapshot_with_its_models_needs_no_base(cli, tiny_llama):
 
 
 def test_an_upgrade_brings_a_new_adapter_but_never_new_states(tmp_path, tiny_llama, monkeypatch):
-    def release(**options):
-        write_tiny_reader(tmp_path / "reader", tiny_llama, **options)
+    def release(base=tiny_llama, calibration=0, **options):
+        calibrate_tiny_reader(write_tiny_reader(tmp_path / "reader", base, **options), calibration)
+
+    def encoded(files, **options):
+        docs = write_files(tmp_path / "docs", files)
+        return statecache.encode(docs, tmp_path / "store", model="reader", **options).chunks.encoded
 
     def answer():
         with statecache.open_store(tmp_path / "store") as cache:
-            found = cache.query(QUESTION)
-        assert all(source.cached for source in found.sources)
-        return found.answer
+            return cache.query(QUESTION, path="ferry.md", on_miss="fail").answer
 
     monkeypatch.setattr(folder, "ASSETS", tmp_path)
     release(form="passage")
-    docs = write_files(tmp_path / "docs", NOTES)
-    statecache.encode(docs, tmp_path / "store", model="reader", embedder="none")
+    encoded(NOTES, embedder="none")
     first = answer()
-    release(form="yes-no")
-    assert answer().startswith(("Yes. ", "No. "))
+    release(form="yes-no", calibration=1)
+    second = answer()
+    assert second.startswith(("Yes. ", "No. "))
     release(form="yes-no", seed=1)  # with another memory
     assert answer() == first
+
+    release(form="yes-no", calibration=1)
+    assert encoded({"a.txt": "Kelp."}, rebuild=True) == 1  # and the store takes a new copy
+    release(write_model(tmp_path / "larger", family("llama", hidden_size=48)), form="passage")
+    assert (encoded({"b.txt": "Sand."}), answer()) == (1, second)
+    assert encoded({}, rebuild=True) == len(NOTES) + 2
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import sqlite3
 import subprocess
@@ -34,12 +33,16 @@ def thaw(cli):
         with tarfile.open(frozen) as archive:
             members = [it for it in archive if it.name.startswith(f"{name}/")]
             archive.extractall(cli.folder, members, filter="data")
-        shutil.move(cli.folder / name / "store", cli.store)
-        docs = os.fsencode(shutil.move(cli.folder / name / "docs", cli.folder))
+        for path in [*(cli.folder / name).rename(cli.folder / "thawed").iterdir()]:
+            path.rename(cli.store if path.name == "store" else cli.folder / path.name)
+        places = [("sources", "path"), ("sources", "root")]
+        places += [] if str(version).startswith("1") else [("named", "path")]
         with closing(sqlite3.connect(cli.store / "catalog.sqlite")) as catalog, catalog:
-            sql = "UPDATE sources SET path = ?1, root = ?1 WHERE CAST(path AS TEXT) LIKE '%/docs'"
-            catalog.execute(sql, [docs])  # as if they had always lain here
-        return json.loads((cli.folder / name / "recorded.json").read_text())
+            for table, column in places:
+                sql = f"UPDATE {table} SET {column} = CAST(replace({column}, ?, ?) AS BLOB)"
+                # As if the sources had always lain here.
+                catalog.execute(sql, [f"/tmp/statecache-frozen/{name}", str(cli.folder)])
+        return json.loads((cli.folder / "recorded.json").read_text())
 
     return unpack
 
