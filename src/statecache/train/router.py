@@ -7,6 +7,7 @@ canonical correlation analysis (CCA). Only the temperatures are fitted by descen
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from random import Random
 from typing import NamedTuple
@@ -105,9 +106,8 @@ def canonical_router(chunks: Floats, questions: Floats, width: int) -> Router[Fl
     """From pairs of unit vectors, to projections onto the directions in which they agree most."""
     whitenings = _whitening(chunks), _whitening(questions)
     correlations = (chunks @ whitenings[0]).T @ (questions @ whitenings[1]) / len(chunks)
-    left, strengths, right = np.linalg.svd(
-        correlations + IDENTITY_PRIOR * np.eye(len(correlations))
-    )
+    correlations += IDENTITY_PRIOR * np.eye(len(correlations))
+    left, strengths, right = np.linalg.svd(correlations)
     best = np.eye(width, len(strengths)) * np.sqrt(strengths)
     chunk, question = best @ left.T @ whitenings[0], best @ right @ whitenings[1]
     return Router(chunk.astype(np.float32), question.astype(np.float32), np.ones((), np.float32))
@@ -160,14 +160,13 @@ def _corpora(
                 continue
             folder, _ = encode_documents(documents, model, settings, reporter)
             with Store.reading(folder, reporter.warn) as store, store.transaction():
-                chunks = [
-                    it for file in store.chunks.files() for it in store.chunks.in_file(file.id)
-                ]
+                placed = chain(*(store.chunks.in_file(file.id) for file in store.chunks.files()))
+                chunks = [chunk for chunk in placed if chunk.cached]  # a store's size is limited
                 stored = store.shards.summaries({chunk.state_key for chunk in chunks})
-            summaries = np.stack([np.frombuffer(stored[it.state_key], np.float32) for it in chunks])
             pairs = [*_with_gold(rows, chunks, documents)]
             if not (pairs := rng.sample(pairs, min(len(pairs), source.questions))):
                 continue
+            summaries = np.stack([np.frombuffer(stored[it.state_key], np.float32) for it in chunks])
             questions, gold = zip(*pairs, strict=True)
             asked = []
             with reporter.task(f"reading {name}", len(questions), "questions") as advance:
