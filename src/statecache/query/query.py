@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable, Sequence
 from itertools import chain
 from math import inf
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from statecache.answer import (
-    SMALL_TALK,
     Answer,
     Timing,
     TokenCounts,
@@ -27,16 +27,16 @@ from statecache.decode.answer_extractor import SPAN_TOKENS, AnswerExtractor, Pro
 from statecache.decode.answer_generator import AnswerGenerator, Reply
 from statecache.decode.generate import TextStreamer
 from statecache.engine.hybrid import HybridStream
+from statecache.engine.interface import Stream
 from statecache.errors import UsageError
 from statecache.model.state import State, positions_left, zero_state
 from statecache.progress import Reporter
 from statecache.query.context import Context, attribute_answer
 from statecache.query.follow_up import Thread, follow
-from statecache.query.languages import why_unreadable
 from statecache.query.search import describe
 from statecache.query.select import LEARNED, Selector
 from statecache.query.states import Misses, StateLoader
-from statecache.query.wording import is_small_talk
+from statecache.query.vetoes import veto_question, veto_reply
 from statecache.retrieve.hybrid import Selected
 from statecache.session import Session
 from statecache.settings import NO_RERANKER, TEXT_METHODS
@@ -44,6 +44,14 @@ from statecache.settings import NO_RERANKER, TEXT_METHODS
 TRACED_TOKENS = 20
 
 Select = Callable[[Thread, Misses], list[Selected]]
+
+
+class _Draft(NamedTuple):
+    """What the model made of a question, before any veto."""
+
+    reply: Reply
+    order: list[int]  # of the selected chunks, as the reply would list them
+    prompt: list[int]
 
 
 class Answerer:
@@ -111,47 +119,22 @@ class Answerer:
             if not settings.min_confidence:  # otherwise the answer may yet be declined
                 streamer.grow(text)
 
-        # Searched for, "hello" and "thanks" would find an example or the credits, and quote them.
-        asks_nothing = bool(settings.min_confidence) and is_small_talk(question)
-        thread = self._follow(question, () if asks_nothing else history)
-        # The most relevant chunk is last.
-        selected = [] if asks_nothing else (select or self._select)(thread, misses)
-        # Sources are best first.
-        order = as_retrieved = [*range(len(selected))][:: 1 if self._chunk_ids else -1]
+        veto = veto_question(settings, question)
+        thread = Thread(question) if veto else self._follow(question, history)
+        selected = [] if veto else (select or self._select)(thread, misses)
         timing.retrieve = clock.lap()
 
         context = Context(self._encoder, self.states, selected, misses)
         timing.load = clock.lap()
 
-        stream, as_text = context.open()
+        opened = context.open()
         timing.compose = clock.lap()
 
-        earlier, asked = self._prompt(thread)
-        prompt = earlier + asked
-        if selected and self.extractor and isinstance(stream, HybridStream):
-            if earlier:
-                stream.feed(earlier, last=0)
-            keeps_order = bool(self._chunk_ids)
-            reply, order = self.extractor.reply(
-                question, selected, stream, keeps_order, thread.subject
-            )
-            show(reply.text)
-            if trace:  # pointing needs no logits
-                [logits] = context.open()[0].feed(prompt)
-                reply = reply._replace(first_logprobs=log_softmax(logits))
-        elif selected or (settings.compose, settings.decode) == ("none", "free"):
-            [logits] = stream.feed(as_text + prompt)
-            room = positions_left(self._encoder.model.config, context.tokens + len(prompt))
-            listed = [selected[at] for at in order]
-            reply = self._generator.reply(question, listed, stream, logits, show, room)
-        else:  # there is nothing to quote
-            prompt, reply = [], Reply()
-        best = order[reply.quote.source] if reply.quote else next(iter(as_retrieved), 0)
-        reason = why_unreadable(self._encoder, question, selected, best)
-        reason = SMALL_TALK if asks_nothing else reason
-        may_decline = settings.min_confidence and reply.quote
-        if reason or (may_decline and thread.only_repeats(reply.text, selected[best].hit.chunk)):
-            reply, order = Reply(first_logprobs=reply.first_logprobs), as_retrieved
+        reply, order, prompt = self._draft(thread, selected, context, opened, show, trace)
+        ranked = order if reply.quote else self._best_first(selected)
+        chunks = [selected[at].hit.chunk for at in ranked]
+        if veto := veto or veto_reply(self._encoder, thread, reply, chunks):
+            reply, order = Reply(first_logprobs=reply.first_logprobs), self._best_first(selected)
         streamer.finish(reply.text)
 
         sources = [self._describe(each, misses) for each in selected]
@@ -175,7 +158,7 @@ class Answerer:
             sources=[sources[at] for at in order],
             tokens=TokenCounts(context.reused_tokens, read, generated, reply.checked_tokens),
             timing_ms=timing,
-            reason=reason,
+            reason=veto.reason if veto else None,
         )
         if trace:
             likeliest = _likeliest(reply.first_logprobs)
@@ -203,6 +186,43 @@ class Answerer:
         named = self.selector.named(self._chunk_ids)
         selected = [each._replace(relevance=by_id[each.hit.chunk.id]) for each in named]
         return Context(self._encoder, self.states, selected, Misses(), on_host=True).state()
+
+    def _draft(
+        self,
+        thread: Thread,
+        selected: list[Selected],
+        context: Context,
+        opened: tuple[Stream, list[int]],
+        show: Callable[[str], None],
+        trace: bool,
+    ) -> _Draft:
+        """A reader points at its answer, and any other model generates it."""
+        question, settings, order = thread.question, self.settings, self._best_first(selected)
+        (stream, as_text), (earlier, asked) = opened, self._prompt(thread)
+        prompt = earlier + asked
+        if selected and self.extractor and isinstance(stream, HybridStream):
+            if earlier:
+                stream.feed(earlier, last=0)
+            keeps_order = bool(self._chunk_ids)
+            reply, order = self.extractor.reply(
+                question, selected, stream, keeps_order, thread.subject
+            )
+            show(reply.text)
+            if trace:  # pointing needs no logits
+                [logits] = context.open()[0].feed(prompt)
+                reply = reply._replace(first_logprobs=log_softmax(logits))
+        elif selected or (settings.compose, settings.decode) == ("none", "free"):
+            [logits] = stream.feed(as_text + prompt)
+            room = positions_left(self._encoder.model.config, context.tokens + len(prompt))
+            listed = [selected[at] for at in order]
+            reply = self._generator.reply(question, listed, stream, logits, show, room)
+        else:  # there is nothing to quote
+            prompt, reply = [], Reply()
+        return _Draft(reply, order, prompt)
+
+    def _best_first(self, selected: Sequence[Selected]) -> list[int]:
+        """Retrieved chunks are composed with the most relevant last. Named ones stay as given."""
+        return [*range(len(selected))][:: 1 if self._chunk_ids else -1]
 
     def _follow(self, question: str, history: Sequence[Turn]) -> Thread:
         if self._chunk_ids:
