@@ -1,6 +1,7 @@
 """A reader of random parameters: the shape of its answers, and not their sense."""
 
 import json
+import math
 import shutil
 from typing import get_args
 
@@ -19,7 +20,15 @@ from support import (
 import statecache
 from statecache.decode.sentences import split
 from statecache.model import folder
+from statecache.progress import SILENT
+from statecache.query.context import Context
+from statecache.query.search import Searcher
+from statecache.query.states import Misses, StateLoader
+from statecache.retrieve.hybrid import Selected
+from statecache.session import Session
 from statecache.settings import MethodName
+from statecache.settings.overrides import Overrides
+from statecache.store.store import Store
 
 NOTES = {
     "ferry.md": "# Ferry\n\nThe ferry leaves at dawn. Dogs may not travel on the ferry.",
@@ -60,6 +69,18 @@ def test_a_span_lies_within_its_sentence_and_only_the_question_is_read(stocked, 
     free = stocked("span").json("query", QUESTION, "--trace", "--backend", backend, "--decode=free")
     assert answer["trace"] == free["trace"]
     assert all(source["cached"] for source in answer["sources"])
+
+
+@pytest.mark.parametrize("reread", [0, 1, 2, 3])
+def test_a_chunk_draws_attention_by_its_relevance_whether_read_or_composed(stocked, reread):
+    with Store.reading(stocked("span").store, pytest.fail) as store:
+        session = Session(store, Overrides({"reread": reread, "threads": 1}))
+        hits = Searcher(session, session.encoder.settings, SILENT).hits("ferry boiler", 3)
+        selected = [*map(Selected, hits, (0.1, 0.3, 0.6))]
+        states = StateLoader(store, session.encoder, SILENT)
+        stream, _ = Context(session.encoder, states, selected, Misses()).open()
+    strengths = [math.exp(segment.bias) for segment in stream._segments]
+    assert strengths == pytest.approx([1, 1 / 6, 1 / 2, 1])  # the prefix is first
 
 
 def test_the_quoted_source_is_listed_first_wherever_search_ranked_it(stocked):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import chain, takewhile
+from math import log
 
 import numpy as np
 
@@ -111,11 +112,17 @@ class Context:
         return self._compose(composed), list(chain(*as_text))
 
     def _weighted(self, attended: KVCache, only: Sequence[int]) -> KVCache:
-        """A reader is trained to lean on relevance, so the chunks that it reads keep theirs."""
-        read = [at for at in only if at >= len(self._states)]
+        """A reader is trained to lean on relevance, so all chunks keep theirs, read or composed."""
         best = max(self._selected[at].relevance for at in only)
-        strength = [self._selected[at].relevance / best for at in read]
-        return weigh_latest(attended, [*map(len, self.chunk_tokens(read))], strength)
+        strength = {at: self._selected[at].relevance / best for at in only}
+        read = [at for at in only if at >= len(self._states)]
+        if composed := [strength[at] for at in only if at not in read]:
+            # These were joined as if the best of them were the best of all.
+            runs, joined = [*attended.runs], slice(len(self._prefix.attended.runs), -1)
+            runs[joined] = (it._replace(bias=it.bias + log(max(composed))) for it in runs[joined])
+            attended = attended._replace(runs=tuple(runs))
+        lengths = [*map(len, self.chunk_tokens(read))]
+        return weigh_latest(attended, lengths, [strength[at] for at in read])
 
     def _compose(self, composed: Sequence[int]) -> State | Composed:
         prefix = self._prefix if self._encoder.prompts.prefix else None
