@@ -88,6 +88,14 @@ def test_small_talk_is_not_searched_for_and_keeps_the_subject(user):
     assert [(it["reason"], it["sources"]) for it in others] == [(SMALL_TALK, [])] * 3
 
 
+def test_what_the_user_says_of_themselves_is_noted_though_the_model_would_answer(user):
+    lines, eager = ["My ferry leaves at dawn.", "Name the ferry."], ("--min-confidence", "1e-30")
+    assert not any(answer["declined"] for answer in chat(user, *lines, options=eager))
+    printed = user("chat", *eager, stdin="\n".join(lines)).stdout
+    assert printed.startswith("Noted. /sources")
+    assert (printed.count("Noted."), printed.count("  From ")) == (1, 1)
+
+
 def test_a_reader_takes_the_earlier_turn_before_a_follow_up_alone(cli, tiny_llama):
     cli.model = write_tiny_reader(cli.folder / "reader", tiny_llama)
     cli.encode(NOTES)

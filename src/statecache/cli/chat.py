@@ -116,8 +116,6 @@ class _Chat:
 
     def _take_turn(self, message: str) -> None:
         """A turn that fails or is stopped is no part of the conversation."""
-        from statecache.query.wording import only_tells  # `--help` should not wait for numpy
-
         printer = AnswerPrinter(self._settings, self._call.reporter)
         try:
             check_question(message)
@@ -145,10 +143,18 @@ class _Chat:
             print_json(answer)
         elif self._call.quiet:
             printer.finish(answer, alone=True)
-        elif answer.declined and only_tells(message):
-            say(f"{NOTED}\n")
-        else:
+        elif not self._is_noted(answer):
             printer.finish_turn(answer)
+        else:
+            say(NOTED + " /sources shows a passage that may bear on it." * (not answer.declined))
+            say()
+
+    def _is_noted(self, answer: Answer) -> bool:
+        """A sentence with no "I" or "my" may be an order, and so is answered if it can be."""
+        from statecache.query.wording import is_personal, only_tells  # which are slow to import
+
+        may_withhold = bool(self._settings.min_confidence) and is_personal(answer.question)
+        return only_tells(answer.question) and (answer.declined or may_withhold)
 
     def _ask(self, message: str, printer: AnswerPrinter) -> Answer:
         """The model runs in another thread, so Ctrl-C stops it only where that is safe."""
