@@ -165,8 +165,8 @@ def test_stdin_is_kept_and_replaced_only_by_name(cli):
 
 
 def test_an_archive_or_a_web_address_is_refused_with_what_to_do(cli):
-    (cli.folder / "manual.pdf.gz").write_bytes(b"packed")
-    assert "unpack it" in cli.fails("encode", "manual.pdf.gz", exit=1)
+    (cli.folder / "manual.tar.gz").write_bytes(b"packed")
+    assert "unpack it" in cli.fails("encode", "manual.tar.gz", exit=1)
     assert "download" in cli.fails("encode", "https://example.org/manual.html", exit=1)
 
 

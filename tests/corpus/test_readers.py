@@ -125,6 +125,11 @@ def test_an_archive_that_swells_is_refused(tmp_path, name):
     assert "limit of 200 times its size" in problem
 
 
+def test_a_pdf_may_be_gzipped(tmp_path):
+    content = pdf("Ebb.", "Flood.")
+    assert text_of(tmp_path, "a.pdf.gz", gzip.compress(content)) == "Ebb.\fFlood."
+
+
 def test_a_pdf_that_swells_is_refused(tmp_path):
     stream = b"9 0 obj <</Filter/FlateDecode>> stream\n" + zlib.compress(b"(a) Tj " * 10**6)
     assert "limit of 200 times its size" in read(tmp_path, "a.pdf", pdf("Ebb.") + stream)[1][0]
@@ -132,7 +137,7 @@ def test_a_pdf_that_swells_is_refused(tmp_path):
 
 def test_kinds_go_by_the_last_name_alone():
     assert kind_of("v1.pdf/README") == kind_of(".profile") == kind_of("LICENSE") is not None
-    for name in ("a.png", "a.tar.gz", "a.pdf.gz", "a.txt.gz.gz", "b/~$draft.docx"):
+    for name in ("a.png", "a.tar.gz", "a.docx.gz", "a.txt.gz.gz", "b/~$draft.docx"):
         assert kind_of(name) is None, name
     names = ("a.md", "a.csv", "a.pdf", "a.docx", "a.html.gz", "a.epub")
     assert [name for name in names if kind_of(name).lines] == ["a.md", "a.csv"]

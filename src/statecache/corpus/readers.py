@@ -70,6 +70,8 @@ _BY_GZIPPED_SUFFIX = {
     for suffix, kind in _BY_SUFFIX.items()
     if not kind.binary
 }
+# As Debian ships its manuals. A PDF is read whole, so it gets the lower limit of a text.
+_BY_GZIPPED_SUFFIX["pdf"] = _BY_SUFFIX["pdf"]._replace(gzipped=True, max_bytes=MAX_TEXT_BYTES)
 KINDS_READ = f"{', '.join(name for name, *_ in _KINDS[:-1])} or {_KINDS[-1][0]}"
 SUFFIXES = " ".join(_BY_SUFFIX)
 # Maildir names a message by the time and the host, and then adds its flags.

@@ -148,7 +148,7 @@ def require_text(paths: Sequence[Path], rules: Rules, sandbox: Sandbox) -> None:
         if all(os.path.isfile(path) and not kind_of(str(path)) for path in paths):
             remedy = f"the suffix {paths[0].suffix} is not one that is read; for text, use .txt"
             if paths[0].suffix.lower() in ARCHIVES:
-                remedy = "only gzipped text is read as it is; unpack it first"
+                remedy = "only text and PDF files are read gzipped; unpack it first"
         raise InputError(f"nothing to read in {where}: {first_problem or remedy}")
 
 
