@@ -26,6 +26,7 @@ def test_a_path_is_a_glob_or_a_folder(stocked):
     sea = ["sea/drafts/d.md", "sea/e.md"]
     folders = ("sea", "sea/", "./sea", "docs/sea/", f"{stocked.folder}/docs/sea", "s*/")
     others = {"*.js": ["b.js"], "docs": NAMES, "a.md": ["a.md"], "se": [], "": [], "/": []}
+    others |= {".": NAMES, "./": NAMES}
     with statecache.open_store(stocked.store, k=9) as cache:
         for glob, wanted in (dict.fromkeys(folders, sea) | others).items():
             assert paths(cache.search("ferry", path=glob)) == wanted, glob

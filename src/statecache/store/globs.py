@@ -30,7 +30,7 @@ class Globs(Tables):
     def subset(self, path: str | None, exclude: Sequence[str] = ()) -> Subset:
         import numpy as np
 
-        files = self.fnmatching("*") if path is None else self.files(path)
+        files = self.fnmatching("*") if path is None or path in (".", "./") else self.files(path)
         files.difference_update(*(self.files(glob, excluding=True) for glob in exclude))
         sql = "SELECT text_id AS id FROM json_each(?) CROSS JOIN chunks ON file_id = value"
         texts = self._catalog.ids(sql, json.dumps(sorted(files)))
