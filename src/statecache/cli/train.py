@@ -29,8 +29,9 @@ def train(
         Path, typer.Option("-o", metavar="DIR", help="The folder to write the model to.")
     ],
     data: Annotated[
-        Path, typer.Option(metavar="DIR", help="The folder of the recipe's sources.")
-    ] = Path(),
+        Path | None,
+        typer.Option(metavar="DIR", help="The folder of the recipe's sources, if not this one."),
+    ] = None,
     seed: Annotated[
         int | None, typer.Option(metavar="N", help="Random seed, in place of the recipe's.")
     ] = None,
@@ -51,7 +52,7 @@ def train(
     with needing_extra("torch"):  # after the recipe is checked, as torch is slow to import
         from statecache.train import loop
 
-    result = loop.train(plan, data, output, settings, call.reporter, settings.max_time)
+    result = loop.train(plan, data or Path(), output, settings, call.reporter, settings.max_time)
     call.report(result, _print_trained)
     if result.steps_left:
         raise typer.Exit(Exit.WORK_LEFT)
