@@ -10,7 +10,7 @@ from statecache.model.reader import read_reader
 from statecache.session import Session
 from statecache.settings.overrides import Overrides, own_settings
 from statecache.store.catalog import FORMAT
-from statecache.store.nearest import FaissIndex, windows_of
+from statecache.store.nearest import open_index, windows_of
 from statecache.store.store import Store
 
 STORES = [
@@ -87,7 +87,8 @@ def test_its_keys_words_and_indexes_are_what_would_be_made_now(cli, recorded):
         files = store.indexes.listed()
         assert bool(files) == bool(store.config().embedder)
         for file in files:
-            index, page = FaissIndex(store.indexes.map(file)), next(store.vectors.pages(file.ids))
+            index = open_index(file, store.indexes.map(file))
+            page = next(store.vectors.pages(file.ids))
             windows = zip(*windows_of(page, store.vectors.dimensions()), strict=True)
             assert all(id in index.search(window, 50, None) for window, id in windows)
     cli("gc")  # as any writer, it migrates

@@ -102,6 +102,11 @@ class FaissIndex:
 MappedIndex = ExactIndex | FaissIndex
 
 
+def open_index(file: IndexFile, data: memoryview) -> MappedIndex:
+    """A file with no lists is all head."""
+    return ExactIndex(data) if file.head_bytes == file.bytes else FaissIndex(data)
+
+
 def _faiss() -> Any:
     import faiss
 
@@ -138,7 +143,7 @@ class Nearest:
 
     def _map(self, file: IndexFile) -> MappedIndex | None:
         if data := self._files.map(file):
-            return ExactIndex(data) if file.head_bytes == file.bytes else FaissIndex(data)
+            return open_index(file, data)
         self._warn(
             f"{self._files.path(file)} is missing or damaged, so search is slower: "
             "`statecache repair` makes it again"
