@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 from contextlib import closing
 from pathlib import Path
 
@@ -14,6 +15,9 @@ from statecache.settings import Settings
 # Triton reads this as it is imported, which torch may do while the tests are still being collected.
 if not shutil.which("nvidia-smi"):
     os.environ["TRITON_INTERPRET"] = "1"
+
+# A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

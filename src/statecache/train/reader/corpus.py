@@ -4,6 +4,7 @@ Stores and hits are kept in the user's cache, as every stage needs them again.
 """
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -22,7 +23,7 @@ from statecache.engine.plan import torch_device
 from statecache.errors import InputError
 from statecache.eval.records import read_rows
 from statecache.files import digest
-from statecache.ingest.encode import encode
+from statecache.ingest.encode import Options, encode
 from statecache.model.folder import Model
 from statecache.model.state import Packed
 from statecache.model.tokenizer import Prompts
@@ -88,7 +89,7 @@ def encode_documents(
     folder = cache_folder() / "training" / digest(str(documents.resolve()), fixed, model.digest)
     machine = {"threads": settings.threads, "device": settings.device}
     overrides = Overrides(fixed | machine | {"model": str(model.folder)})
-    encode(folder, [documents], overrides, reporter)
+    encode(folder, [documents], overrides, reporter, Options(wait_s=math.inf))  # runs share stores
     return folder, overrides
 
 
