@@ -151,6 +151,16 @@ def test_one_cached_chunk_answers_as_reading_it_does(cli, tiny_llama):
     assert [it["confidence"] for it in read] == pytest.approx([cached["confidence"]] * 2, rel=1e-3)
 
 
+def test_text_that_is_read_takes_the_same_weights_as_cached_chunks(stocked):
+    cli = stocked("passage")
+
+    def weights(*options):
+        return {it["id"]: it["weight"] for it in cli.json("query", QUESTION, *options)["sources"]}
+
+    read = weights("--compose", "concat", "--weighting", "retriever")
+    assert read == weights() != weights("--compose", "concat", "--weighting", "uniform")
+
+
 def test_a_long_question_and_named_chunks_are_answered_and_attributed(stocked):
     cli = stocked("passage")
     ids = [source["id"] for source in cli.json("search", QUESTION)["sources"]]

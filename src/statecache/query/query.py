@@ -26,6 +26,7 @@ from statecache.compose.mixing import check_method
 from statecache.decode.answer_extractor import SPAN_TOKENS, AnswerExtractor, Proposal, can_point
 from statecache.decode.answer_generator import AnswerGenerator, Reply
 from statecache.decode.generate import TextStreamer
+from statecache.engine.chunk_encoder import ChunkEncoder
 from statecache.engine.hybrid import HybridStream
 from statecache.engine.interface import Stream
 from statecache.errors import UsageError
@@ -247,13 +248,18 @@ class Answerer:
     def _describe(self, selected: Selected, misses: Misses) -> WeightedSource:
         fields = msgspec.structs.asdict(describe(selected.hit))
         fields["cached"] &= selected.hit.chunk.state_key not in misses.keys
-        has_weights = self.settings.compose not in TEXT_METHODS
+        has_weights = self.settings.compose not in TEXT_METHODS or _weighs_text(self._encoder)
         return WeightedSource(**fields, weight=selected.relevance if has_weights else None)
 
 
 def _likeliest(logprobs: Floats) -> list[tuple[int, float]]:
     ids = np.argsort(-logprobs, kind="stable")[:TRACED_TOKENS]
     return list(zip(ids.tolist(), logprobs[ids].tolist(), strict=True))
+
+
+def _weighs_text(encoder: ChunkEncoder) -> bool:
+    """A reader's attention takes the relevance of the chunks that it reads, too."""
+    return bool(encoder.model.reader) and encoder.settings.compose in ("concat", "piconcat-r")
 
 
 def _refuse_unused_flags(session: Session, chunks_are_named: bool) -> None:
@@ -272,7 +278,7 @@ def _refuse_unused_flags(session: Session, chunks_are_named: bool) -> None:
     if overrides.flags.get("weighting", "uniform") != "uniform":
         if chunks_are_named:
             raise UsageError("--chunk weighs its chunks alike: leave out --weighting")
-        if not method_named(method).weights:
+        if not (method_named(method).weights or _weighs_text(session.encoder)):
             raise UsageError(f"--compose {method} has no weights: leave out --weighting")
 
 
