@@ -11,7 +11,7 @@ from statecache.decode.confidence import PRIOR_WEIGHTS, Evidence
 from statecache.decode.pointing import FAIR_CHECK
 from statecache.eval.metrics import f1, first_word, has_phrases
 from statecache.model.reader import read_reader, write_description
-from statecache.progress import Reporter
+from statecache.progress import SILENT, Reporter
 from statecache.query.query import Answerer
 from statecache.session import Session
 from statecache.settings import Settings
@@ -39,7 +39,7 @@ def calibrate(
             Store.reading(corpus.store, reporter.warn) as store,
             reporter.task(f"calibrating on {corpus.name}", len(asked), "questions") as advance,
         ):
-            answerer = Answerer(Session(store, overrides), reporter, many=True)
+            answerer = Answerer(Session(store, overrides), SILENT, many=True)
             for question in asked:
                 for it in answerer.proposals(question.row.question, question.row.history):
                     verdict = it.evidence, is_right(corpus, question, it)
