@@ -1,10 +1,13 @@
 """Documents and questions that are not in English."""
 
+import shutil
+
 import pytest
 from support import Cli
 
 from statecache.answer import FOREIGN_PASSAGE, FOREIGN_QUESTION
 from statecache.errors import DownloadError
+from statecache.model.folder import ASSETS
 from statecache.retrieve.embedder import find_embedder
 from statecache.settings import MULTILINGUAL_EMBEDDER
 
@@ -40,6 +43,15 @@ def test_a_packaged_model_declines_and_says_why_unless_it_is_told_to_answer(tmp_
     assert shown.startswith(FOREIGN_PASSAGE)
     assert OTHERS["de.txt"] in shown
     assert cli("query", "When was the lighthouse built?", "-q").stdout == "1871\n"
+
+
+def test_a_model_in_a_folder_declines_by_its_own_settings(tmp_path, forker):
+    cli = Cli(tmp_path, str(shutil.copytree(ASSETS / "builtin", tmp_path / "mine")), forker=forker)
+    cli.encode(OTHERS)
+    asked = ("query", "Wann wurde Greta gebaut?", "--min-confidence", "0.0001")
+    assert cli.json(*asked)["reason"] == FOREIGN_PASSAGE
+    (tmp_path / "statecache.toml").write_text("english_only = false")
+    assert cli.json(*asked)["answer"]
 
 
 def test_an_arabic_word_is_found_whatever_is_joined_to_it(cli):

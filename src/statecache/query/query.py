@@ -134,7 +134,7 @@ class Answerer:
         reply, order, prompt = self._draft(thread, selected, context, opened, show, trace)
         ranked = order if reply.quote else self._best_first(selected)
         chunks = [selected[at].hit.chunk for at in ranked]
-        if veto := veto or veto_reply(self._encoder, thread, reply, chunks):
+        if veto := veto or veto_reply(settings, thread, reply, chunks):
             reply, order = Reply(first_logprobs=reply.first_logprobs), self._best_first(selected)
         streamer.finish(reply.text)
 

@@ -6,10 +6,9 @@ from typing import NamedTuple
 from statecache.answer import FOREIGN_PASSAGE, FOREIGN_QUESTION, SMALL_TALK
 from statecache.corpus.language import is_foreign, is_foreign_question
 from statecache.decode.answer_generator import Reply
-from statecache.engine.chunk_encoder import ChunkEncoder
 from statecache.query.follow_up import Thread
 from statecache.query.wording import is_small_talk
-from statecache.settings import PACKAGED_MODELS, Settings
+from statecache.settings import Settings
 from statecache.store.chunks import Chunk
 
 
@@ -23,14 +22,13 @@ def veto_question(settings: Settings, question: str) -> Veto | None:
 
 
 def veto_reply(
-    encoder: ChunkEncoder, thread: Thread, reply: Reply, chunks: Sequence[Chunk]
+    settings: Settings, thread: Thread, reply: Reply, chunks: Sequence[Chunk]
 ) -> Veto | None:
     """`chunks` are in the order that the reply's quote refers to, and else best first."""
-    if not (encoder.settings.min_confidence and chunks):
+    if not (settings.min_confidence and chunks):
         return None
     best = chunks[reply.quote.source if reply.quote else 0]
-    # These read only English, and their confidence means little in other languages.
-    if encoder.model.name in PACKAGED_MODELS:
+    if settings.english_only:  # the model's confidence means little in other languages
         if is_foreign(best.full_text):
             return Veto(FOREIGN_PASSAGE)
         if is_foreign_question(thread.question, (chunk.full_text for chunk in chunks)):

@@ -323,6 +323,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             "P", "Decline below this confidence; 0 always answers. The model sets the default."
         ),
     ] = 0.0
+    english_only: Annotated[
+        bool, _question(None, "Decline other languages. The model sets the default.")
+    ] = False
 
     choice_template: Annotated[
         ChoiceTemplate,
