@@ -44,6 +44,17 @@ def test_an_item_knows_its_list_and_what_leads_in_to_it(text, expected):
     assert list_around(text, spans, 2) == expected
 
 
+@pytest.mark.parametrize("lead_in", ["Do not:", "**Do not:**", "The following are forbidden."])
+@pytest.mark.parametrize("marks", ["- - -", "9. 10. 11.", "(a) (b) (c)", "i. ii. iii.", "#. #. #."])
+@pytest.mark.parametrize(("gap", "end"), [("\n", "."), ("\n", ";"), ("\n\n", "")])
+def test_items_are_split_alike_however_they_are_marked(lead_in, marks, gap, end):
+    deeds = ["keep a dog in the flat", "Paint", "Sublet the spare room"]
+    items = [f"{mark} {deed}{end}" for mark, deed in zip(marks.split(), deeds, strict=True)]
+    spans = split(text := f"{lead_in}\n\n{gap.join(items)}")
+    assert [text[start:stop] for start, stop in spans] == [lead_in, *items]
+    assert list_around(text, spans, 3) == (0, 3, True)
+
+
 def test_spans_are_in_order_apart_and_never_none():
     rng, parts = Random(0), ["# Top", "```", "Word.", "- it", "a b c d:", "===", "\n", "\n\n", " "]
     for _ in range(300):

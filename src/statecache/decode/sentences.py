@@ -19,7 +19,10 @@ MIN_WORDS, MIN_CHARS = 3, 30  # a piece with fewer of both cannot stand alone
 CHECKED_FIRST, CHECKED_LAST, CHECKED_LEAD_CHARS = 44, 20, 50
 
 _NO_SENTENCE = re.compile(r"#{1,6} .*|(?:([=~^*#-])\1{2,}\n)?.+\n([=~^*#-])\2{2,}|\|[-|: ]+")
-_BULLET = r"(?:[-*+•] |\d{1,3}[.)]\s|\|)"
+_ORDINAL = r"(?:\d{1,3}|[a-z#]|[ivx]{2,4})"
+_ENUMERATOR = re.compile(rf"^([ \t]*)({_ORDINAL}[.)]|\({_ORDINAL}\))(?=[ \t])", re.M)
+_BULLET = r"(?:[-*+•] |\|)"
+_LEAD_IN = re.compile(r":[*_]*\Z|\b[Tt]he following\b")
 _LIST = re.compile(rf"^[ \t]*{_BULLET}.*(?:\n\s*?{_BULLET}.*|\n\s*?[ \t]\S.*|\n\S.*)*", re.M)
 _LINE = re.compile(r"\S(?:.*\S)?")
 
@@ -90,12 +93,13 @@ def quotation(chunk: Chunk, spans: Sequence[Span], number: int, prompts: Prompts
 
 def list_around(text: str, spans: Sequence[Span], number: int) -> ListBounds | None:
     """The list or the table that a sentence is in, or leads in to."""
-    for found in _LIST.finditer(text):
+    for found in _LIST.finditer(_bulleted(text)):
         inside = [n for n, (a, b) in enumerate(spans) if a < found.end() and b > found.start()]
         if not inside:
             continue
         first, is_table = inside[0], found[0].lstrip().startswith("|")
-        has_lead_in = first > 0 and not is_table and text[spans[first - 1][1] - 1] == ":"
+        before = text[slice(*spans[first - 1])] if first and not is_table else ""
+        has_lead_in = bool(_LEAD_IN.search(before))
         if first - has_lead_in <= number <= inside[-1]:
             return ListBounds(first - has_lead_in, inside[-1], is_table or has_lead_in)
     return None
@@ -103,6 +107,7 @@ def list_around(text: str, spans: Sequence[Span], number: int) -> ListBounds | N
 
 def split(text: str) -> list[Span]:
     """At least one span. Headings are in none, unless there is nothing else."""
+    text = _bulleted(text)
     spans: list[Span] = []
     before: _Piece | None = None  # the last span, unless a heading has come since
     for piece in _pieces(text):
@@ -116,11 +121,16 @@ def split(text: str) -> list[Span]:
     return spans or [(0, len(text))]
 
 
+def _bulleted(text: str) -> str:
+    """With a dash for each "1." or "(a)", whose full stop ends no sentence. Offsets stay."""
+    return _ENUMERATOR.sub(lambda found: found[1] + "-".ljust(len(found[2])), text)
+
+
 def _belong_together(text: str, before: _Piece, after: _Piece) -> bool:
     first, second = text[before.start : before.end], text[after.start : after.end]
     if before.is_code or after.is_code:
         return not before.is_code
-    if first.endswith(":"):
+    if first.rstrip("*_").endswith(":"):
         return len(first.split()) < MAX_WORDS // 2 and not re.match(_BULLET, second)
     if first.endswith(".") and second[0].islower():  # after "approx." or "etc."
         return text.count("\n", before.end, after.start) < 2 and len(first.split()) < MAX_WORDS // 2
