@@ -157,6 +157,10 @@ def test_the_first_five_sources_are_the_best_five_in_any_order(cli):
         ({"answer": "no"}, "Yes. There is no limit.", False),
         ({"answer": 1871}, "Built in 1871.", True),
         ({"answer": 1871}, "18715", False),
+        ({"answer": 1250}, "€1,250 a year", True),
+        ({"answer": "$12,505"}, "$125.05", False),
+        ({"answer": "18 degrees"}, "-18 degrees", False),
+        ({"answer": "5 days"}, "in 3-5 days", True),
     ],
 )
 def test_what_makes_a_reply_right(tmp_path, row, reply, is_right):

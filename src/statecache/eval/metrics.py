@@ -11,6 +11,7 @@ from collections.abc import Sequence
 JUDGED_WORDS = 80  # or quoting a whole page would be right
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_NUMBER = re.compile(r"((?:(?<![\w-])-)?\d+(?:[.,]\d+)*)")
 
 
 def exact_match(answer: str, accepted: Sequence[str]) -> float:
@@ -30,6 +31,12 @@ def f1(answer: str, accepted: Sequence[str]) -> float:
         return 2 * shared / (given.total() + wanted.total()) if shared else 0.0
 
     return max(against(Counter(_words(text))) for text in accepted)
+
+
+def has_answer(answer: str, accepted: Sequence[str]) -> bool:
+    """Whether its first words contain one. A number must keep its sign and its decimal point."""
+    given = _spaced(truncated(answer))
+    return any(_spaced(text) in given for text in accepted)
 
 
 def has_phrases(answer: str, must: Sequence[Sequence[str]]) -> bool:
@@ -60,6 +67,13 @@ def truncated(answer: str) -> str:
 def normalised(text: str) -> str:
     """In lower case, on one line, and without Markdown's backticks and asterisks."""
     return " ".join(re.sub("[`*]", "", text.lower()).split())
+
+
+def _spaced(text: str) -> str:
+    terms: list[str] = []
+    for at, part in enumerate(_NUMBER.split(text)):
+        terms += [part.replace(",", "")] if at % 2 else _words(part)
+    return f" {' '.join(terms)} "
 
 
 def _words(text: str) -> list[str]:

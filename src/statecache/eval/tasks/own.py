@@ -9,7 +9,7 @@ import msgspec
 from msgspec import UNSET, Meta, UnsetType
 
 from statecache.answer import MAX_QUESTION_CHARS, Turn
-from statecache.eval.metrics import contains, first_word, has_phrases, normalised, truncated
+from statecache.eval.metrics import first_word, has_answer, has_phrases, normalised
 from statecache.eval.records import Fields, Text, read_records
 from statecache.eval.tasks.task import Dataset, Example, RetrievalTask, Sampler
 from statecache.store.chunks import Chunk
@@ -53,7 +53,7 @@ class Own(RetrievalTask):
             return first_word(reply) in map(first_word, _phrases(example))
         if example.must:
             return has_phrases(reply, example.must)
-        return bool(contains(truncated(reply), example.answers))
+        return has_answer(reply, example.answers)
 
     def is_gold(self, example: Example, chunk: Chunk) -> bool:
         """Without evidence, `gold` is a pattern of paths, and a chunk there must hold an answer."""
