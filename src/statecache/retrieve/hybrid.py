@@ -14,6 +14,8 @@ from statecache.store.globs import Subset
 from statecache.store.store import Store
 
 COSINE_WEIGHT = 20.0  # puts a cosine on BM25's scale; the sum beats fusing the two rankings
+# An embedder's last bits depend on how it was loaded, and 8-bit activations would amplify them.
+COSINE_DECIMALS = 4
 CANDIDATES = 40  # that each retriever proposes beyond k
 NAME_MARGIN = 1.0  # of the best text that holds an exact name, over all that lack it, at the least
 
@@ -60,7 +62,8 @@ def best_chunks(
     cosines = {}
     if vector is not None:
         near = store.nearest.best(vector, limit, wanted)
-        cosines = store.nearest.cosines(vector, {*near, *bm25})
+        exact = store.nearest.cosines(vector, {*near, *bm25})
+        cosines = {id: round(cosine, COSINE_DECIMALS) for id, cosine in exact.items()}
         if not has_every_match:
             bm25 |= by_words.best(limit, _as_ids(set(near) - bm25.keys()))
     # While `encode` is embedding, a text must not lose merely for lacking its vector.
