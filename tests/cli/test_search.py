@@ -69,6 +69,7 @@ def test_a_question_without_words_or_without_relevance_is_no_error(stocked):
     assert stocked.paths("* ?", "--retriever", "bm25") == []
     assert "close to the question" in stocked("search", "mortgage interest taxation").stderr
     assert stocked("search", "what do puffins eat").stderr == ""
+    assert stocked("search", "mode").stderr == ""  # far in meaning, but the word is there
 
 
 @pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_text("x")])

@@ -8,6 +8,7 @@ from statecache.answer import Found, MatchedSource, Source
 from statecache.errors import UsageError
 from statecache.progress import Reporter, counted
 from statecache.query.matches import find_matches
+from statecache.query.wording import stems_of
 from statecache.retrieve.hybrid import Hit, best_chunks
 from statecache.session import Session
 from statecache.settings import NO_RERANKER, Settings
@@ -93,8 +94,7 @@ class Searcher:
             hits = best_chunks(self._store, words, vector, wanted, subset, among)
         if not (hits or quiet):
             self.warn_of_no_hits()
-        cosines = [hit.cosine for hit in hits if hit.cosine is not None]
-        if cosines and max(cosines) < WEAK_COSINE and not quiet:
+        if not quiet and _are_far(hits, question):
             self._reporter.warn("nothing in the store is close to the question in meaning")
         return self._reranker.rerank(question, hits)[:k] if self._reranker else hits
 
@@ -103,6 +103,15 @@ class Searcher:
             why = why_no_documents(self._store, self._settings)
         unmatched = "no chunk matches the question: try other words, or encode more text"
         self._reporter.warn(why or unmatched)
+
+
+def _are_far(hits: Sequence[Hit], question: str) -> bool:
+    """A chunk that has all of the question's words is close, whatever its vector says."""
+    cosines = [hit.cosine for hit in hits if hit.cosine is not None]
+    if not cosines or max(cosines) >= WEAK_COSINE:
+        return False
+    asked = stems_of(question)
+    return not (asked and asked <= stems_of(hits[0].chunk.full_text))
 
 
 def why_no_documents(store: Store, settings: Settings) -> str | None:
