@@ -156,3 +156,4 @@ class Answer(msgspec.Struct, omit_defaults=True):
     timing_ms: Timing
     trace: Trace | None = None
     reason: str | None = None  # for declining, unless that was for low confidence
+    continuation: Source | None = None  # the next chunk, if the quoted list or code goes on there

@@ -54,6 +54,52 @@ def test_it_declines_to_say_of_one_thing_what_the_documents_say_of_another(cli, 
 
 
 @pytest.mark.parametrize("model", ["reader", "builtin"])
+def test_a_span_is_not_given_without_its_negation(cli, model):
+    cli.model = model
+    cli.encode({"a.md": (rule := "The museum was not built in 1871.")})
+    asked = "query", "When was the museum built?", "-q", "--min-confidence"
+    assert cli(*asked, "0").stdout == "1871\n"
+    assert cli(*asked, "0.01").stdout == f"{rule}\n"
+
+
+def test_a_rule_a_command_and_a_wrapped_name_are_given_whole(cli):
+    cli.model = "reader"
+    cli.encode(
+        {
+            "lease.md": "Tenants must not:\n\n1. Keep a dog.\n2. Paint the walls.\n3. Sublet it.",
+            "jobs.md": "Old jobs are purged with `zed purge --older-than 30d --dry-run`.",
+            "drills.md": "The fire drills are held in May, and are organised by Ada\nLovelace.",
+        }
+    )
+    for deed in ("keep a dog", "paint the walls", "sublet it"):
+        said = cli("query", f"Can I {deed}?", "-q", "--min-confidence", "0").stdout
+        assert said.removeprefix("No. ").startswith("Tenants must not:")
+    assert (
+        "purge --older-than 30d --dry-run" in cli.json("query", "command to purge jobs")["answer"]
+    )
+    assert cli.json("query", "Who organises the fire drills?")["answer"] == "Ada\nLovelace"
+
+
+def test_steps_that_outrun_their_chunk_do_not_pass_for_all_of_them(cli):
+    steps = [f"{n}. Undo screw {n} of the cover, and put it in the tray." for n in range(1, 19)]
+    cli.model = "reader"
+    cli.encode({"a.md": "# Filter\n\nTo replace the filter:\n\n" + "\n".join(steps)})
+    asked = "query", "How do I replace the filter?"
+    answer = cli.json(*asked)
+    assert f"{answer['answer']}\n{answer['continuation']['text']}".endswith("\n".join(steps))
+    assert steps[-1] in cli(*asked).stdout
+    assert "goes on at a.md:" in cli(*asked, "-q").stderr
+
+
+def test_a_question_gets_the_same_confidence_alone_and_in_a_batch(cli, minilm):
+    cli.model, cli.embedder = "reader", minilm
+    cli.encode({f"{n}.txt": " ".join(sentences(4, Random(n))) for n in range(8)})
+    for question in sentences(2, Random(0)):
+        batch = cli("query", "--batch", "-", stdin=json.dumps({"question": question})).stdout
+        assert json.loads(batch)["confidence"] == cli.json("query", question)["confidence"]
+
+
+@pytest.mark.parametrize("model", ["reader", "builtin"])
 def test_a_packaged_router_favours_the_chunk_that_answers(cli, minilm, model):
     cli.model, cli.embedder = model, minilm
     notes = {

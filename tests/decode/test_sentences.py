@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from statecache.decode.sentences import list_around, split
+from statecache.decode.sentences import goes_on, list_around, split
 
 FENCED = "```sh\n# It is a comment. Not a heading.\nmake all\n```"
 
@@ -63,3 +63,19 @@ def test_spans_are_in_order_apart_and_never_none():
         assert ends
         assert ends == sorted(ends)
         assert all(text[start:end].strip() for start, end in split(text))
+
+
+@pytest.mark.parametrize(
+    ("quoted", "following", "expected"),
+    [
+        ("Do so:\n\n1. Stop it.", "2. Start it.", True),
+        ("1. Stop it.", "That takes a while.\n\n2. Start it.", True),
+        ("Bring:\n- a rope", "- a lamp", True),
+        ("Run:\n\n```sh\nmake", "make install\n```", True),
+        ("make install\n```", "That is all.", False),
+        ("1. Stop it.\n2. Start it.", "To remove it:\n\n1. Stop it.", False),
+        ("It is so.", "- a lamp", False),
+    ],
+)
+def test_a_list_or_a_script_goes_on_until_it_is_closed(quoted, following, expected):
+    assert goes_on(quoted, following) == expected

@@ -84,7 +84,10 @@ class AnswerPrinter:
             self._print_answer(answer, fitted=sys.stdout.isatty() and not alone)
         if alone and answer.quote and answer.sources[answer.quote.source].stale:
             self._reporter.warn("the quoted file has changed since: run `statecache encode`")
+        if alone and answer.continuation:
+            self._reporter.warn(f"the answer goes on at {_places([answer.continuation])[0]}")
         if answer.sources and not alone:
+            _print_continuation(answer)
             self.print_sources(answer)
 
     def finish_turn(self, answer: "Answer") -> None:
@@ -93,6 +96,7 @@ class AnswerPrinter:
             say(styled(answer.reason or DECLINED, bold=True))
         else:
             self._print_answer(answer, fitted=sys.stdout.isatty())
+            _print_continuation(answer)
         if answer.sources:
             place = _places(answer.sources)[answer.quote.source if answer.quote else 0]
             say(styled(f"  {'From' if answer.quote else 'Closest:'} {place}", dim=True))
@@ -136,6 +140,12 @@ class AnswerPrinter:
             self._reporter.note("The confidence is low: trust the sources more than the answer.")
         if tokens.generated >= self._settings.max_tokens:
             self._reporter.note("The answer was cut short: raise --max-tokens for the rest.")
+
+
+def _print_continuation(answer: "Answer") -> None:
+    if rest := answer.continuation:
+        say(f"\n  It goes on at {_places([rest])[0]}")
+        _print_lines(_shown(rest.text).split("\n"))
 
 
 def _print_closest(sources: Sequence["Source"]) -> None:

@@ -1,6 +1,7 @@
 """A reader's answer: a short span, yes or no with its sentence, or a passage. All are quoted."""
 
 import math
+import re
 from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from statecache.answer import Quote
 from statecache.decode.answer_generator import NOT_FINITE, AnswerGenerator, Reply
 from statecache.decode.confidence import DEFAULT_WEIGHTS, Evidence, sigmoid
 from statecache.decode.generate import sampler
+from statecache.decode.misquoting import contradicts, loses_negation, whole_command
 from statecache.decode.pointing import FAIR_CHECK, Candidate, PointerOutput, checked, point
 from statecache.engine.hybrid import HybridStream
 from statecache.errors import ModelError
@@ -125,7 +127,11 @@ class AnswerExtractor:
         if all(self._confidence("span", evidence) < least for evidence in conceivable):
             return None
         found = self._propose("span", question, candidate)
-        return found if found.text and self._confidence("span", found.evidence) >= least else None
+        if not found.text or self._confidence("span", found.evidence) < least:
+            return None
+        text, (first, last) = candidate.selected.hit.chunk.text, candidate.sentence
+        around = text[first : found.place[0]], text[found.place[1] : last]
+        return None if least and loses_negation(question, candidate.lead_in, *around) else found
 
     def _confidence(self, form: str, evidence: Evidence) -> float:
         odds = evidence.log_odds(self._reader.description.confidence.get(form))
@@ -139,10 +145,9 @@ class AnswerExtractor:
                 word in question.casefold() for word in text[start:end].casefold().split()
             )
             evidence = evidence._replace(span=max(logprob, MIN_SPAN_LOGPROB), echo=float(is_echo))
+            start, end = whole_command(question, text, (start, end))
         elif form == "yes-no":
-            assert candidate.check
-            start, end = candidate.statement
-            lead = "Yes. " if candidate.check.says_yes else "No. "
+            (start, end), lead = candidate.statement, _verdict(question, candidate)
         else:
             start, end = candidate.passage
             if self._prompts.tokenizer.count(text[start:end]) > self._settings.max_tokens:
@@ -158,11 +163,26 @@ class AnswerExtractor:
         assert candidate.check
         text, (start, end) = candidate.selected.hit.chunk.text, candidate.sentence
         start -= text[:start].endswith(" ")  # which belongs to the first word's token
+        # On one line, as the check read it: a span must not stop where the file wraps.
+        kept = [start + it.start() for it in re.finditer(r"\S|\s+", text[start:end])]
+        line = re.sub(r"\s+", " ", text[start:end])
         limit = min(SPAN_TOKENS, self._settings.max_tokens)
         stream, logits = candidate.check.stream.fork(), candidate.check.logits
         found = self._generator.quotation(
-            question, [candidate.selected], [text[start:end]], stream, logits, limit
+            question, [candidate.selected], [line], stream, logits, limit
         )
         if not found.places or len(found.tokens) == SPAN_TOKENS:  # none, or a truncated one
             return (end, end), -math.inf
-        return (start + found.places[0].start, start + found.places[0].end), found.logprob
+        return (kept[found.places[0].start], kept[found.places[0].end - 1] + 1), found.logprob
+
+
+def _verdict(question: str, candidate: Candidate) -> str:
+    """What stands before the statement. Nothing, if that is better left to speak for itself."""
+    assert candidate.check
+    text, says_yes = candidate.selected.hit.chunk.text, candidate.check.says_yes
+    sentence, statement = text[slice(*candidate.sentence)], text[slice(*candidate.statement)]
+    word = "Yes" if says_yes else "No"
+    is_said = statement.startswith((f"{word}.", f"{word},"))
+    if is_said or contradicts(says_yes, question, candidate.lead_in, sentence):
+        return ""
+    return f"{word}.\n" if statement.startswith("|") else f"{word}. "

@@ -14,6 +14,7 @@ from statecache.corpus.chunker import sentence_spans
 from statecache.decode.beam import LOOKAHEAD, Beam, consensus
 from statecache.decode.confidence import calibrated
 from statecache.decode.generate import Decoder, FreeDecoder, Place, generate, sampler
+from statecache.decode.misquoting import loses_negation
 from statecache.decode.span import Quotable, SpanDecoder, echo_penalties, penalised
 from statecache.decode.unmixing import UnmixedStream, Unmixer, token_masses
 from statecache.engine.interface import Stream
@@ -80,6 +81,8 @@ class AnswerGenerator:
         if confidence < settings.min_confidence:
             return Reply("", confidence, None, tokens, logprobs)
         if place := quote(places or find_places(text, texts), texts, question):
+            if settings.min_confidence and settings.decode == "span":
+                place = _with_its_negation(question, texts[place.source], place)
             text = texts[place.source][place.start : place.end]
         return Reply(text, confidence, place, tokens, logprobs)
 
@@ -170,6 +173,14 @@ def quote(places: Sequence[Place], texts: Sequence[str], question: str) -> Quote
         return len(asked & _words(sentence))
 
     return max(map(in_sentence, places), key=shared_words, default=None)
+
+
+def _with_its_negation(question: str, text: str, place: Quote) -> Quote:
+    """The whole sentence, if the span alone would say the opposite."""
+    first, last = place.sentence_start, place.sentence_end
+    if loses_negation(question, "", text[first : place.start], text[place.end : last]):
+        return Quote(place.source, first, last, first, last)
+    return place
 
 
 def _words(text: str) -> set[str]:

@@ -15,12 +15,14 @@ from statecache.arrays import Floats, Tokens, log_softmax
 from statecache.compose.pointer import FORMS, POINTING_TOKENS, region_logits, summary_logits
 from statecache.corpus.chunker import Span
 from statecache.decode.confidence import Evidence
+from statecache.decode.misquoting import NEGATION
 from statecache.decode.sentences import list_around, quotation, regions_of, sentences_of
 from statecache.engine.hybrid import HybridStream
 from statecache.engine.interface import Stream
 from statecache.model.reader import Pointer
 from statecache.model.tokenizer import Prompts
 from statecache.retrieve.hybrid import Selected
+from statecache.store.chunks import Chunk
 
 MAX_CANDIDATES = 4
 CANDIDATE_THRESHOLD = 3.0  # nats below the likeliest sentence
@@ -32,11 +34,6 @@ STEM_CHARS, MIN_WORD_CHARS = 5, 4  # shorter words are mostly grammar
 
 _IDENTIFIER = re.compile(r"(?<![\w-])(?:--\w[\w-]*|[^\W_]+_\w+)")
 _PROPER_NOUN = re.compile(r"(?<=[\w,] )[A-Z]\w{2,}")
-_NEGATION = re.compile(
-    r"n['’]t\b|\b(?:no|not|never|none|nor|cannot|avoid|except|unless|without|prohibit\w*|forbid\w*"  # noqa: RUF001
-    r"|disallow\w*|exclu\w*|unsupported|unacceptable|ineligible|deprecated|wrong|bad)\b",
-    re.IGNORECASE,
-)
 
 
 class Check(NamedTuple):
@@ -48,8 +45,9 @@ class Check(NamedTuple):
 class Candidate(NamedTuple):
     selected: Selected
     sentence: Span
-    statement: Span  # the same with its lead-in, if it is an item
+    statement: Span  # the same with its lead-in if it is an item, and its items if it leads in
     passage: Span  # with the sentences around it that belong to the answer
+    lead_in: str  # of its list, if it is an item
     quotation: Tokens  # what its check reads
     evidence: Evidence
     check: Check | None = None
@@ -110,12 +108,10 @@ def point(
             unknown_name=float(unknown_name),
             **FAIR_CHECK,
         )
-        statement = spans[_statement(chunk.text, spans, number)][0], spans[number][1]
-        places, tokens = (
-            (spans[number], statement, passage),
-            quotation(chunk, spans, number, prompts),
-        )
-        candidates.append(Candidate(selected[at], *places, tokens, evidence))
+        first, last = _statement(chunk.text, spans, number)
+        places = spans[number], (spans[first][0], spans[last][1]), passage
+        lead_in, tokens = _lead_in(chunk, spans, number), quotation(chunk, spans, number, prompts)
+        candidates.append(Candidate(selected[at], *places, lead_in, tokens, evidence))
     by_chunk = np.bincount(regions.chunk[1:], np.exp(logprobs[1:])).astype(np.float32)
     return PointerOutput(FORMS[forms.argmax()], candidates, by_chunk, stream)
 
@@ -132,18 +128,30 @@ def checked(
     return candidate._replace(evidence=evidence, check=Check(yes > no, stream, logits))
 
 
-def _statement(text: str, spans: Sequence[Span], number: int) -> int:
-    """The first sentence to quote with a list item: its lead-in, if near or possibly negating."""
+def _lead_in(chunk: Chunk, spans: Sequence[Span], number: int) -> str:
+    """A list that has none is led in to by its heading."""
+    if not (listed := list_around(chunk.text, spans, number)):
+        return ""
+    if not listed.is_led:
+        return (chunk.heading or "").split(" > ")[-1]
+    first = chunk.text[slice(*spans[listed.first])]
+    return "" if number == listed.first or first.startswith("|") else first
+
+
+def _statement(text: str, spans: Sequence[Span], number: int) -> tuple[int, int]:
+    """Its first and last sentence. An item needs its lead-in, if near or possibly negating."""
     if (listed := list_around(text, spans, number)) and listed.is_led:
+        if number == listed.first:
+            return number, listed.last
         is_near = _words(text, spans, listed.first, number) <= PASSAGE_WORDS
-        if is_near or _NEGATION.search(text[slice(*spans[listed.first])]):
-            return listed.first
-    return number
+        if is_near or NEGATION.search(text[slice(*spans[listed.first])]):
+            return listed.first, number
+    return number, number
 
 
 def _passage(text: str, spans: Sequence[Span], probs: Floats, number: int) -> tuple[int, int]:
     """Its first and last sentence. It grows towards the likelier side, while it fits."""
-    first, last = _statement(text, spans, number), number
+    first, last = _statement(text, spans, number)[0], number
     while extensions := [
         (a, b)
         for a, b in [(first, last + 1), (first - 1, last)]

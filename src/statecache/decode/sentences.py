@@ -105,6 +105,16 @@ def list_around(text: str, spans: Sequence[Span], number: int) -> ListBounds | N
     return None
 
 
+def goes_on(quoted: str, following: str) -> bool:
+    """Whether the list or the code block that ends a chunk goes on in the next."""
+    if quoted.endswith(":") or (quoted.count("```") % 2 and not quoted.endswith("```")):
+        return True
+    item = _ENUMERATOR.search(following)  # the cut may lie inside an item
+    is_later = item and item[2].strip("().") not in ("1", "a", "i", "#")
+    is_next = _bulleted(following).startswith(("- ", "* ", "+ ", "• "))
+    return bool(_LIST.search(_bulleted(quoted)) and (is_later or is_next))
+
+
 def split(text: str) -> list[Span]:
     """At least one span. Headings are in none, unless there is nothing else."""
     text = _bulleted(text)

@@ -13,6 +13,8 @@ import numpy as np
 
 from statecache.answer import (
     Answer,
+    Quote,
+    Source,
     Timing,
     TokenCounts,
     Trace,
@@ -26,6 +28,7 @@ from statecache.compose.mixing import check_method
 from statecache.decode.answer_extractor import SPAN_TOKENS, AnswerExtractor, Proposal, can_point
 from statecache.decode.answer_generator import AnswerGenerator, Reply
 from statecache.decode.generate import TextStreamer
+from statecache.decode.sentences import goes_on
 from statecache.engine.chunk_encoder import ChunkEncoder
 from statecache.engine.hybrid import HybridStream
 from statecache.engine.interface import Stream
@@ -38,9 +41,10 @@ from statecache.query.search import describe
 from statecache.query.select import LEARNED, Selector
 from statecache.query.states import Misses, StateLoader
 from statecache.query.vetoes import veto_question, veto_reply
-from statecache.retrieve.hybrid import Selected
+from statecache.retrieve.hybrid import Hit, Selected
 from statecache.session import Session
 from statecache.settings import NO_RERANKER, TEXT_METHODS
+from statecache.store.chunks import Chunk
 
 TRACED_TOKENS = 20
 
@@ -76,6 +80,7 @@ class Answerer:
         _refuse_unused_flags(session, bool(chunk_ids))
         check_method(model.config, settings, "compose" in session.overrides.flags)
         self.settings, self._encoder, self._chunk_ids = settings, encoder, chunk_ids
+        self._store = session.store
         self.states = states or StateLoader(session.store, encoder, reporter, keeps_stored=many)
         self.selector = Selector(session, self.states, reporter, many)
         self._generator, self.extractor = AnswerGenerator(model, settings), None
@@ -160,6 +165,7 @@ class Answerer:
             tokens=TokenCounts(context.reused_tokens, read, generated, reply.checked_tokens),
             timing_ms=timing,
             reason=veto.reason if veto else None,
+            continuation=self._continuation(chunks, reply.quote) if reply.quote else None,
         )
         if trace:
             likeliest = _likeliest(reply.first_logprobs)
@@ -220,6 +226,18 @@ class Answerer:
         else:  # there is nothing to quote
             prompt, reply = [], Reply()
         return _Draft(reply, order, prompt)
+
+    def _continuation(self, chunks: Sequence[Chunk], quote: Quote) -> Source | None:
+        """Half of the steps, or of a script, must not pass for the whole."""
+        chunk = chunks[quote.source]
+        if quote.end < len(chunk.text):
+            return None
+        with self._store.transaction():
+            following = self._store.chunks.after(chunk.id)
+        if not following or following.heading != chunk.heading:
+            return None
+        is_cut = goes_on(chunk.text[quote.start :], following.text)
+        return describe(Hit(following)) if is_cut else None
 
     def _best_first(self, selected: Sequence[Selected]) -> list[int]:
         """Retrieved chunks are composed with the most relevant last. Named ones stay as given."""

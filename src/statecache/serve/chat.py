@@ -198,6 +198,9 @@ def _choice(reason: str | None, **said: object) -> dict[str, object]:
 
 def _content(answer: Answer) -> str:
     """Most clients show nothing else, and an empty message would look like a fault."""
+    if rest := answer.continuation:
+        fence = "\n```" * (answer.answer.count("```") % 2)
+        return f"{answer.answer}{fence}\n\nThis is only the start: it goes on in {rest.path}."
     if not answer.declined:
         return answer.answer
     if only_tells(answer.question):

@@ -80,6 +80,13 @@ class Chunks(Tables):
         """The first place of a text. None for one that a running `encode` is about to drop."""
         return self._first("text_id = ?", text_id, file_ids)
 
+    def after(self, chunk_id: str) -> Chunk | None:
+        """The next chunk of its document."""
+        following = """chunks.rowid = (
+            SELECT min(later.rowid) FROM chunks AS own JOIN chunks AS later USING (document_id)
+            WHERE own.name = ? AND later.rowid > own.rowid)"""
+        return self._first(following, chunk_id)
+
     def texts_by_line(self) -> dict[int, dict[str, int]]:
         """Of a store of one JSON Lines file: each row's texts in order, as ids by their digests."""
         sql = f"""SELECT line, texts.digest, text_id FROM {_PLACES}
