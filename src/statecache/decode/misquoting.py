@@ -5,10 +5,10 @@ import re
 from statecache.corpus.chunker import Span
 from statecache.corpus.outline import outline
 
-_FORBIDS = r"prohibit\w*|forbid\w*|disallow\w*|banned|unsupported|unacceptable|ineligible"
+_FORBIDS = r"prohibit\w*|forbid\w*|disallow\w*|banned"
 NEGATION = re.compile(
     r"n['’]t\b|\b(?:no|not|never|none|nor|cannot|avoid|except|unless|without|exclu\w*"  # noqa: RUF001
-    rf"|deprecated|wrong|bad|{_FORBIDS})\b",
+    rf"|unsupported|unacceptable|ineligible|deprecated|wrong|bad|{_FORBIDS})\b",
     re.IGNORECASE,
 )
 _FORBIDDING = re.compile(rf"\b(?:{_FORBIDS})\b", re.IGNORECASE)

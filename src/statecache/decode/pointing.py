@@ -129,11 +129,12 @@ def checked(
 
 
 def _lead_in(chunk: Chunk, spans: Sequence[Span], number: int) -> str:
-    """A list that has none is led in to by its heading."""
+    """A list that has none is led in to by its heading, unless that is a question."""
     if not (listed := list_around(chunk.text, spans, number)):
         return ""
     if not listed.is_led:
-        return (chunk.heading or "").split(" > ")[-1]
+        heading = (chunk.heading or "").split(" > ")[-1]
+        return "" if heading.endswith("?") else heading
     first = chunk.text[slice(*spans[listed.first])]
     return "" if number == listed.first or first.startswith("|") else first
 
