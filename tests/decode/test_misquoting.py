@@ -19,8 +19,9 @@ from statecache.decode.misquoting import contradicts, loses_negation, whole_comm
     ],
 )
 def test_a_span_needs_the_negations_that_reach_it(question, lead_in, sentence, expected):
-    before, after = sentence.partition("<")[0], sentence.partition(">")[2]
-    assert loses_negation(question, lead_in, before, after) == expected
+    text = f"Not this. {sentence} Nor this."
+    bounds, span = (10, 10 + len(sentence)), (text.index("<"), text.index(">") + 1)
+    assert loses_negation(question, lead_in, text, bounds, span) == expected
 
 
 @pytest.mark.parametrize(

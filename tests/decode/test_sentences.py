@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from statecache.decode.sentences import goes_on, list_around, split
+from statecache.decode.sentences import goes_on, lists_in, split
 
 FENCED = "```sh\n# It is a comment. Not a heading.\nmake all\n```"
 
@@ -39,9 +39,7 @@ def test_a_sentence_stays_with_what_it_leads_up_to(pieces):
     ],
 )
 def test_an_item_knows_its_list_and_what_leads_in_to_it(text, expected):
-    spans = split(text)
-    assert list_around(text, spans, 0) is None
-    assert list_around(text, spans, 2) == expected
+    assert lists_in(text, split(text)) == [expected]
 
 
 @pytest.mark.parametrize("lead_in", ["Do not:", "**Do not:**", "The following are forbidden."])
@@ -52,7 +50,7 @@ def test_items_are_split_alike_however_they_are_marked(lead_in, marks, gap, end)
     items = [f"{mark} {deed}{end}" for mark, deed in zip(marks.split(), deeds, strict=True)]
     spans = split(text := f"{lead_in}\n\n{gap.join(items)}")
     assert [text[start:stop] for start, stop in spans] == [lead_in, *items]
-    assert list_around(text, spans, 3) == (0, 3, True)
+    assert lists_in(text, spans) == [(0, 3, True)]
 
 
 def test_spans_are_in_order_apart_and_never_none():

@@ -20,6 +20,7 @@ from statecache.cli.terminal import (
     styled,
     wrapped,
 )
+from statecache.corpus.outline import has_open_fence
 from statecache.corpus.readers import kind_of
 from statecache.progress import Reporter, counted
 from statecache.serve.protocol import CLOSEST, DECLINED
@@ -214,7 +215,7 @@ def _in_its_lines(answer: "Answer") -> str:
 
 def _is_in_code(answer: "Answer") -> bool:
     quote = answer.quote
-    return bool(quote and answer.sources[quote.source].text.count("```", 0, quote.start) % 2)
+    return bool(quote and has_open_fence(answer.sources[quote.source].text[: quote.start]))
 
 
 def _passage(source: "Source", quote: "Quote") -> list[str]:

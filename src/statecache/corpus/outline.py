@@ -61,6 +61,11 @@ def outline(text: str, markup: Markup) -> Outline:
     return Outline([], []) if markup == "code" else _Scanner(text, markup == "markdown").scan()
 
 
+def has_open_fence(text: str) -> bool:
+    """Tildes do not count: without the markup, they may as well underline a heading."""
+    return text.count("```") % 2 == 1
+
+
 class _Scanner:
     def __init__(self, text: str, is_markdown: bool) -> None:
         self._text, self._is_markdown = text, is_markdown

@@ -129,9 +129,9 @@ class AnswerExtractor:
         found = self._propose("span", question, candidate)
         if not found.text or self._confidence("span", found.evidence) < least:
             return None
-        text, (first, last) = candidate.selected.hit.chunk.text, candidate.sentence
-        around = text[first : found.place[0]], text[found.place[1] : last]
-        return None if least and loses_negation(question, candidate.lead_in, *around) else found
+        text, lead_in = candidate.selected.hit.chunk.text, candidate.lead_in
+        misleads = loses_negation(question, lead_in, text, candidate.sentence, found.place)
+        return None if least and misleads else found
 
     def _confidence(self, form: str, evidence: Evidence) -> float:
         odds = evidence.log_odds(self._reader.description.confidence.get(form))

@@ -178,7 +178,7 @@ def quote(places: Sequence[Place], texts: Sequence[str], question: str) -> Quote
 def _with_its_negation(question: str, text: str, place: Quote) -> Quote:
     """The whole sentence, if the span alone would say the opposite."""
     first, last = place.sentence_start, place.sentence_end
-    if loses_negation(question, "", text[first : place.start], text[place.end : last]):
+    if loses_negation(question, "", text, (first, last), (place.start, place.end)):
         return Quote(place.source, first, last, first, last)
     return place
 

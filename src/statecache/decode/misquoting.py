@@ -21,11 +21,12 @@ _INLINE_CODE = re.compile(r"(?<!`)(``?)(?!`)([^`]+)\1")
 _COMMAND = re.compile(r"(?:\$ )?(\S(?:.*\\\r?\n)*(?:.*\S)?)")  # with the lines that continue it
 
 
-def loses_negation(question: str, lead_in: str, before: str, after: str) -> bool:
-    """Whether a span, between these parts of its sentence, would answer the opposite question.
+def loses_negation(question: str, lead_in: str, text: str, sentence: Span, span: Span) -> bool:
+    """Whether a span, without the rest of its sentence, would answer the opposite question.
 
     "Dogs" must not answer "What may I bring?" from "You may not bring dogs".
     """
+    before, after = text[sentence[0] : span[0]], text[span[1] : sentence[1]]
     clause = f"{_CLAUSE_END.split(before)[-1]}\0{_CLAUSE_END.split(after)[0]}"
     return _negates(question) != (_negates(lead_in) or _negates(clause))
 

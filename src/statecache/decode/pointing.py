@@ -16,7 +16,7 @@ from statecache.compose.pointer import FORMS, POINTING_TOKENS, region_logits, su
 from statecache.corpus.chunker import Span
 from statecache.decode.confidence import Evidence
 from statecache.decode.misquoting import NEGATION
-from statecache.decode.sentences import list_around, quotation, regions_of, sentences_of
+from statecache.decode.sentences import Sentences, lead_up, quotation, regions_of, sentences_of
 from statecache.engine.hybrid import HybridStream
 from statecache.engine.interface import Stream
 from statecache.model.reader import Pointer
@@ -92,10 +92,10 @@ def point(
     candidates = []
     for region in found[logprobs[found] >= logprobs[found[0]] - CANDIDATE_THRESHOLD]:
         at = regions.chunk[region]
-        chunk, spans = selected[at].hit.chunk, pool[at].spans
+        chunk, sentences, spans = selected[at].hit.chunk, pool[at], pool[at].spans
         own = np.flatnonzero(regions.can_answer & (regions.chunk == at))
         number, probs = region - own[0], np.exp(logprobs[own])
-        first, last = _passage(chunk.text, spans, probs, number)
+        first, last = _passage(chunk.text, sentences, probs, number)
         passage = spans[first][0], spans[last][1]
         evidence = Evidence(
             sentence=float(logprobs[region]),
@@ -108,9 +108,10 @@ def point(
             unknown_name=float(unknown_name),
             **FAIR_CHECK,
         )
-        first, last = _statement(chunk.text, spans, number)
+        first, last = _statement(chunk.text, sentences, number)
         places = spans[number], (spans[first][0], spans[last][1]), passage
-        lead_in, tokens = _lead_in(chunk, spans, number), quotation(chunk, spans, number, prompts)
+        lead_in = _lead_in(chunk, sentences, number)
+        tokens = quotation(chunk, sentences, number, prompts)
         candidates.append(Candidate(selected[at], *places, lead_in, tokens, evidence))
     by_chunk = np.bincount(regions.chunk[1:], np.exp(logprobs[1:])).astype(np.float32)
     return PointerOutput(FORMS[forms.argmax()], candidates, by_chunk, stream)
@@ -128,20 +129,18 @@ def checked(
     return candidate._replace(evidence=evidence, check=Check(yes > no, stream, logits))
 
 
-def _lead_in(chunk: Chunk, spans: Sequence[Span], number: int) -> str:
+def _lead_in(chunk: Chunk, sentences: Sentences, number: int) -> str:
     """A list that has none is led in to by its heading, unless that is a question."""
-    if not (listed := list_around(chunk.text, spans, number)):
-        return ""
-    if not listed.is_led:
-        heading = (chunk.heading or "").split(" > ")[-1]
+    (heading, lead_in), listed = lead_up(chunk, sentences, number), sentences.list_around(number)
+    if listed and not listed.is_led:
         return "" if heading.endswith("?") else heading
-    first = chunk.text[slice(*spans[listed.first])]
-    return "" if number == listed.first or first.startswith("|") else first
+    return "" if lead_in.startswith("|") else lead_in
 
 
-def _statement(text: str, spans: Sequence[Span], number: int) -> tuple[int, int]:
+def _statement(text: str, sentences: Sentences, number: int) -> tuple[int, int]:
     """Its first and last sentence. An item needs its lead-in, if near or possibly negating."""
-    if (listed := list_around(text, spans, number)) and listed.is_led:
+    spans, listed = sentences.spans, sentences.list_around(number)
+    if listed and listed.is_led:
         if number == listed.first:
             return number, listed.last
         is_near = _words(text, spans, listed.first, number) <= PASSAGE_WORDS
@@ -150,9 +149,9 @@ def _statement(text: str, spans: Sequence[Span], number: int) -> tuple[int, int]
     return number, number
 
 
-def _passage(text: str, spans: Sequence[Span], probs: Floats, number: int) -> tuple[int, int]:
+def _passage(text: str, sentences: Sentences, probs: Floats, number: int) -> tuple[int, int]:
     """Its first and last sentence. It grows towards the likelier side, while it fits."""
-    first, last = _statement(text, spans, number)[0], number
+    spans, first, last = sentences.spans, _statement(text, sentences, number)[0], number
     while extensions := [
         (a, b)
         for a, b in [(first, last + 1), (first - 1, last)]
@@ -160,7 +159,7 @@ def _passage(text: str, spans: Sequence[Span], probs: Floats, number: int) -> tu
         if probs[a if a < first else b] >= MIN_NEIGHBOUR_RATIO * probs[number]
     ]:
         first, last = max(extensions, key=lambda bounds: probs[bounds[0] : bounds[1] + 1].sum())
-    if (listed := list_around(text, spans, last)) and listed.first >= first:
+    if (listed := sentences.list_around(last)) and listed.first >= first:
         last = listed.last  # a list that starts in the passage is quoted to its end
     return first, last
 

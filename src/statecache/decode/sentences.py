@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from statecache.compose.pointer import Regions
 from statecache.corpus.chunker import Span, sentence_spans
-from statecache.corpus.outline import outline
+from statecache.corpus.outline import TITLE_SEPARATOR, has_open_fence, outline
 from statecache.model.tokenizer import Prompts
 from statecache.store.chunks import Chunk
 
@@ -21,17 +21,11 @@ CHECKED_FIRST, CHECKED_LAST, CHECKED_LEAD_CHARS = 44, 20, 50
 _NO_SENTENCE = re.compile(r"#{1,6} .*|(?:([=~^*#-])\1{2,}\n)?.+\n([=~^*#-])\2{2,}|\|[-|: ]+")
 _ORDINAL = r"(?:\d{1,3}|[a-z#]|[ivx]{2,4})"
 _ENUMERATOR = re.compile(rf"^([ \t]*)({_ORDINAL}[.)]|\({_ORDINAL}\))(?=[ \t])", re.M)
-_BULLET = r"(?:[-*+•] |\|)"
+_ITEM = r"[-*+•] "
+_BULLET = rf"(?:{_ITEM}|\|)"
 _LEAD_IN = re.compile(r":[*_]*\Z|\b[Tt]he following\b")
 _LIST = re.compile(rf"^[ \t]*{_BULLET}.*(?:\n\s*?{_BULLET}.*|\n\s*?[ \t]\S.*|\n\S.*)*", re.M)
 _LINE = re.compile(r"\S(?:.*\S)?")
-
-
-class Sentences(NamedTuple):
-    spans: list[Span]  # in the chunk's text
-    tokens: list[int]  # of all that the model read, with the heading and the separator
-    places: NDArray[np.int64]  # (tokens, 2): each one's span in the text; negative before it
-    owners: NDArray[np.int64]  # (tokens,): 1 + the number of its sentence, or 0
 
 
 class ListBounds(NamedTuple):
@@ -40,6 +34,18 @@ class ListBounds(NamedTuple):
     first: int
     last: int
     is_led: bool  # the first is its lead-in or its header, and no item
+
+
+class Sentences(NamedTuple):
+    spans: list[Span]  # in the chunk's text
+    lists: list[ListBounds]
+    tokens: list[int]  # of all that the model read, with the heading and the separator
+    places: NDArray[np.int64]  # (tokens, 2): each one's span in the text; negative before it
+    owners: NDArray[np.int64]  # (tokens,): 1 + the number of its sentence, or 0
+
+    def list_around(self, number: int) -> ListBounds | None:
+        """The list or the table that a sentence is in, or leads in to."""
+        return next((it for it in self.lists if it.first <= number <= it.last), None)
 
 
 class _Piece(NamedTuple):
@@ -54,7 +60,7 @@ def sentences_of(chunk: Chunk, prompts: Prompts) -> Sentences:
     spans, owners = split(chunk.text), np.zeros(len(places), np.int64)
     for number, (start, end) in enumerate(spans, 1):
         owners[(places[:, 1] > start) & (places[:, 0] < end)] = number
-    return Sentences(spans, tokens + prompts.separator, places, owners)
+    return Sentences(spans, lists_in(chunk.text, spans), tokens + prompts.separator, places, owners)
 
 
 def regions_of(
@@ -76,42 +82,42 @@ def regions_of(
     return Regions(chunk, log_relevance[chunk].astype(np.float32), tokens, can_answer), owners
 
 
-def quotation(chunk: Chunk, spans: Sequence[Span], number: int, prompts: Prompts) -> list[int]:
+def lead_up(chunk: Chunk, sentences: Sentences, number: int) -> tuple[str, str]:
+    """A sentence's innermost heading, and its list's lead-in or table's header, or else ""."""
+    heading = (chunk.heading or "").split(TITLE_SEPARATOR)[-1]
+    listed = sentences.list_around(number)
+    if listed and listed.is_led and listed.first < number:
+        return heading, chunk.text[slice(*sentences.spans[listed.first])]
+    return heading, ""
+
+
+def quotation(chunk: Chunk, sentences: Sentences, number: int, prompts: Prompts) -> list[int]:
     """What follows the question when a sentence is checked. It ends as the question does."""
-    above = [(chunk.heading or "").split(" > ")[-1]]
-    if (
-        (listed := list_around(chunk.text, spans, number))
-        and listed.is_led
-        and listed.first < number
-    ):
-        above.append(chunk.text[slice(*spans[listed.first])].rstrip(":"))
-    parts = [part[-CHECKED_LEAD_CHARS:] for part in above if part]
-    line = ": ".join([*parts, chunk.text[slice(*spans[number])]])
+    heading, lead_in = lead_up(chunk, sentences, number)
+    parts = [part[-CHECKED_LEAD_CHARS:] for part in (heading, lead_in.rstrip(":")) if part]
+    line = ": ".join([*parts, chunk.text[slice(*sentences.spans[number])]])
     tokens = prompts.tokenizer.encode("\n" + " ".join(line.split()))
     return tokens[:CHECKED_FIRST] + tokens[CHECKED_FIRST:][-CHECKED_LAST:] + prompts.cue
 
 
-def list_around(text: str, spans: Sequence[Span], number: int) -> ListBounds | None:
-    """The list or the table that a sentence is in, or leads in to."""
+def lists_in(text: str, spans: Sequence[Span]) -> list[ListBounds]:
+    lists = []
     for found in _LIST.finditer(_bulleted(text)):
-        inside = [n for n, (a, b) in enumerate(spans) if a < found.end() and b > found.start()]
-        if not inside:
-            continue
-        first, is_table = inside[0], found[0].lstrip().startswith("|")
-        before = text[slice(*spans[first - 1])] if first and not is_table else ""
-        has_lead_in = bool(_LEAD_IN.search(before))
-        if first - has_lead_in <= number <= inside[-1]:
-            return ListBounds(first - has_lead_in, inside[-1], is_table or has_lead_in)
-    return None
+        if inside := [n for n, (a, b) in enumerate(spans) if a < found.end() and b > found.start()]:
+            first, is_table = inside[0], found[0].lstrip().startswith("|")
+            before = text[slice(*spans[first - 1])] if first and not is_table else ""
+            has_lead_in = bool(_LEAD_IN.search(before))
+            lists.append(ListBounds(first - has_lead_in, inside[-1], is_table or has_lead_in))
+    return lists
 
 
 def goes_on(quoted: str, following: str) -> bool:
     """Whether the list or the code block that ends a chunk goes on in the next."""
-    if quoted.endswith(":") or (quoted.count("```") % 2 and not quoted.endswith("```")):
+    if quoted.endswith(":") or (has_open_fence(quoted) and not quoted.endswith("```")):
         return True
     item = _ENUMERATOR.search(following)  # the cut may lie inside an item
     is_later = item and item[2].strip("().") not in ("1", "a", "i", "#")
-    is_next = _bulleted(following).startswith(("- ", "* ", "+ ", "• "))
+    is_next = re.match(_ITEM, _bulleted(following))
     return bool(_LIST.search(_bulleted(quoted)) and (is_later or is_next))
 
 

@@ -16,6 +16,7 @@ from starlette.responses import Response, StreamingResponse
 
 from statecache.answer import MAX_HISTORY_TURNS, Answer, Turn, check_question
 from statecache.api import StateCache
+from statecache.corpus.outline import has_open_fence
 from statecache.decode.generate import TextStreamer
 from statecache.errors import UsageError
 from statecache.query.wording import only_tells
@@ -199,7 +200,7 @@ def _choice(reason: str | None, **said: object) -> dict[str, object]:
 def _content(answer: Answer) -> str:
     """Most clients show nothing else, and an empty message would look like a fault."""
     if rest := answer.continuation:
-        fence = "\n```" * (answer.answer.count("```") % 2)
+        fence = "\n```" * has_open_fence(answer.answer)
         return f"{answer.answer}{fence}\n\nThis is only the start: it goes on in {rest.path}."
     if not answer.declined:
         return answer.answer

@@ -133,7 +133,7 @@ class Objective:
 
     def _quotation(self, example: Example, place: Place) -> list[int]:
         chunk, sentences = example.corpus.chunks[place[0]], example.corpus.sentences[place[0]]
-        return quotation(chunk, sentences.spans, place[1], self._prompts)
+        return quotation(chunk, sentences, place[1], self._prompts)
 
     def _add_checks(
         self,
