@@ -62,9 +62,8 @@ reader: $(DEV)
 	$(BIN)/python scripts/fetch_manuals.py $(DATA)
 	$(BIN)/statecache train configs/reader/recipe.toml --data $(DATA) -o runs/reader-1 --threads 2
 	$(BIN)/statecache train configs/reader/recipe.toml --data $(DATA) -o runs/reader --threads 2 \
-		--model runs/reader-1 --seed 2 --set steps=840 --set sources.2.limit=1200 \
-		--set optimiser.matrix_rate=7e-4 --set optimiser.vector_rate=2e-3 \
-		--set optimiser.cooldown_share=0.7
+		--model runs/reader-1 --seed 2 --set steps=500 --set optimiser.matrix_rate=7e-4 \
+		--set optimiser.vector_rate=2e-3 --set optimiser.cooldown_share=0.7
 	$(BIN)/statecache train configs/reader/router.toml --data $(DATA) -o runs/routed \
 		--model runs/reader
 	cd runs/routed && cp reader.json *.safetensors statecache.toml \

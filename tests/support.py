@@ -36,6 +36,7 @@ from statecache.sample import SAMPLE_CORPUS, sample_words
 from statecache.settings.overrides import Overrides
 
 REPOSITORY = Path(__file__).parents[1]
+SMALL_READER = str(REPOSITORY / "models/reader-135m")
 tiny = partial(
     mamba2_config, d_model=32, layers=2, heads=4, head_dim=16, d_state=16, vocab_size=512
 )

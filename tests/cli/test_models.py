@@ -19,6 +19,7 @@ def test_it_lists_sizes_and_what_is_here_without_the_network(cli):
         "Qwen--Qwen3-0.6B/snapshots/a/model.safetensors": "",
         "Qwen--Qwen2.5-0.5B-Instruct/snapshots/a/config.json": "",
         "HuggingFaceTB--SmolLM2-135M-Instruct/snapshots/another/model.safetensors": "",
+        "HuggingFaceTB--SmolLM2-360M-Instruct/snapshots/another/model.safetensors": "",
         "tiiuae--falcon-mamba-7b-instruct/snapshots/a/model.safetensors.index.json": shards,
         "tiiuae--falcon-mamba-7b-instruct/snapshots/a/1.safetensors": "",
     }

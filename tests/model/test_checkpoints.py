@@ -15,8 +15,11 @@ from support import TINY, edit_config, edit_tensors, family, tiny, write_model
 from statecache.errors import ModelError, StatecacheError, UnsupportedModelError
 from statecache.model.families import parse_config
 from statecache.model.folder import ASSETS, find_model
+from statecache.model.published import published
+from statecache.model.reader import read_reader
 from statecache.model.state import recurrent_shapes
 from statecache.model.synthetic import PUBLISHED_SHAPES
+from statecache.model.weigher import read_weigher
 
 STATE_SPACES_TINY = {
     "d_model": 32,
@@ -235,6 +238,14 @@ def test_published_configs_give_the_published_sizes(name, d_model, layers, param
 def test_layers_of_one_kind_must_be_alike(other):
     with pytest.raises(UnsupportedModelError, match="different sizes"):
         replace(TINY, blocks=TINY.blocks + other.blocks)
+
+
+def test_the_packaged_reader_is_whole_and_keeps_to_its_limit():
+    reader = read_reader(folder := ASSETS / "reader")
+    base = published()[reader.base.partition("@")[0]].shape
+    reader.require_fit(base)
+    assert all(part is not None for part in read_weigher(folder, base.d_model))
+    assert sum(file.stat().st_size for file in folder.iterdir()) < 25e6
 
 
 def test_the_builtin_model_keeps_to_its_limits():

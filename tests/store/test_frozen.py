@@ -1,9 +1,10 @@
 """A store that a release has written opens whole, and answers as it did, in every later one."""
 
 import json
+from pathlib import Path
 
 import pytest
-from support import contents, substance, write_files
+from support import SMALL_READER, contents, substance, write_files
 
 from statecache.model.folder import ASSETS
 from statecache.model.reader import read_reader
@@ -139,14 +140,22 @@ def test_a_readers_folder_makes_a_new_store_with_its_calibration(cli, thaw):
     assert answer["answer"] in answer["sources"][answer["quote"]["source"]]["text"]
 
 
-def test_the_packaged_reader_makes_the_states_that_stores_hold():
+@pytest.mark.parametrize(
+    ("folder", "memory", "commit"),
+    [
+        (ASSETS / "reader", "308ed83b5116974b08bfb2777be2eb1b", "a10cc1512eabd3dde888204e902eca88"),
+        (SMALL_READER, "5d4175a80246dfe55094602cb35b7d0b", "12fd25f77366fa6b3b4b768ec3050bf6"),
+    ],
+    ids=["packaged", "135m"],
+)
+def test_a_trained_reader_makes_the_states_that_stores_hold(folder, memory, commit):
     """With another memory or base, stores keep the old adapter until they are encoded again.
 
     They keep their prefix and separator in any case, so a new adapter must be trained for those.
     """
-    reader, settings = read_reader(ASSETS / "reader"), own_settings(ASSETS / "reader")
-    assert reader.memory_digest == "5d4175a80246dfe55094602cb35b7d0b"
-    assert reader.base.endswith("/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac")
+    reader, settings = read_reader(Path(folder)), own_settings(Path(folder))
+    assert reader.memory_digest == memory
+    assert f"@{commit}" in reader.base
     assert (settings["prefix"], settings["separator"]) == ("<|im_start|>user\n", "\n\n")
 
 

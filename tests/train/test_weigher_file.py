@@ -15,7 +15,7 @@ def normal(*shape, seed=0):
 
 ROUTER = Router(normal(128, WIDTH), normal(128, WIDTH, seed=1), np.array(14, np.float32))
 STATIC = normal(WIDTH)
-LEXICAL = Router(normal(WIDTH, WIDTH), normal(WIDTH, WIDTH, seed=1), np.array(3, np.float32))
+LEXICAL = Router(*normal(2, WIDTH, WIDTH).astype(np.float16), np.array(3, np.float32))
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from statecache.model.state import Array
 WEIGHER_FILE = "weigher.safetensors"
 KEY_WIDTH = 128
 _LEXICAL = "lexical."
+_HALVED = ("lexical.chunk", "lexical.question")  # most of the file, so they are kept in float16
 _REMEDY = "fetch the model again, or train its weigher anew"
 
 
@@ -45,6 +46,7 @@ def read_weigher(folder: Path, d_model: int) -> Weigher:
     except (OSError, SafetensorError, KeyError, TypeError) as error:  # the last two: odd dtypes
         raise ModelError(f"cannot read {path} ({error}): {_REMEDY}") from error
 
+    tensors |= {name: tensors[name].astype(np.float32) for name in _HALVED if name in tensors}
     narrow, square = (KEY_WIDTH, d_model), (d_model, d_model)
     router = _named(Router(narrow, narrow, ()))
     lexical = _named(Router(square, square, ()), _LEXICAL)
@@ -77,7 +79,10 @@ def write_weigher(folder: Path, weigher: Weigher) -> None:
     if not tensors:
         (folder / WEIGHER_FILE).unlink(missing_ok=True)
         return
-    arrays = {name: np.array(tensor, np.float32, order="C") for name, tensor in tensors.items()}
+    arrays = {
+        name: np.array(tensor, np.float16 if name in _HALVED else np.float32, order="C")
+        for name, tensor in tensors.items()
+    }
     write_file(folder / WEIGHER_FILE, safetensors.numpy.save(arrays))
 
 
