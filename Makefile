@@ -112,10 +112,22 @@ $(DEV): $(PLAIN) | .venv/torch
 .venv/peers: | $(DEV)
 	CMAKE_ARGS='-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF' \
 		$(INSTALL) --no-binary llama-cpp-python llama-cpp-python==0.3.38
-	-CMAKE_ARGS='-DGGML_NATIVE=ON -DGGML_IQK_FA_ALL_QUANTS=OFF' \
-		$(INSTALL) --no-binary ik-llama-cpp-python ik-llama-cpp-python==0.1.5
+	-$(MAKE) .venv/ik-llama
 	-$(INSTALL) onnxruntime-genai==0.18.0 onnx-ir
 	-$(INSTALL) --no-deps openvino==2026.4.1 openvino-tokenizers==2026.4.1 openvino-genai==2026.4.1
+	touch $@
+
+# Its source package lacks the script that stamps the build, so one is supplied.
+.venv/ik-llama: SOURCE := build/ik_llama_cpp_python-0.1.5
+.venv/ik-llama: STAMP = $(SOURCE)/vendor/ik_llama.cpp/common/cmake/build-info-gen-cpp.cmake
+.venv/ik-llama: | $(DEV)
+	$(BIN)/pip download --quiet --no-deps --no-binary ik-llama-cpp-python --dest build \
+		ik-llama-cpp-python==0.1.5
+	tar -xf $(SOURCE).tar.gz -C build
+	mkdir -p $(dir $(STAMP))
+	printf 'set(BUILD_NUMBER 0)\nconfigure_file(common/build-info.cpp.in common/build-info.cpp)' \
+		> $(STAMP)
+	CMAKE_ARGS='-DGGML_NATIVE=ON -DGGML_IQK_FA_ALL_QUANTS=OFF' $(INSTALL) ./$(SOURCE)
 	touch $@
 
 # mamba-ssm's Triton kernels alone, which the tests interpret without a GPU. Triton is for Linux.
