@@ -117,7 +117,7 @@ $(DEV): $(PLAIN) | .venv/torch
 	-$(INSTALL) --no-deps openvino==2026.4.1 openvino-tokenizers==2026.4.1 openvino-genai==2026.4.1
 	touch $@
 
-# Its source package lacks the script that stamps the build, so one is supplied.
+# Its source package lacks the script that stamps the build, and a path between its libraries.
 .venv/ik-llama: SOURCE := build/ik_llama_cpp_python-0.1.5
 .venv/ik-llama: STAMP = $(SOURCE)/vendor/ik_llama.cpp/common/cmake/build-info-gen-cpp.cmake
 .venv/ik-llama: | $(DEV)
@@ -127,7 +127,8 @@ $(DEV): $(PLAIN) | .venv/torch
 	mkdir -p $(dir $(STAMP))
 	printf 'set(BUILD_NUMBER 0)\nconfigure_file(common/build-info.cpp.in common/build-info.cpp)' \
 		> $(STAMP)
-	CMAKE_ARGS='-DGGML_NATIVE=ON -DGGML_IQK_FA_ALL_QUANTS=OFF' $(INSTALL) ./$(SOURCE)
+	CMAKE_ARGS='-DGGML_NATIVE=ON -DGGML_IQK_FA_ALL_QUANTS=OFF -DCMAKE_INSTALL_RPATH=$$ORIGIN' \
+		$(INSTALL) ./$(SOURCE)
 	touch $@
 
 # mamba-ssm's Triton kernels alone, which the tests interpret without a GPU. Triton is for Linux.
