@@ -11,6 +11,7 @@ from support import (
     Cli,
     calibrate_tiny_reader,
     family,
+    flip_a_bit,
     needs_kernels,
     write_files,
     write_model,
@@ -19,6 +20,9 @@ from support import (
 
 import statecache
 from statecache.decode.sentences import split
+from statecache.errors import DamagedStoreError
+from statecache.ingest.budget import Budget
+from statecache.maintain.repair import check, repair
 from statecache.model import folder
 from statecache.progress import SILENT
 from statecache.query.context import Context
@@ -217,7 +221,29 @@ def test_an_upgrade_brings_a_new_adapter_but_never_new_states(tmp_path, tiny_lla
     assert encoded({"a.txt": "Kelp."}, rebuild=True) == 1  # and the store takes a new copy
     release(write_model(tmp_path / "larger", family("llama", hidden_size=48)), form="passage")
     assert (encoded({"b.txt": "Sand."}), answer()) == (1, second)
+
+    store, [copy] = tmp_path / "store", (tmp_path / "store/models").iterdir()
+    assert statecache.encode(store=store, rebuild=True).chunks.encoded == 0  # it has another base
+    assert statecache.encode(store=store, rebuild=True, codec="int8").chunks.encoded > 0
+    assert ([*copy.parent.iterdir()], check(store, SILENT, deep=True).ok) == ([copy], True)
     assert encoded({}, rebuild=True) == len(NOTES) + 2
+    assert not copy.exists()
+
+
+def test_a_reader_that_the_package_no_longer_has_is_repaired_from_a_folder(
+    cli, tiny_llama, monkeypatch
+):
+    earlier = write_tiny_reader(cli.folder / "earlier/reader", tiny_llama)
+    write_tiny_reader(cli.folder / "later/reader", tiny_llama, seed=1)
+    monkeypatch.setattr(folder, "ASSETS", earlier.parent)
+    docs = write_files(cli.folder / "docs", NOTES)
+    statecache.encode(docs, cli.store, model="reader", embedder="none")
+    flip_a_bit(*cli.store.glob("models/*/reader.safetensors"))
+    monkeypatch.setattr(folder, "ASSETS", cli.folder / "later")
+    with pytest.raises(DamagedStoreError, match="name the original with --model"):
+        repair(cli.store, Overrides(), Budget(), SILENT)
+    assert cli.json("repair", "--model", earlier)["encoded"] == 0
+    cli("check", "--deep")
 
 
 @pytest.mark.parametrize(

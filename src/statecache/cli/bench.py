@@ -63,8 +63,8 @@ def bench(
     """Measure speed, or how it scales with the size of the store.
 
     speed, the default, times encoding, decoding and the first token. scale builds stores of
-    10,000, 100,000 and 1,000,000 chunks, which takes 40 minutes and 5 GB, and times whole
-    commands on them.
+    10,000, 100,000 and 1,000,000 chunks, and times whole commands on them. With builtin, that
+    takes 40 minutes and 5 GB.
     """
     if subject == "speed":
         from statecache.eval.bench import benchmark

@@ -2,6 +2,8 @@
 
 import math
 import os
+from contextlib import suppress
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -9,8 +11,8 @@ from statecache.codec.auto import why_unsuited
 from statecache.codec.packing import packed_bytes
 from statecache.engine.chunk_encoder import ChunkEncoder
 from statecache.engine.plan import plan_engine
-from statecache.errors import UsageError
-from statecache.model.folder import Model, find_model, open_model
+from statecache.errors import ModelError, UsageError
+from statecache.model.folder import Model, find_model, has_packaged_base, open_model
 from statecache.model.state import recurrent_shapes, require_room
 from statecache.model.tokenizer import Prompts
 from statecache.retrieve.embedder import find_embedder
@@ -34,11 +36,12 @@ def new_config(overrides: Overrides) -> tuple[StoreConfig, Originals]:
 def rebuilt_config(store: Store, overrides: Overrides) -> tuple[StoreConfig, Originals]:
     """Settings that are not given stay, but another model brings its own chunks and tolerance."""
     old = store.config()
+    folder = store.folder / old.model.folder
     if "model" in overrides:
         model = find_model(overrides.resolve().model)
     elif old.model.name in PACKAGED_MODELS:
-        model = find_model(old.model.name)
-    elif os.path.isdir(folder := store.folder / old.model.folder):
+        model = _superseded_reader(old.model, folder) or find_model(old.model.name)
+    elif os.path.isdir(folder):
         model = open_model(folder, old.model.name)
     else:
         model = find_model(old.model.name)
@@ -54,9 +57,18 @@ def rebuilt_config(store: Store, overrides: Overrides) -> tuple[StoreConfig, Ori
     config, originals = _store_config(model, settings, embedder, can_calibrate)
     if is_same and config.precision is None:
         config = replace(config, precision=old.precision)
-    if model.folder == store.folder / old.model.folder:
-        config = replace(config, model=replace(config.model, folder=old.model.folder))
+    if model.folder == folder:
+        return replace(config, model=replace(config.model, folder=old.model.folder)), {}
     return config, originals
+
+
+def _superseded_reader(pinned: Pinned, folder: Path) -> Model | None:
+    """The store's copy, if the package's reader has another base: that takes `--model reader`."""
+    with suppress(ModelError):
+        if not has_packaged_base(folder, pinned.name):
+            kept = open_model(folder, pinned.name)
+            return kept if kept.digest == pinned.digest else None
+    return None
 
 
 def _check_codec(overrides: Overrides, settings: Settings, model: Model) -> bool:

@@ -54,7 +54,7 @@ def repair(
     try:
         require_store(folder)
         with Store.writing(folder, reporter.warn, wait_s) as store:
-            repaired = _repair_damage(store, reporter)
+            repaired = _repair_damage(store, overrides, reporter)
             work = embed_and_encode(Session(store, overrides), budget, reporter)
     except DamagedCatalogError as error:
         raise DamagedStoreError(
@@ -63,7 +63,7 @@ def repair(
     return Repaired(repaired, work.states, not budget.ran_out)
 
 
-def _repair_damage(store: Store, reporter: Reporter) -> list[Damage]:
+def _repair_damage(store: Store, overrides: Overrides, reporter: Reporter) -> list[Damage]:
     findings, repaired = examine(store, reporter, deep=True), []
     if findings.catalog_faults:
         repaired = _damage(findings)
@@ -76,7 +76,7 @@ def _repair_damage(store: Store, reporter: Reporter) -> list[Damage]:
 
     for file in findings.file_faults:
         if file.path.startswith(MODELS):
-            _restore_copy(store, file)
+            _restore_copy(store, file, overrides)
         elif not file.is_derived:
             raise DamagedStoreError(
                 f"{store.folder / file.path} is damaged, and came from stdin: pipe it in again, "
@@ -91,7 +91,7 @@ def _repair_damage(store: Store, reporter: Reporter) -> list[Damage]:
     return repaired + _damage(findings)
 
 
-def _restore_copy(store: Store, file: StoreFile) -> None:
+def _restore_copy(store: Store, file: StoreFile, overrides: Overrides) -> None:
     from statecache.model.folder import find_model
     from statecache.retrieve.embedder import find_embedder
 
@@ -102,16 +102,19 @@ def _restore_copy(store: Store, file: StoreFile) -> None:
     name = file.path.removeprefix(f"{pinned.folder}/")
     with suppress(StatecacheError, KeyError, FileNotFoundError):
         if is_model:
-            original = find_model(pinned.name).files()[name]
+            given = overrides.resolve().model if "model" in overrides else pinned.name
+            original = find_model(given).files()[name]
         else:
             original = Path(find_embedder(pinned.name, pinned.digest).folder, name)
         if file_digest(original) == file.checksum:
             return copy_file(original, store.folder / file.path)
-    is_packaged = is_model and pinned.name in PACKAGED_MODELS
-    remedy = "run `statecache encode --rebuild`" if is_packaged else "snapshot it anew"
+    remedy = "or snapshot it anew"
+    if is_model and pinned.name in PACKAGED_MODELS:
+        rebuild = f"statecache encode --rebuild --model {pinned.name}"
+        remedy = f"name the original with --model, or run `{rebuild}`"
     raise DamagedStoreError(
         f"{store.folder / file.path} is damaged, and its original is not at hand: "
-        f"restore it from a backup, or {remedy}"
+        f"restore it from a backup, {remedy}"
     )
 
 

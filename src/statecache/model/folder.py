@@ -92,6 +92,12 @@ def open_model(folder: Path, name: str) -> Model:
     return replace(model, settings=own_settings(folder), reader=reader)
 
 
+def has_packaged_base(folder: Path, name: str) -> bool:
+    """Whether a copy of the packaged model `name` has the same base as today's, or none."""
+    own, today = read_reader(folder), read_reader(ASSETS / name)
+    return not (own and today) or own.base == today.base
+
+
 def _fetch_checkpoint(name: str, sha256: Mapping[str, str] = {}) -> tuple[Path, str]:
     small = [CONFIG_FILE, TOKENIZER_FILE, *(sha256.keys() - {SINGLE_FILE} or OPTIONAL_FILES)]
     folder, pinned = hub.locate(name, small, "model", sha256=sha256)
