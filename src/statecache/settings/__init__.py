@@ -241,9 +241,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     )
     weighting: Annotated[
         Weighting,
-        _question(
-            "NAME", "How the chunks are weighted; static and router need weighers."
-        ),
+        _question("NAME", "How the chunks are weighted; static and router need weighers."),
     ] = "retriever"
     gamma: Annotated[
         float,
