@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from support import (
     BACKENDS,
+    SMALL_READER,
     Cli,
     json_lines,
     needs_kernels,
@@ -180,7 +181,8 @@ def test_encode_query_and_search_import_nothing_slow(cli, minilm):
     python = ("-X", "importtime", "-m", "statecache")
     write_files(cli.folder, {"a.txt": "The ferry leaves at dawn."})
     cli.env = {"STATECACHE_DEVICE": "auto", "CUDA_VISIBLE_DEVICES": ""}
-    for arguments in (("encode", "a.txt"), ("query", "ferry?"), ("search", "ferry?")):
+    encode = "encode", "a.txt", "--model", SMALL_READER
+    for arguments in (encode, ("query", "ferry?"), ("search", "ferry?")):
         imported = {
             line.split("|")[-1].strip()
             for line in cli(*arguments, python=python).stderr.splitlines()
