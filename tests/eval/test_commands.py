@@ -56,7 +56,7 @@ def test_bench_runs_on_random_weights_of_a_published_shape(cli):
 
 
 def test_doctor_passes_a_sound_model_and_fails_a_missing_or_broken_one(cli):
-    assert cli.json("doctor", "--threads", "1")["threads"] == 1
+    assert cli.json("doctor", "--model", "builtin", "--threads", "1")["threads"] == 1
     cli.model = write_model(cli.folder / "model")
     cli.encode({"a.txt": "The ferry leaves."})
     assert str(cli.model) in cli("doctor").stdout
