@@ -147,3 +147,10 @@ def test_a_page_adds_under_a_thousand_bytes_a_token_and_a_dry_run_says_so(cli):
     assert size in done.stderr
     assert cli.json("status")["bytes"]["states"] - before < 1000 * json.loads(done.stdout)["tokens"]
     cli("check", "--deep")
+
+
+@pytest.mark.parametrize("model", READERS[:1])
+def test_the_135m_keeps_to_that_with_the_state_of_its_prefix_too(cli):
+    write_files(cli.folder, {"page.txt": " ".join(sentences(70, Random(0)))})
+    done = cli.json("encode", "page.txt", "--model", cli.model, "--embedder", "none")
+    assert cli.json("status")["bytes"]["states"] < 1000 * done["tokens"]

@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from statecache.decode.sentences import goes_on, lists_in, split
+from statecache.decode.sentences import Sentences, goes_on, lists_in, split
 
 FENCED = "```sh\n# It is a comment. Not a heading.\nmake all\n```"
 
@@ -39,7 +39,11 @@ def test_a_sentence_stays_with_what_it_leads_up_to(pieces):
     ],
 )
 def test_an_item_knows_its_list_and_what_leads_in_to_it(text, expected):
-    assert lists_in(text, split(text)) == [expected]
+    spans = split(text)
+    sentences = Sentences(spans, lists_in(text, spans), [], None, None)
+    assert sentences.lists == [expected]
+    assert sentences.list_around(0) is None
+    assert sentences.list_around(2) == expected
 
 
 @pytest.mark.parametrize("lead_in", ["Do not:", "**Do not:**", "The following are forbidden."])

@@ -141,21 +141,29 @@ def test_a_readers_folder_makes_a_new_store_with_its_calibration(cli, thaw):
 
 
 @pytest.mark.parametrize(
-    ("folder", "memory", "commit"),
+    ("folder", "memory", "base"),
     [
-        (ASSETS / "reader", "308ed83b5116974b08bfb2777be2eb1b", "a10cc1512eabd3dde888204e902eca88"),
-        (SMALL_READER, "5d4175a80246dfe55094602cb35b7d0b", "12fd25f77366fa6b3b4b768ec3050bf6"),
+        (
+            ASSETS / "reader",
+            "308ed83b5116974b08bfb2777be2eb1b",
+            "/SmolLM2-360M-Instruct@a10cc1512eabd3dde888204e902eca88bddb4951",
+        ),
+        (
+            SMALL_READER,
+            "5d4175a80246dfe55094602cb35b7d0b",
+            "/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac",
+        ),
     ],
     ids=["packaged", "135m"],
 )
-def test_a_trained_reader_makes_the_states_that_stores_hold(folder, memory, commit):
+def test_a_trained_reader_makes_the_states_that_stores_hold(folder, memory, base):
     """With another memory or base, stores keep the old adapter until they are encoded again.
 
     They keep their prefix and separator in any case, so a new adapter must be trained for those.
     """
     reader, settings = read_reader(Path(folder)), own_settings(Path(folder))
     assert reader.memory_digest == memory
-    assert f"@{commit}" in reader.base
+    assert reader.base.endswith(base)
     assert (settings["prefix"], settings["separator"]) == ("<|im_start|>user\n", "\n\n")
 
 

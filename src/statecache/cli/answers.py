@@ -20,7 +20,7 @@ from statecache.cli.terminal import (
     styled,
     wrapped,
 )
-from statecache.corpus.outline import has_open_fence
+from statecache.corpus.outline import TITLE_SEPARATOR, has_open_fence
 from statecache.corpus.readers import kind_of
 from statecache.progress import Reporter, counted
 from statecache.serve.protocol import CLOSEST, DECLINED
@@ -254,7 +254,7 @@ def _excerpt(source: "MatchedSource") -> list[str]:
     lines = marked.split("\n") if is_code else _laid_out(marked, width, _OPEN + _CLOSE)
 
     # Its heading stands beside its place already.
-    titles = {"", *_shown(source.heading or "").split(" > ")}
+    titles = {"", *_shown(source.heading or "").split(TITLE_SEPARATOR)}
     bare = [re.sub(f"[{_OPEN}{_CLOSE}]", "", line) for line in lines]
     top = next((at for at, line in enumerate(bare) if line.strip("#=-~^* ") not in titles), 0)
     body = [at for at in range(top, len(lines)) if bare[at].strip() and not _FENCE.match(bare[at])]
@@ -289,7 +289,7 @@ def _coloured(line: str) -> str:
 def _body(text: str, heading: str | None) -> list[str]:
     """Its lines, but for the headings at its top, which stand beside its place already."""
     lines = _laid_out(text.strip("\n"), _width() - len(INDENT), marks=_OPEN + _CLOSE)
-    titles = {"", *_shown(heading or "").split(" > ")}
+    titles = {"", *_shown(heading or "").split(TITLE_SEPARATOR)}
     is_repeated = (line.strip("#=- ") in titles for line in lines)
     return lines[next((at for at, repeated in enumerate(is_repeated) if not repeated), 0) :]
 

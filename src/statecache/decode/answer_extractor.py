@@ -130,8 +130,10 @@ class AnswerExtractor:
         if not found.text or self._confidence("span", found.evidence) < least:
             return None
         text, lead_in = candidate.selected.hit.chunk.text, candidate.lead_in
-        misleads = loses_negation(question, lead_in, text, candidate.sentence, found.place)
-        return None if least and misleads else found
+        misleads = least and loses_negation(
+            question, lead_in, text, candidate.sentence, found.place
+        )
+        return None if misleads else found
 
     def _confidence(self, form: str, evidence: Evidence) -> float:
         odds = evidence.log_odds(self._reader.description.confidence.get(form))

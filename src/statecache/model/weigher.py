@@ -46,7 +46,9 @@ def read_weigher(folder: Path, d_model: int) -> Weigher:
     except (OSError, SafetensorError, KeyError, TypeError) as error:  # the last two: odd dtypes
         raise ModelError(f"cannot read {path} ({error}): {_REMEDY}") from error
 
-    tensors |= {name: tensors[name].astype(np.float32) for name in _HALVED if name in tensors}
+    for name in _HALVED:
+        if name in tensors and tensors[name].dtype == np.float16:
+            tensors[name] = tensors[name].astype(np.float32)
     narrow, square = (KEY_WIDTH, d_model), (d_model, d_model)
     router = _named(Router(narrow, narrow, ()))
     lexical = _named(Router(square, square, ()), _LEXICAL)
